@@ -1,0 +1,73 @@
+"""Fast log-det coding rates, and the closed-loop subspace games built on them."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ctrlfast._rates.api import (
+    class_rates,
+    coding_rate,
+    ctrl_objective,
+    logdet,
+    rate_distance,
+    rate_from_moment,
+    rate_reduction,
+)
+from ctrlfast._runtime import info, set_num_threads
+
+if TYPE_CHECKING:
+    from ctrlfast import compression, datasets, metrics, plots, projections
+    from ctrlfast._games.msp import CTRLMSP
+    from ctrlfast._games.networks import CTRLSG as CTRLSG
+    from ctrlfast._games.simultaneous import CTRL as CTRL
+    from ctrlfast._games.pca import PCAGame
+    from ctrlfast._games.ssp import CTRLSSP
+    from ctrlfast._saving import load, save
+
+__version__ = "0.1.0"
+
+# CTRL and CTRLSG are public too. They are left out so that `import *` works without PyTorch.
+__all__ = [
+    "CTRLMSP",
+    "CTRLSSP",
+    "PCAGame",
+    "class_rates",
+    "coding_rate",
+    "compression",
+    "ctrl_objective",
+    "datasets",
+    "info",
+    "load",
+    "logdet",
+    "metrics",
+    "plots",
+    "projections",
+    "rate_distance",
+    "rate_from_moment",
+    "rate_reduction",
+    "save",
+    "set_num_threads",
+]
+
+# These load scikit-learn or an extra, so they are imported when first named.
+_SUBMODULES = ("compression", "datasets", "jax", "metrics", "plots", "projections", "torch")
+_HOMES = {
+    "CTRL": "_games.simultaneous",
+    "CTRLMSP": "_games.msp",
+    "CTRLSG": "_games.networks",
+    "CTRLSSP": "_games.ssp",
+    "PCAGame": "_games.pca",
+    "load": "_saving",
+    "save": "_saving",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"ctrlfast.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"ctrlfast.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'ctrlfast' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)
