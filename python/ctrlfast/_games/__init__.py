@@ -1,0 +1,1 @@
+"""The closed-loop games, and the one loop that plays them."""

@@ -1,0 +1,203 @@
+"""The loop that plays every game: batches, history, progress, interruption and checkpoints."""
+
+import json
+import math
+import os
+import tempfile
+import time
+import warnings
+import zipfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from ctrlfast._arrays import Array, to_host
+from ctrlfast._checks import check_count
+
+History = dict[str, np.ndarray]
+
+_CHECKPOINT_VERSION = 1
+_QUIET_SECONDS = 2.0
+
+
+class Game(Protocol):
+    """Two players. A batch is a host array of row indices, of the same length in every round."""
+
+    def encoder_step(self, batch: np.ndarray) -> None:
+        """Move the encoder once."""
+
+    def decoder_phase(self, batch: np.ndarray, steps: int) -> Mapping[str, float]:
+        """Move the decoder `steps` times, and return the objectives of the pair as it now is."""
+
+    def snapshot(self) -> dict[str, Array]:
+        """Copies of everything that later rounds depend on: weights, moments, counters."""
+
+    def restore(self, state: Mapping[str, Array]) -> None:
+        """Go back to a snapshot. One that comes from a file holds NumPy arrays."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    n_rows: int
+    batch_size: int
+    epochs: int
+    decoder_steps: int
+    seed: int
+
+    def __post_init__(self) -> None:
+        check_count("batch_size", self.batch_size)
+        check_count("epochs", self.epochs)
+        check_count("decoder_steps", self.decoder_steps, least=0)
+
+    @property
+    def rounds_per_epoch(self) -> int:
+        return -(-self.n_rows // self.batch_size)
+
+    @property
+    def rounds(self) -> int:
+        return self.epochs * self.rounds_per_epoch
+
+    def batches(self, start: int, seed: int) -> Iterator[np.ndarray]:
+        """The batches from round `start` on. Each epoch's order depends on its number alone.
+
+        An epoch's last batch is filled up from its first: a few stray rows would give a poor
+        gradient, and a captured graph needs one shape.
+        """
+        size = min(self.batch_size, self.n_rows)
+        first, skip = divmod(start, self.rounds_per_epoch)
+        for epoch in range(first, self.epochs):
+            order = np.random.default_rng([seed, epoch]).permutation(self.n_rows)
+            batches = np.resize(order, (self.rounds_per_epoch, size))
+            yield from batches[skip if epoch == first else 0 :]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Where a fit is kept, at most `every` seconds behind.
+
+    `identity` stands for the data and the settings. A file with another identity is refused.
+    """
+
+    path: str | os.PathLike[str]
+    identity: str
+    every: float = 30.0
+
+
+@dataclass(frozen=True)
+class _Position:
+    """A game after `done` whole rounds. `records` is shared, and may run one round ahead."""
+
+    done: int
+    seed: int
+    state: Mapping[str, Array]
+    records: list[dict[str, float]] = field(default_factory=list)
+
+
+def play(
+    game: Game, schedule: Schedule, *, verbose: bool = False, checkpoint: Checkpoint | None = None
+) -> History:
+    """Play every round, and return each objective's value per round.
+
+    However the loop ends, the game and the checkpoint are left at the last whole, finite round.
+    A checkpoint that exists is resumed, with its own seed.
+    """
+    if checkpoint is not None and os.path.exists(checkpoint.path):
+        good = _read(checkpoint, schedule)
+        game.restore(good.state)
+    else:
+        good = _Position(0, schedule.seed, game.snapshot())
+        if checkpoint is not None:
+            # An unwritable path should fail now, not after the first stretch of work.
+            _write(checkpoint, schedule, good)
+    written = time.monotonic()
+
+    # Without `verbose`, the bar shows only on a terminal, and only once the fit proves long.
+    bar = tqdm(
+        total=schedule.rounds,
+        initial=good.done,
+        unit="step",
+        disable=False if verbose else None,
+        delay=0 if verbose else _QUIET_SECONDS,
+        leave=bool(verbose),
+    )
+    try:
+        for batch in schedule.batches(good.done, good.seed):
+            game.encoder_step(batch)
+            objectives = game.decoder_phase(batch, schedule.decoder_steps)
+            record = {name: float(value) for name, value in objectives.items()}
+            if not all(map(math.isfinite, record.values())):
+                game.restore(good.state)
+                _warn_not_finite(record, good.done, schedule.rounds)
+                break
+            good.records.append(record)
+            good = _Position(good.done + 1, good.seed, game.snapshot(), good.records)
+            bar.set_postfix(record, refresh=False)
+            bar.update()
+            if checkpoint is not None and time.monotonic() - written >= checkpoint.every:
+                _write(checkpoint, schedule, good)
+                written = time.monotonic()
+    except KeyboardInterrupt:
+        game.restore(good.state)
+        raise
+    finally:
+        bar.close()
+        if checkpoint is not None:
+            _write(checkpoint, schedule, good)
+    names = good.records[0] if good.records else ("Q", "C")
+    return {name: np.array([record[name] for record in good.records]) for name in names}
+
+
+def _warn_not_finite(record: Mapping[str, float], done: int, rounds: int) -> None:
+    values = ", ".join(f"{name} = {value:g}" for name, value in record.items())
+    warnings.warn(
+        f"the loss is not finite at step {done + 1} of {rounds} ({values}): the fit stopped and "
+        "kept the model from before that step. Lower the learning rates, or rescale the data",
+        RuntimeWarning,
+        stacklevel=4,
+    )
+
+
+def _describe(checkpoint: Checkpoint, schedule: Schedule) -> list[object]:
+    sizes = (schedule.n_rows, schedule.batch_size, schedule.decoder_steps)
+    return [_CHECKPOINT_VERSION, checkpoint.identity, *map(int, sizes)]
+
+
+def _write(checkpoint: Checkpoint, schedule: Schedule, position: _Position) -> None:
+    header = {
+        "fit": _describe(checkpoint, schedule),
+        "seed": int(position.seed),
+        "records": position.records[: position.done],
+    }
+    arrays = {f"state/{name}": to_host(value) for name, value in position.state.items()}
+    arrays["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
+    path = Path(checkpoint.path)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, "checkpoint.npz")
+        np.savez(draft, **arrays)
+        draft.replace(path)
+
+
+def _read(checkpoint: Checkpoint, schedule: Schedule) -> _Position:
+    remedy = "Delete it, or name another file, to start afresh"
+    try:
+        with open(checkpoint.path, "rb") as file, np.lib.npyio.NpzFile(file) as archive:
+            arrays = dict(archive)
+        header = json.loads(arrays.pop("header").tobytes())
+        fit, seed, records = header["fit"], header["seed"], header["records"]
+    except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+        raise ValueError(f"{checkpoint.path} is not a readable checkpoint. {remedy}") from error
+    if fit != _describe(checkpoint, schedule):
+        raise ValueError(
+            f"{checkpoint.path} is the checkpoint of a fit with other data or settings. {remedy}"
+        )
+    if len(records) > schedule.rounds:
+        raise ValueError(
+            f"{checkpoint.path} is at step {len(records)}, past the {schedule.rounds} steps of "
+            f"epochs={schedule.epochs}. {remedy}"
+        )
+    state = {name.removeprefix("state/"): value for name, value in arrays.items()}
+    return _Position(len(records), seed, state, records)
