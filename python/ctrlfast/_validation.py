@@ -1,0 +1,169 @@
+"""Checks of what users pass to an estimator, for host, device and Dask arrays alike."""
+
+import math
+import numbers
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from sklearn.utils.multiclass import type_of_target
+from sklearn.utils.validation import assert_all_finite, check_array, column_or_1d, validate_data
+
+from ctrlfast._arrays import Array, namespace, on_device, to_host
+
+
+def is_dask(X: Any) -> bool:
+    return hasattr(X, "__dask_graph__")
+
+
+def float_type(X: Array) -> np.dtype:
+    """The type of results for X: float32 for floats of up to 32 bits, otherwise float64."""
+    narrow = X.dtype.kind == "f" and X.dtype.itemsize <= 4
+    return np.dtype(np.float32 if narrow else np.float64)
+
+
+def beside(array: Array, X: Array, dtype: Any = None) -> Array:
+    """`array` in the memory that holds X, copied only if it must be."""
+    if on_device(X):
+        return namespace(X).asarray(array, dtype=dtype)
+    return np.asarray(to_host(array), dtype=dtype)
+
+
+def check_matrix(X: Any, *, name: str = "X", large: bool = False) -> Array:
+    """X as a non-empty real matrix. A CuPy array stays on its device.
+
+    The result is dense, finite, and float32 or float64. With `large`, X is neither read nor
+    converted, and may be sparse (it becomes CSR) or a Dask array: the caller converts a piece
+    at a time, and calls `check_finite` on what it computes.
+    """
+    if large and is_dask(X):
+        X = X.to_dask_array() if hasattr(X, "to_dask_array") else X
+    elif not on_device(X):
+        X = check_array(
+            X, accept_sparse="csr" if large else False, ensure_all_finite=False, input_name=name
+        )
+    if X.ndim != 2 or 0 in X.shape:
+        raise ValueError(f"{name} must be a non-empty 2D array of rows, not of shape {X.shape}")
+    if X.dtype.kind not in "biuf":
+        raise ValueError(f"{name} must hold real numbers, not {X.dtype}")
+    if large:
+        return X
+    X = X.astype(float_type(X), copy=False)
+    check_finite(X, X, name=name)
+    return X
+
+
+def check_rows(estimator: Any, X: Any, *, reset: bool, large: bool = False) -> Array:
+    """`check_matrix`, and record (`reset`) or compare the number and names of the features."""
+    rows = check_matrix(X, large=large)
+    validate_data(
+        estimator, X if hasattr(X, "iloc") and not is_dask(X) else rows,
+        reset=reset, skip_check_array=True,
+    )  # fmt: skip
+    return rows
+
+
+def check_finite(result: Array, X: Array, *, name: str = "X") -> None:
+    """Raise if `result`, which was computed from all of X, is not finite, and say why."""
+    if _is_finite(result):
+        return
+    if _is_finite(X.data if sparse.issparse(X) else X):
+        raise ValueError(f"the products of {name} overflow {result.dtype}: scale {name} down")
+    raise ValueError(f"{name} contains NaN or infinity: drop or impute those entries")
+
+
+def _is_finite(array: Array) -> bool:
+    # NaN and both infinities reach the extremes, and these need no mask as large as the array.
+    return array.size == 0 or (math.isfinite(array.min()) and math.isfinite(array.max()))
+
+
+def host_labels(y: Any) -> np.ndarray:
+    """Class labels as a NumPy vector."""
+    if y is None:
+        raise ValueError("this estimator requires y to be passed, but the target y is None")
+    y = column_or_1d(to_host(y) if on_device(y) else y, warn=True)
+    assert_all_finite(y, input_name="y")
+    if y.dtype == object and len({isinstance(label, str) for label in y}) > 1:
+        raise ValueError("y mixes strings with other values: give every row a label of one type")
+    if y.dtype.kind not in "biuU" and (kind := type_of_target(y)) not in ("binary", "multiclass"):
+        raise ValueError(f"Unknown label type: {kind}. y must hold integers or strings")
+    return y
+
+
+def encode_labels(y: Any, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted distinct labels, and each row's index among them. Both are on the host."""
+    y = host_labels(y)
+    if len(y) != n_rows:
+        raise ValueError(f"X has {n_rows} rows but y has {len(y)} labels")
+    return np.unique(y, return_inverse=True)
+
+
+def labels_at(classes: np.ndarray, indices: Array) -> Array:
+    """`classes[indices]`: on the device of `indices`, unless the labels are not numbers."""
+    if classes.dtype.kind in "biuf":
+        return beside(classes, indices)[indices]
+    return classes[to_host(indices)]
+
+
+def check_integer(name: str, value: Any, minimum: int = 1, *, also: tuple = ()) -> None:
+    """Require an integer of at least `minimum`, or one of the special values in `also`."""
+    if _is_among(value, also):
+        return
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise _bad_argument(name, value, f"an integer of at least {minimum}", also)
+
+
+def check_positive(name: str, value: Any, *, zero: bool = False, also: tuple = ()) -> None:
+    """Require a finite positive number, 0 if `zero`, or one of the special values in `also`."""
+    if _is_among(value, also):
+        return
+    number = float(value) if isinstance(value, numbers.Real) else math.nan
+    if isinstance(value, bool) or not (0 < number < math.inf or (zero and number == 0)):
+        raise _bad_argument(name, value, f"a finite number {'>=' if zero else '>'} 0", also)
+
+
+def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+    if not _is_among(value, choices):
+        raise _bad_argument(name, value, repr(choices[0]), choices[1:])
+
+
+def _is_among(value: Any, special: tuple) -> bool:
+    return (value is None or isinstance(value, str)) and value in special
+
+
+def _bad_argument(name: str, value: Any, wanted: str, also: tuple) -> ValueError:
+    return ValueError(f"{name} must be {' or '.join([wanted, *map(repr, also)])}, not {value!r}")
+
+
+def check_memory(n_bytes: float, what: str, remedy: str) -> None:
+    """Refuse work that needs more memory than the machine has, before any is allocated."""
+    installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if n_bytes > installed:
+        raise ValueError(
+            f"{what} would take {n_bytes / 1e9:,.0f} GB of memory, and this machine has "
+            f"{installed / 1e9:,.0f} GB: {remedy}"
+        )
+
+
+def make_generator(random_state: Any) -> np.random.Generator:
+    """A generator from None, a seed, a `Generator`, or scikit-learn's usual `RandomState`."""
+    if isinstance(random_state, np.random.RandomState):
+        random_state = random_state.randint(2**31)
+    return np.random.default_rng(random_state)
+
+
+@contextmanager
+def all_or_nothing(estimator: Any) -> Iterator[None]:
+    """Restore the estimator's attributes if the block fails or is interrupted.
+
+    The block must rebind attributes, and never change their contents in place.
+    """
+    before = dict(vars(estimator))
+    try:
+        yield
+    except BaseException:
+        estimator.__dict__ = before
+        raise
