@@ -1,0 +1,45 @@
+"""The one place that tells array types apart. It imports no library that the caller has not."""
+
+import sys
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from ctrlfast._arrays.base import Array, Library
+from ctrlfast._arrays.cupy import CUPY
+from ctrlfast._arrays.numpy import NUMPY
+
+__all__ = ["Array", "Library", "library_of", "namespace", "on_device", "to_host"]
+
+
+def _is_instance(x: Any, module: str, name: str) -> bool:
+    loaded = sys.modules.get(module)
+    return loaded is not None and isinstance(x, getattr(loaded, name))
+
+
+def on_device(x: Any) -> bool:
+    """Whether `x` is a CuPy array."""
+    return _is_instance(x, "cupy", "ndarray")
+
+
+def namespace(x: Any) -> Any:
+    """The `cupy` module for a CuPy array, otherwise `numpy`."""
+    xp: ModuleType = CUPY.xp if on_device(x) else np
+    return xp
+
+
+def to_host(x: Any) -> np.ndarray:
+    """`x` as a NumPy array."""
+    if _is_instance(x, "torch", "Tensor"):
+        return x.numpy(force=True)
+    return x.get() if on_device(x) else np.asarray(x)
+
+
+def library_of(x: Any) -> Library:
+    """The library that `x` belongs to. NumPy takes whatever no other claims."""
+    if type(x) is np.ndarray:
+        return NUMPY
+    if on_device(x):
+        return CUPY
+    return NUMPY

@@ -1,0 +1,104 @@
+"""NumPy arrays, and whatever converts to one: lists, DataFrames, memory maps."""
+
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from ctrlfast._arrays.base import Array, Library
+
+_FLOATS = frozenset(map(np.dtype, ("float16", "float32", "float64")))
+_LABELS = frozenset(map(np.dtype, ("int32", "int64")))
+
+
+def _on_host(x: Any, name: str) -> np.ndarray:
+    if hasattr(x, "toarray"):
+        raise TypeError(f"{name} is a sparse matrix; pass {name}.toarray()")
+    if isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x):
+        raise ValueError(f"{name} has masked entries; drop or fill them")
+    try:
+        return np.asarray(x)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(
+            f"{name} must be a rectangular array, of the same library and on the same device as "
+            f"the other inputs: {error}"
+        ) from error
+
+
+class NumPy(Library):
+    @property
+    def xp(self) -> ModuleType:
+        return np
+
+    def floats(self, x: Any, name: str, like: Array = None) -> Array:
+        if type(x) is not np.ndarray:
+            x = _on_host(x, name)
+        if x.dtype in _FLOATS and x.flags.aligned:
+            return x
+        if x.dtype.name == "bfloat16":
+            return x.astype(np.float32)
+        if x.dtype.kind == "f" and x.itemsize <= 8:
+            return x.astype(x.dtype.newbyteorder("="))
+        if x.dtype.kind not in "biufO":
+            raise TypeError(f"{name} must hold real numbers, not {x.dtype}; convert it to a float")
+        try:
+            return x.astype(np.float64)
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"{name} must hold real numbers alone: {error}") from error
+
+    def labels(self, y: Any, name: str, like: Array) -> Array:
+        if type(y) is not np.ndarray:
+            y = _on_host(y, name)
+        if y.dtype in _LABELS and y.flags.aligned:
+            return y
+        if y.dtype.kind == "O":
+            y = np.array(y.tolist())
+        if y.dtype.kind == "f":
+            if not np.all((np.abs(y, dtype=np.float64) < 2**53) & (y == np.round(y))):
+                raise ValueError(
+                    f"{name} must hold whole numbers; for soft weights pass membership= instead"
+                )
+        elif y.dtype.kind not in "biu":
+            raise TypeError(
+                f"{name} must hold integer labels 0…k-1, not {y.dtype}; "
+                f"number them with np.unique({name}, return_inverse=True)[1]"
+            )
+        return y.astype(np.int64)
+
+    def scalar(self, x: Array, name: str, like: Array) -> float:
+        return float(self.floats(x, name).item())
+
+    def cast(self, x: Array, dtype: Any) -> Array:
+        return x.astype(dtype, copy=False)
+
+    def empty(self, shape: tuple[int, ...], like: Array, dtype: Any = None) -> Array:
+        return np.empty(shape, dtype or (np.float64 if like.itemsize == 8 else np.float32))
+
+    def view(self, x: Array) -> Any:
+        return x
+
+    def stream(self, like: Array) -> None:
+        return None
+
+
+NUMPY = NumPy()
+
+
+def number_names(*labels: Any) -> tuple[Any, ...]:
+    """Labels that are all strings, numbered together in sorted order. Others are left alone."""
+    given = [y for y in labels if y is not None]
+    # Tensors and device arrays hold no strings, and must not be fetched to find that out.
+    if any(hasattr(y, "__dlpack__") and not isinstance(y, np.ndarray) for y in given):
+        return labels
+    arrays = [_on_host(y, "y") for y in given]
+    if not arrays or not all(map(_holds_strings, arrays)):
+        return labels
+    names = np.unique(np.concatenate([a.ravel() for a in arrays]))
+    numbered = (np.searchsorted(names, a) for a in arrays)
+    return tuple(None if y is None else next(numbered) for y in labels)
+
+
+def _holds_strings(y: np.ndarray) -> bool:
+    if y.dtype.kind == "O":
+        return all(isinstance(label, str) for label in y.flat)
+    return y.dtype.kind in "UST"

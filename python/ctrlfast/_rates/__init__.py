@@ -1,0 +1,1 @@
+"""Coding rates: public functions, their terms, and the two backends."""
