@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ctrlfast._checks import check_count
 from ctrlfast._idx import read_idx
+from ctrlfast._validation import check_integer, check_memory, check_positive, make_generator
 
 __all__ = ["load_mnist", "make_subspaces"]
 
@@ -53,18 +53,18 @@ def make_subspaces(
             "dims must name at least one class, and n_per_class must be one number or one per "
             f"class: got {len(dims)} dims and {len(sizes)} sizes"
         )
-    check_count("n_features", n_features)
+    check_integer("n_features", n_features)
     for size, dim in zip(sizes, dims, strict=True):
-        check_count("n_per_class", size)
-        check_count("each of dims", dim)
+        check_integer("n_per_class", size)
+        check_integer("each of dims", dim)
     if max(dims) > n_features:
         raise ValueError(f"dims cannot exceed n_features={n_features}, got {max(dims)}")
     if not 0 <= alpha <= 1:
         raise ValueError(f"alpha must be between 0 and 1, got {alpha!r}")
-    if not 0 <= noise < math.inf:
-        raise ValueError(f"noise must be finite and not negative, got {noise!r}")
+    check_positive("noise", noise, zero=True)
+    check_memory(8 * (sum(sizes) + sum(dims)) * n_features, "the data", "ask for fewer rows")
 
-    rng = np.random.default_rng(random_state)
+    rng = make_generator(random_state)
     bases = _subspace_bases(rng, n_features, dims, alpha)
     X = np.empty((sum(sizes), n_features))
     for rows, basis in zip(np.split(X, np.cumsum(sizes)[:-1]), bases, strict=True):

@@ -7,7 +7,8 @@ import numpy as np
 from scipy import linalg, optimize
 
 from ctrlfast._arrays import Array, namespace, on_device, to_host
-from ctrlfast._games.inputs import as_float64, as_matrix, split_classes, take_rows
+from ctrlfast._games.rows import split_classes, take_rows
+from ctrlfast._validation import check_matrix
 
 __all__ = ["project_class_norms", "project_stiefel"]
 
@@ -21,10 +22,9 @@ def project_stiefel(F: Array) -> Array:
 
     This is F's polar factor. It is float32 for float32 input, else float64.
     """
-    F = as_matrix("F", F)
-    wide = as_float64("F", take_rows(F, slice(None)))
-    left, _, right = namespace(wide).linalg.svd(wide, full_matrices=False)
-    return _rounded_like(left @ right, F)
+    F = check_matrix(F, name="F")
+    left, _, right = namespace(F).linalg.svd(F.astype(np.float64), full_matrices=False)
+    return (left @ right).astype(F.dtype, copy=False)
 
 
 def project_class_norms(F: Array, X: Array, y: Any) -> Array:
@@ -43,12 +43,12 @@ def project_class_norms(F: Array, X: Array, y: Any) -> Array:
     -------
     A new (d, D) array: float32 if F is, else float64.
     """
-    F, X = as_matrix("F", F), as_matrix("X", X)
+    F, X = check_matrix(F, name="F"), check_matrix(X, large=True)
     if F.shape[1] != X.shape[1]:
         raise ValueError(f"F has {F.shape[1]} columns and X has {X.shape[1]}: they must agree")
     if on_device(F) != on_device(X):
         raise TypeError("F and X must both be NumPy arrays, or both be CuPy arrays")
-    target = as_float64("F", take_rows(F, slice(None))).T
+    target = F.T.astype(np.float64)
     xp = namespace(target)
     roots = [_moment_root(X, rows) for rows in split_classes(y, X.shape[0])[1]]
     sizes, roots = [len(root) for root in roots], xp.concatenate(roots)
@@ -60,16 +60,12 @@ def project_class_norms(F: Array, X: Array, y: Any) -> Array:
         nearest = target + basis @ (_Dual(triangle.T, sizes, inside).solve() - inside)
     else:
         nearest = _Dual(roots, sizes, target).solve()
-    return _rounded_like(nearest.T, F)
-
-
-def _rounded_like(result: Array, F: Array) -> Array:
-    return result.astype(np.float32 if F.dtype == np.float32 else np.float64, order="C")
+    return nearest.T.astype(F.dtype, order="C")
 
 
 def _moment_root(X: Array, rows: np.ndarray) -> Array:
     """At most D rows whose Gram matrix is the class's S_j."""
-    root = as_float64("X", take_rows(X, rows)) / math.sqrt(len(rows))
+    root = check_matrix(take_rows(X, rows)).astype(np.float64) / math.sqrt(len(rows))
     return namespace(root).linalg.qr(root, mode="r") if len(root) > root.shape[1] else root
 
 
@@ -130,12 +126,16 @@ class _Dual:
         return 2 * to_host(pulls.reshape(len(pulls), -1) @ solved.reshape(len(pulls), -1).T)
 
     def improve(self, point: _Point) -> _Point | None:
-        """One damped Newton step that keeps λ ≥ 0, or None where rounding leaves nothing to gain."""
+        """One damped Newton step that keeps λ ≥ 0, or None if rounding leaves no gain."""
         # A budget falls as 1/λ², so plain steps would only grow λ by half. This stretch is the
         # step that solves 1/√spent = 1 instead, which is nearly linear.
         worst = max(1.0, point.spent.max())
         slope = (point.spent - 1) * (2 * worst / (1 + math.sqrt(worst)))
-        step = _bounded_newton_step(self.curvature(point), slope, point.multipliers)
+        free = (slope > 0) | (point.multipliers > 0)
+        step = np.zeros(len(free))
+        step[free] = _bounded_newton_step(
+            self.curvature(point)[np.ix_(free, free)], slope[free], point.multipliers[free]
+        )
         rounding = 1e-13 * (abs(point.value) + point.multipliers.sum())
         for _ in range(_HALVINGS):
             trial = self.at(np.maximum(point.multipliers + step, 0))
@@ -150,9 +150,8 @@ class _Dual:
 
 def _bounded_newton_step(curvature: np.ndarray, slope: np.ndarray, start: np.ndarray) -> np.ndarray:
     """The δ ≥ -start that maximises slopeᵀδ - ½ δᵀ curvature δ."""
-    diagonal = np.diag(curvature)
-    scale = np.sqrt(np.maximum(diagonal, 1e-16 * diagonal.max()))
-    # Classes with the same moment, or with none, make the curvature singular.
+    scale = np.sqrt(np.diag(curvature))
+    # Classes with the same moment make the curvature singular.
     values, vectors = linalg.eigh(curvature / np.outer(scale, scale))
     lengths = np.sqrt(np.maximum(values, 1e-10))
     root = lengths[:, None] * vectors.T

@@ -1,26 +1,22 @@
 """The loop that plays every game: batches, history, progress, interruption and checkpoints."""
 
-import json
 import math
 import os
-import tempfile
 import time
 import warnings
-import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 from tqdm.auto import tqdm
 
+from ctrlfast._archive import read_tree, write_tree
 from ctrlfast._arrays import Array, to_host
-from ctrlfast._checks import check_count
+from ctrlfast._validation import check_integer
 
 History = dict[str, np.ndarray]
 
-_CHECKPOINT_VERSION = 1
 _QUIET_SECONDS = 2.0
 
 
@@ -49,9 +45,9 @@ class Schedule:
     seed: int
 
     def __post_init__(self) -> None:
-        check_count("batch_size", self.batch_size)
-        check_count("epochs", self.epochs)
-        check_count("decoder_steps", self.decoder_steps, least=0)
+        check_integer("batch_size", self.batch_size)
+        check_integer("epochs", self.epochs)
+        check_integer("decoder_steps", self.decoder_steps, 0)
 
     @property
     def rounds_per_epoch(self) -> int:
@@ -163,34 +159,24 @@ def _warn_not_finite(record: Mapping[str, float], done: int, rounds: int) -> Non
 
 def _describe(checkpoint: Checkpoint, schedule: Schedule) -> list[object]:
     sizes = (schedule.n_rows, schedule.batch_size, schedule.decoder_steps)
-    return [_CHECKPOINT_VERSION, checkpoint.identity, *map(int, sizes)]
+    return [checkpoint.identity, *map(int, sizes)]
 
 
 def _write(checkpoint: Checkpoint, schedule: Schedule, position: _Position) -> None:
-    header = {
+    tree = {
         "fit": _describe(checkpoint, schedule),
         "seed": int(position.seed),
         "records": position.records[: position.done],
+        "state": {name: to_host(value) for name, value in position.state.items()},
     }
-    arrays = {f"state/{name}": to_host(value) for name, value in position.state.items()}
-    arrays["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
-    path = Path(checkpoint.path)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, "checkpoint.npz")
-        np.savez(draft, **arrays)
-        draft.replace(path)
+    write_tree(checkpoint.path, tree, kind="checkpoint")
 
 
 def _read(checkpoint: Checkpoint, schedule: Schedule) -> _Position:
+    tree = read_tree(checkpoint.path, kind="checkpoint")
+    records = tree["records"]
     remedy = "Delete it, or name another file, to start afresh"
-    try:
-        with open(checkpoint.path, "rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            arrays = dict(archive)
-        header = json.loads(arrays.pop("header").tobytes())
-        fit, seed, records = header["fit"], header["seed"], header["records"]
-    except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
-        raise ValueError(f"{checkpoint.path} is not a readable checkpoint. {remedy}") from error
-    if fit != _describe(checkpoint, schedule):
+    if tree["fit"] != _describe(checkpoint, schedule):
         raise ValueError(
             f"{checkpoint.path} is the checkpoint of a fit with other data or settings. {remedy}"
         )
@@ -199,5 +185,4 @@ def _read(checkpoint: Checkpoint, schedule: Schedule) -> _Position:
             f"{checkpoint.path} is at step {len(records)}, past the {schedule.rounds} steps of "
             f"epochs={schedule.epochs}. {remedy}"
         )
-    state = {name.removeprefix("state/"): value for name, value in arrays.items()}
-    return _Position(len(records), seed, state, records)
+    return _Position(len(records), tree["seed"], tree["state"], records)

@@ -1,0 +1,76 @@
+"""The decoder's phase in plain array code: the twin of the native `decoder_phase`."""
+
+import math
+
+from ctrlfast._arrays import Array, namespace
+from ctrlfast._rates.api import rate_distance
+
+BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
+LONGEST_STIEFEL_STEP = 0.5
+
+
+def adam_move(first: Array, second: Array, gradient: Array, squared: Array, step: int) -> Array:
+    """Update Adam's moments in place, and return its move along `gradient` at a rate of 1."""
+    first *= BETA1
+    first += (1 - BETA1) * gradient
+    second *= BETA2
+    second += (1 - BETA2) * squared
+    return first / (1 - BETA1**step) / (namespace(first).sqrt(second / (1 - BETA2**step)) + EPSILON)
+
+
+def tangent(point: Array, vector: Array) -> Array:
+    """The part of `vector` that is tangent to the semi-orthogonal matrices at `point`."""
+    if point.shape[0] < point.shape[1]:
+        return tangent(point.T, vector.T).T
+    overlap = point.T @ vector
+    return vector - point @ ((overlap + overlap.T) / 2)
+
+
+def retract(point: Array, move: Array) -> Array:
+    """The semi-orthogonal matrix nearest to `point + move`, after a cap on the move's length."""
+    xp = namespace(point)
+    length = float(xp.linalg.norm(move))
+    if not math.isfinite(length):
+        return xp.full_like(point, math.nan)
+    shortening = LONGEST_STIEFEL_STEP / max(length, LONGEST_STIEFEL_STEP)
+    left, _, right = xp.linalg.svd(point + shortening * move, full_matrices=False)
+    return left @ right
+
+
+def decoder_phase(
+    codes: Array,
+    labels: Array,
+    n_classes: int,
+    largest_class: int,
+    encoder: Array,
+    decoder: Array,
+    first_moment: Array,
+    second_moment: Array,
+    *,
+    eps_sq: float,
+    rate: float,
+    steps_taken: int,
+    steps: int,
+    stiefel: bool,
+) -> None:
+    """Take Adam steps on `decoder`, in place, that lower Σ_j distance(Z_j, Ẑ_j)."""
+    for step in range(steps_taken + 1, steps_taken + steps + 1):
+        _, (_, pull) = rate_distance(
+            codes,
+            codes @ (encoder @ decoder).T,
+            labels,
+            eps_sq=eps_sq,
+            n_classes=n_classes,
+            return_grad=True,
+            backend="reference",
+        )
+        gradient = encoder.T @ (pull.T @ codes)
+        if stiefel:
+            gradient = tangent(decoder, gradient)
+            move = adam_move(
+                first_moment, second_moment[:1, :1], gradient, (gradient**2).sum(), step
+            )
+            decoder[...] = retract(decoder, -rate * move)
+            first_moment[...] = tangent(decoder, first_moment)
+        else:
+            decoder -= rate * adam_move(first_moment, second_moment, gradient, gradient**2, step)

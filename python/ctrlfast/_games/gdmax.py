@@ -1,0 +1,227 @@
+"""GDMax for the linear games: per batch, one encoder step, then many decoder steps."""
+
+import dataclasses
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ctrlfast._arrays import Array, library_of, namespace, to_host
+from ctrlfast._games import decoder as reference
+from ctrlfast._games.loop import History, Schedule, play
+from ctrlfast._games.rows import row_blocks, take_rows
+from ctrlfast._rates import execute, native
+from ctrlfast._rates.api import coding_rate, rate_distance, rate_reduction
+from ctrlfast._validation import (
+    check_choice,
+    check_integer,
+    check_memory,
+    check_positive,
+    float_type,
+    make_generator,
+)
+from ctrlfast.projections import project_class_norms, project_stiefel
+
+# Python sees Ctrl-C only between native calls, so a phase of more than about a second is split.
+_OPERATIONS_PER_CALL = 5e10
+_OVERHEAD_PER_STEP = 5e5
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    eps_sq: float
+    batch_size: int
+    epochs: int
+    decoder_steps: int
+    encoder_lr: float
+    decoder_lr: float
+    backend: str
+    random_state: Any
+    verbose: bool
+
+    @classmethod
+    def of(cls, estimator: object) -> "Settings":
+        return cls(*(getattr(estimator, field.name) for field in dataclasses.fields(cls)))
+
+    def __post_init__(self) -> None:
+        for name in ("eps_sq", "encoder_lr", "decoder_lr"):
+            check_positive(name, getattr(self, name))
+        check_integer("batch_size", self.batch_size)
+        check_integer("epochs", self.epochs)
+        check_integer("decoder_steps", self.decoder_steps, 0)
+        check_choice("backend", self.backend, ("auto", "native", "reference"))
+
+
+class LinearGame(ABC):
+    """A linear encoder F (d, D) and decoder G (D, d). The encoder ascends Q - C, the decoder C."""
+
+    stiefel: ClassVar[bool]
+
+    def __init__(
+        self, X: Array, labels: np.ndarray, n_classes: int, F: Array, G: Array, settings: Settings
+    ) -> None:
+        self.X, self.labels, self.n_classes, self.settings = X, labels, n_classes, settings
+        self.xp = xp = namespace(F)
+        self.options: dict[str, Any] = {"eps_sq": settings.eps_sq, "backend": settings.backend}
+        self.F, self.G = xp.ascontiguousarray(F), xp.ascontiguousarray(G)
+        self.decoder_moments = xp.zeros((2, *G.shape), G.dtype)
+        self.steps_taken = np.zeros(2, np.int64)  # by the encoder, by the decoder
+        self.saved = ["F", "G", "decoder_moments"]
+
+    @abstractmethod
+    def quality(self, codes: Array, labels: Array) -> tuple[Array, Array]:
+        """Q, and its gradient in the codes."""
+
+    @abstractmethod
+    def moved_encoder(self, gradient: Array, rows: Array, labels: Array) -> Array:
+        """F after one feasible step up `gradient`."""
+
+    def encoder_objective(self, rows: Array, labels: Array) -> tuple[Array, Array]:
+        """Q - C, and its gradient through both uses of F."""
+        codes = rows @ self.F.T
+        decoded = codes @ self.G.T
+        quality, pull = self.quality(codes, labels)
+        distance, (pull_real, pull_decoded) = rate_distance(
+            codes,
+            decoded @ self.F.T,
+            labels,
+            n_classes=self.n_classes,
+            return_grad=True,
+            **self.options,
+        )
+        pull = pull + pull_real + pull_decoded @ self.F @ self.G
+        return quality + distance, pull.T @ rows + pull_decoded.T @ decoded
+
+    def encoder_step(self, batch: np.ndarray) -> None:
+        rows, labels = self._gather(batch)
+        self.steps_taken[0] += 1
+        _, gradient = self.encoder_objective(rows, labels)
+        if self.xp.isfinite(gradient).all():
+            self.F = self.xp.ascontiguousarray(self.moved_encoder(gradient, rows, labels))
+        else:
+            self.F[...] = math.nan
+
+    def decoder_phase(self, batch: np.ndarray, steps: int) -> dict[str, float]:
+        rows, labels = self._gather(batch)
+        codes = rows @ self.F.T
+        if not self.xp.isfinite(codes).all():
+            return {"Q": math.nan, "C": math.nan}
+        backend = execute.choose(library_of(codes), codes, self.settings.backend)
+        phase = native if backend is native else reference
+        largest_class = int(np.bincount(self.labels[batch]).max())
+        (n, D), d = rows.shape, len(self.F)
+        cost = _OVERHEAD_PER_STEP + (12 if self.stiefel else 4) * d * d * D + 10 * n * d * d
+        stride = math.ceil(_OPERATIONS_PER_CALL / cost)
+        for done in range(0, steps, stride):
+            phase.decoder_phase(
+                codes,
+                labels,
+                self.n_classes,
+                largest_class,
+                self.F,
+                self.G,
+                self.decoder_moments[0],
+                self.decoder_moments[1],
+                eps_sq=float(self.settings.eps_sq),
+                rate=float(self.settings.decoder_lr),
+                steps_taken=int(self.steps_taken[1]) + done,
+                steps=min(stride, steps - done),
+                stiefel=self.stiefel,
+            )
+        self.steps_taken[1] += steps
+        recoded = codes @ (self.F @ self.G).T
+        distance = rate_distance(codes, recoded, labels, n_classes=self.n_classes, **self.options)
+        return {"Q": float(self.quality(codes, labels)[0]), "C": -float(distance)}
+
+    def snapshot(self) -> dict[str, Array]:
+        return {name: getattr(self, name).copy() for name in (*self.saved, "steps_taken")}
+
+    def restore(self, state: Mapping[str, Array]) -> None:
+        for name in self.saved:
+            setattr(self, name, self.xp.array(state[name]))
+        self.steps_taken = state["steps_taken"].copy()
+
+    def _gather(self, batch: np.ndarray) -> tuple[Array, Array]:
+        """The batch's rows and labels, sorted by class as the decoder phase needs them."""
+        batch = batch[np.argsort(self.labels[batch], kind="stable")]
+        rows = self.xp.ascontiguousarray(take_rows(self.X, batch), dtype=self.F.dtype)
+        return rows, self.xp.asarray(self.labels[batch], dtype=np.int64)
+
+
+class MultipleSubspaces(LinearGame):
+    """CTRL-MSP: Q is the rate reduction, and F takes Adam steps within the classes' budgets."""
+
+    stiefel = False
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.encoder_moments = self.xp.zeros((2, *self.F.shape), self.F.dtype)
+        self.saved.append("encoder_moments")
+
+    def quality(self, codes: Array, labels: Array) -> tuple[Array, Array]:
+        return rate_reduction(
+            codes, labels, n_classes=self.n_classes, return_grad=True, **self.options
+        )
+
+    def moved_encoder(self, gradient: Array, rows: Array, labels: Array) -> Array:
+        first, second = self.encoder_moments
+        move = reference.adam_move(first, second, gradient, gradient**2, int(self.steps_taken[0]))
+        return project_class_norms(self.F + float(self.settings.encoder_lr) * move, rows, labels)
+
+
+class SingleSubspace(LinearGame):
+    """CTRL-SSP: Q is the coding rate, and F takes Riemannian gradient steps."""
+
+    stiefel = True
+
+    def quality(self, codes: Array, labels: Array) -> tuple[Array, Array]:
+        return coding_rate(codes, return_grad=True, **self.options)
+
+    def moved_encoder(self, gradient: Array, rows: Array, labels: Array) -> Array:
+        move = float(self.settings.encoder_lr) * reference.tangent(self.F, gradient)
+        return reference.retract(self.F, move)
+
+
+def solve_msp(
+    X: Array, labels: np.ndarray, n_classes: int, n_components: int, settings: Settings
+) -> tuple[Array, Array, History]:
+    """F, G and the history of CTRL-MSP. F is scaled so that the tightest class is at its budget."""
+    F, G, schedule = _start(X, n_components, settings)
+    game = MultipleSubspaces(X, labels, n_classes, F, G, settings)
+    history = play(game, schedule, verbose=settings.verbose)
+    # Steps were projected on their batch alone. This scale keeps FG, so the loop stays closed.
+    scale = _tightest_norm(game.F, X, labels)
+    return game.F / scale, game.G * scale, history
+
+
+def solve_ssp(X: Array, n_components: int, settings: Settings) -> tuple[Array, Array, History]:
+    """F, G and the history of CTRL-SSP."""
+    F, G, schedule = _start(X, n_components, settings)
+    labels = np.zeros(X.shape[0], np.int64)
+    game = SingleSubspace(X, labels, 1, project_stiefel(F), project_stiefel(G), settings)
+    history = play(game, schedule, verbose=settings.verbose)
+    return game.F, game.G, history
+
+
+def _start(X: Array, n_components: int, settings: Settings) -> tuple[Array, Array, Schedule]:
+    """Standard normal F and G, drawn on the host so that one seed serves every device."""
+    remedy = "lower n_components, or use solver='exact'"
+    check_memory(16 * 8 * n_components * X.shape[1], "both maps and their Adam moments", remedy)
+    rng = make_generator(settings.random_state)
+    seed = int(rng.integers(2**63))
+    xp = namespace(take_rows(X, slice(1)))
+    F, G = xp.asarray(rng.standard_normal((2, n_components, X.shape[1])).astype(float_type(X)))
+    schedule = Schedule(
+        X.shape[0], settings.batch_size, settings.epochs, settings.decoder_steps, seed
+    )
+    return F, G.T, schedule
+
+
+def _tightest_norm(F: Array, X: Array, labels: np.ndarray) -> float:
+    """The largest root mean square norm of a class's codes, or 1 if all codes are zero."""
+    wide = F.T.astype(np.float64)
+    norms = [to_host(((X[rows] @ wide) ** 2).sum(axis=1)) for rows in row_blocks(*X.shape)]
+    spent = np.bincount(labels, np.concatenate(norms)) / np.maximum(np.bincount(labels), 1)
+    return math.sqrt(spent.max()) or 1.0
