@@ -1,0 +1,160 @@
+"""Cosines, spectra and residuals of labelled rows."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ctrlfast._arrays import Array, to_host
+from ctrlfast._games.rows import row_blocks, split_classes, take_rows
+from ctrlfast._validation import check_integer, check_matrix, check_memory, is_dask
+
+_SAMPLE_ENTRIES = 2**26
+_ENERGY_KEPT = 0.95
+_WIDEST_EXACT = 1024
+
+
+class CosineMap(NamedTuple):
+    """Absolute cosines between sampled rows. `counts[j]` rows of `classes[j]` come in turn."""
+
+    cosines: np.ndarray
+    classes: np.ndarray
+    counts: np.ndarray
+
+
+class Directions(NamedTuple):
+    """A class's leading singular values and right vectors (as rows), and its squared norm."""
+
+    values: np.ndarray
+    vectors: np.ndarray
+    energy: float
+
+
+def check_input(X: Any, name: str) -> Array:
+    if is_dask(X):
+        raise TypeError(f"{name} is a Dask array: pass some of its rows, as {name}[:n].compute()")
+    return check_matrix(X, name=name, large=True)
+
+
+def host_rows(X: Array, rows: np.ndarray | slice, name: str) -> np.ndarray:
+    return check_matrix(to_host(take_rows(X, rows)), name=name).astype(np.float64, copy=False)
+
+
+def cosine_map(Z: Array, y: Any = None, *, max_rows: int = 600) -> CosineMap:
+    """|cos| between up to `max_rows` rows of Z, grouped by class: the paper's heat map.
+
+    The sample is the same on every call. It keeps the classes' shares, and at least one row of
+    each. A zero row has cosine 0 with every row.
+    """
+    check_integer("max_rows", max_rows)
+    Z = check_input(Z, "Z")
+    classes, members = split_classes(y, Z.shape[0])
+    order = max(min(max_rows, Z.shape[0]), len(classes))
+    check_memory(8 * order**2, "the cosine map", "lower max_rows, or use fewer classes")
+    unit, counts = _unit_sample(Z, members, max_rows)
+    return CosineMap(np.minimum(abs(unit @ unit.T), 1), classes, counts)
+
+
+def cross_class_cosine(Z: Array, y: Any, *, max_rows: int | None = 4000) -> float:
+    """The mean |cos| over pairs of rows from different classes: 0 for orthogonal classes.
+
+    Past `max_rows` rows it is estimated on the sample of `cosine_map`. None takes every pair.
+    """
+    check_integer("max_rows", max_rows, also=(None,))
+    Z = check_input(Z, "Z")
+    _, members = split_classes(y, Z.shape[0])
+    if len(members) < 2:
+        raise ValueError("a cross-class cosine needs at least two classes in y")
+    unit, counts = _unit_sample(Z, members, max_rows)
+    weights = np.repeat([len(rows) for rows in members] / counts, counts)
+    total = pairs = 0.0
+    for count, end in zip(counts[:-1], np.cumsum(counts)[:-1], strict=True):
+        own, later = unit[end - count : end], unit[end:]
+        for block in row_blocks(count, len(later)):
+            total += weights[end - 1] * (abs(own[block] @ later.T) @ weights[end:]).sum()
+        pairs += weights[end - 1] * count * weights[end:].sum()
+    return float(total / pairs)
+
+
+def _unit_sample(
+    Z: Array, members: list[np.ndarray], max_rows: int | None
+) -> tuple[np.ndarray, np.ndarray]:
+    n, width = Z.shape
+    share = 1 if max_rows is None else min(max_rows, _SAMPLE_ENTRIES // width, n) / n
+    counts = np.array([max(1, round(share * len(rows))) for rows in members])
+    rng = np.random.default_rng(0)
+    chosen = [
+        np.sort(rng.choice(rows, count, replace=False))
+        for rows, count in zip(members, counts, strict=True)
+    ]
+    unit = host_rows(Z, np.concatenate(chosen), "Z")
+    norms = np.sqrt(np.einsum("ij,ij->i", unit, unit))[:, None]
+    return np.divide(unit, norms, out=unit, where=norms > 0), counts
+
+
+def class_spectra(Z: Array, y: Any = None) -> dict[Any, np.ndarray]:
+    """The singular values of each class's rows, largest first, by label. No y gives the key 0."""
+    Z = check_input(Z, "Z")
+    classes, members = split_classes(y, Z.shape[0])
+    return {
+        label: np.linalg.svdvals(host_rows(Z, rows, "Z"))
+        for label, rows in zip(classes.tolist(), members, strict=True)
+    }
+
+
+def residuals(
+    Z: Array, Z_hat: Array, y: Any = None, *, ranks: int | Sequence[int] | None = None
+) -> np.ndarray:
+    """Each row's distance from the subspace of its class's rows in `Z_hat`, shape (n,).
+
+    That subspace is spanned by the class's leading `ranks` singular directions: one number, or
+    one per sorted class. By default it has as many as hold 95% of the class's energy in Z. The
+    whole span would not do, since any noise makes it the whole space.
+    """
+    Z, Z_hat = check_input(Z, "Z"), check_input(Z_hat, "Z_hat")
+    if Z.shape != Z_hat.shape:
+        raise ValueError(f"Z has shape {Z.shape} and Z_hat has {Z_hat.shape}: they must agree")
+    _, members = split_classes(y, Z.shape[0])
+    if ranks is None:
+        ranks = [energy_rank(values) for values in class_spectra(Z, y).values()]
+    elif np.shape(ranks) not in ((), (len(members),)):
+        raise ValueError(f"ranks must be one number, or one for each of {len(members)} classes")
+
+    distances = np.empty(Z.shape[0])
+    for rows, rank in zip(members, np.broadcast_to(ranks, len(members)), strict=True):
+        check_integer("each of ranks", rank, 0)
+        _, values, vectors = np.linalg.svd(host_rows(Z_hat, rows, "Z_hat"), full_matrices=False)
+        basis = vectors[values > 1e-12 * values[0]][:rank]
+        codes = host_rows(Z, rows, "Z")
+        distances[rows] = np.linalg.norm(codes - codes @ basis.T @ basis, axis=1)
+    return distances
+
+
+def energy_rank(values: np.ndarray) -> int:
+    """How many leading singular values hold most of the energy."""
+    energy = np.cumsum(values**2)
+    return int(np.searchsorted(energy, _ENERGY_KEPT * energy[-1])) + 1
+
+
+def leading_directions(X: Array, rows: np.ndarray, count: int) -> Directions:
+    """The top of the SVD of `X[rows]`, read in blocks. Wide data takes subspace iteration."""
+    width = X.shape[1]
+
+    def blocks() -> Iterator[np.ndarray]:
+        return (host_rows(X, rows[block], "X") for block in row_blocks(len(rows), width))
+
+    basis = None
+    if width > _WIDEST_EXACT:
+        basis = np.random.default_rng(0).standard_normal((width, min(count + 10, len(rows))))
+        for _ in range(2):
+            basis = np.linalg.qr(sum(block.T @ (block @ basis) for block in blocks()))[0]
+    gram, energy = 0, 0.0
+    for block in blocks():
+        reduced = block if basis is None else block @ basis
+        gram += reduced.T @ reduced
+        energy += float(np.vdot(block, block))
+    squares, vectors = np.linalg.eigh(gram)
+    kept = min(count, len(rows))
+    vectors = vectors[:, ::-1][:, :kept]
+    values = np.sqrt(np.maximum(squares[::-1][:kept], 0))
+    return Directions(values, (vectors if basis is None else basis @ vectors).T, energy)

@@ -1,0 +1,210 @@
+"""Every measure of one fitted model on one data set."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ctrlfast._arrays import Array, to_host
+from ctrlfast._games.rows import row_blocks, split_classes
+from ctrlfast._rates.api import coding_rate, rate_distance, rate_reduction
+from ctrlfast._table import format_table
+from ctrlfast._validation import check_matrix, encode_labels, host_labels
+from ctrlfast.metrics import _assumptions, _geometry
+from ctrlfast.metrics._assumptions import Assumption
+from ctrlfast.metrics._geometry import CosineMap, Directions
+
+_CLASSES_PRINTED = 30
+_TAIL_SHOWN = 10
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Report:
+    """What `evaluate` measured. A figure that does not apply is None. It prints as a table.
+
+    Z is the encoded data, X̂ is Z decoded, and Ẑ is X̂ encoded again.
+    """
+
+    class_sizes: dict[Any, int]
+    eps_sq: float
+    coding_rate: float
+    """R(Z): the Q of CTRL-SSP."""
+    rate_reduction: float | None
+    """ΔR(Z | y): the Q of the games with classes."""
+    norm_budget: float
+    """The largest ‖Z_j‖² / n_j. CTRL-MSP's encoders keep it at 1 on their training data."""
+    feasible_rate_reduction: float | None
+    """ΔR of Z scaled to a `norm_budget` of 1."""
+    consistency: float
+    """C = -Σ_j distance(Z_j, Ẑ_j)."""
+    optimality_gap: float | None
+    """The model's own `optimality_gap_`, from its training data."""
+    accuracy: float | None
+    cross_class_cosine: float | None
+    data_cross_class_cosine: float | None
+    reconstruction_error: float
+    """‖X - X̂‖ / ‖X‖, which the closed loop does not aim to lower."""
+    isometry: tuple[float, float] | None
+    """Without classes: the least and the greatest σ_p(Z) / σ_p(X), for p up to the rank."""
+    ranks: dict[Any, int]
+    """The model's rank for a class that has a low one, else the rank that holds 95% of Z_j."""
+    spectra: dict[Any, np.ndarray]
+    data_spectra: dict[Any, np.ndarray]
+    """The leading singular values of each X_j."""
+    residuals: np.ndarray
+    cosine_map: CosineMap
+    data_cosine_map: CosineMap
+    assumptions: list[Assumption]
+
+    def __repr__(self) -> str:
+        least, greatest = self.isometry or (None, None)
+        figures = [
+            ("rows", sum(self.class_sizes.values())),
+            ("eps_sq", self.eps_sq),
+            ("coding rate", self.coding_rate),
+            ("rate reduction", self.rate_reduction),
+            ("feasible rate reduction", self.feasible_rate_reduction),
+            ("norm budget spent", None if self.rate_reduction is None else self.norm_budget),
+            ("consistency", self.consistency),
+            ("optimality gap", self.optimality_gap),
+            ("accuracy", self.accuracy),
+            ("cross-class cosine", self.cross_class_cosine),
+            ("cross-class cosine of the data", self.data_cross_class_cosine),
+            ("least singular value ratio", least),
+            ("greatest singular value ratio", greatest),
+            ("median residual", np.median(self.residuals)),
+            ("largest residual", self.residuals.max()),
+            ("reconstruction error", self.reconstruction_error),
+        ]
+        classes = [
+            (str(label), self.class_sizes[label], rank, *self._edge(label))
+            for label, rank in list(self.ranks.items())[:_CLASSES_PRINTED]
+        ]
+        header = ("class", "rows", "rank", "sigma 1", "sigma at rank", "next sigma")
+        parts = [
+            format_table(("measure", "value"), [row for row in figures if row[1] is not None], 7),
+            format_table(header, classes),
+        ]
+        if len(self.ranks) > len(classes):
+            parts[-1] += f"\n... and {len(self.ranks) - len(classes)} more classes"
+        if self.assumptions:
+            parts.append(format_table(("assumption", "holds", "evidence"), self.assumptions))
+        return "\n\n".join(parts)
+
+    def _edge(self, label: Any) -> tuple[float | None, ...]:
+        values, rank = self.spectra[label], self.ranks[label]
+        return tuple(values[p] if 0 <= p < len(values) else None for p in (0, rank - 1, rank))
+
+
+def evaluate(m: Any, X: Array, y: Any = None) -> Report:
+    """Measure a fitted game on rows X with labels y. Without y, the rows are one class.
+
+    `m` needs `transform` and `inverse_transform`. Its `eps_sq` (else 1), `predict`, `classes_`,
+    `ranks_`, `history_` and `optimality_gap_` are used where it has them. X is read in blocks.
+    Cosines are estimated on a fixed sample of up to 4,000 rows.
+    """
+    images = len(getattr(X, "shape", ())) > 2
+    rows = _geometry.check_input(X.reshape(len(X), -1) if images else X, "X")
+    n, n_features = rows.shape
+    classes, members = split_classes(y, n)
+    labels = encode_labels(np.zeros(n, np.int64) if y is None else y, n)[1]
+    keys, sizes = classes.tolist(), np.bincount(labels)
+    labelled = len(keys) > 1
+    eps_sq = float(getattr(m, "eps_sq", 1.0))
+
+    Z, Z_hat, reconstruction_error = _close_the_loop(m, X, rows)
+    d = Z.shape[1]
+    spectra = _geometry.class_spectra(Z, y)
+    known = _model_ranks(m, keys, y is not None)
+    ranks = [_geometry.energy_rank(values) for values in spectra.values()]
+    if known is not None:
+        ranks = np.where((known <= d) & (known < n_features), known, ranks).tolist()
+    data = [
+        _geometry.leading_directions(rows, own, rank + _TAIL_SHOWN)
+        for own, rank in zip(
+            members, ranks if known is None else np.maximum(known, ranks), strict=True
+        )
+    ]
+    budget = float(np.max(np.bincount(labels, np.einsum("ij,ij->i", Z, Z)) / sizes))
+    can_predict = y is not None and hasattr(m, "predict")
+
+    def reduction(scale: float) -> float | None:
+        return float(rate_reduction(Z / (scale or 1), labels, eps_sq=eps_sq)) if labelled else None
+
+    return Report(
+        class_sizes=dict(zip(keys, sizes.tolist(), strict=True)),
+        eps_sq=eps_sq,
+        coding_rate=float(coding_rate(Z, eps_sq=eps_sq)),
+        rate_reduction=reduction(1),
+        norm_budget=budget,
+        feasible_rate_reduction=reduction(math.sqrt(budget)),
+        consistency=0.0 - float(rate_distance(Z, Z_hat, labels, eps_sq=eps_sq)),
+        optimality_gap=getattr(m, "optimality_gap_", None),
+        accuracy=float(np.mean(to_host(m.predict(X)) == host_labels(y))) if can_predict else None,
+        cross_class_cosine=_geometry.cross_class_cosine(Z, labels) if labelled else None,
+        data_cross_class_cosine=_geometry.cross_class_cosine(rows, labels) if labelled else None,
+        reconstruction_error=reconstruction_error,
+        isometry=None if labelled else _isometry(spectra[keys[0]], data[0].values[: ranks[0]]),
+        ranks=dict(zip(keys, ranks, strict=True)),
+        spectra=spectra,
+        data_spectra={key: own.values for key, own in zip(keys, data, strict=True)},
+        residuals=_geometry.residuals(Z, Z_hat, labels, ranks=ranks),
+        cosine_map=_geometry.cosine_map(Z, y),
+        data_cosine_map=_geometry.cosine_map(rows, y),
+        assumptions=_check_assumptions(m, data, known, sizes, d, eps_sq),
+    )
+
+
+def _close_the_loop(m: Any, X: Any, rows: Array) -> tuple[np.ndarray, np.ndarray, float]:
+    """Z, Ẑ and the relative error of X̂, which is never held whole."""
+    codes = m.transform(X)
+    codes = np.asarray(codes) if hasattr(codes, "columns") else codes
+    Z = check_matrix(to_host(codes), name="the encoded data").astype(np.float64)
+    Z_hat, error, energy = np.empty_like(Z), 0.0, 0.0
+    for block in row_blocks(*rows.shape):
+        decoded = m.inverse_transform(codes[block])
+        with warnings.catch_warnings():
+            # Decoded rows cannot carry the column names that the model was fitted with.
+            warnings.filterwarnings("ignore", "X does not have valid feature names")
+            Z_hat[block] = to_host(m.transform(decoded))
+        original = _geometry.host_rows(rows, block, "X")
+        error += np.sum((original - to_host(decoded).reshape(original.shape)) ** 2)
+        energy += np.vdot(original, original)
+    return Z, Z_hat, math.sqrt(error / (energy or 1))
+
+
+def _model_ranks(m: Any, keys: list[Any], labelled: bool) -> np.ndarray | None:
+    """The ranks that the model found for these classes, if it has met them all."""
+    if getattr(m, "ranks_", None) is None:
+        return None
+    ranks = np.atleast_1d(to_host(m.ranks_))
+    if not hasattr(m, "classes_"):
+        return ranks if len(keys) == len(ranks) == 1 else None
+    by_label = dict(zip(to_host(m.classes_).tolist(), ranks, strict=True))
+    if not labelled or any(key not in by_label for key in keys):
+        return None
+    return np.array([by_label[key] for key in keys])
+
+
+def _isometry(encoded: np.ndarray, original: np.ndarray) -> tuple[float, float] | None:
+    original = original[original > 1e-7 * original[0]] if len(original) else original
+    ratios = encoded[: len(original)] / original[: len(encoded)]
+    return (float(ratios.min()), float(ratios.max())) if len(ratios) else None
+
+
+def _check_assumptions(
+    m: Any,
+    data: list[Directions],
+    ranks: np.ndarray | None,
+    sizes: np.ndarray,
+    d: int,
+    eps_sq: float,
+) -> list[Assumption]:
+    if ranks is None:
+        sequential = hasattr(m, "decoder_steps") and not hasattr(m, "ranks_")
+        return _assumptions.constant_consistency(m.history_) if sequential else []
+    if hasattr(m, "classes_"):
+        return _assumptions.multiple_subspaces(data, ranks, sizes, d, eps_sq)
+    return _assumptions.single_subspace(data[0], int(ranks[0]), data[0].vectors.shape[1], d)
