@@ -4,7 +4,7 @@ import math
 import os
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -94,12 +94,18 @@ class _Position:
 
 
 def play(
-    game: Game, schedule: Schedule, *, verbose: bool = False, checkpoint: Checkpoint | None = None
+    game: Game,
+    schedule: Schedule,
+    *,
+    verbose: bool = False,
+    checkpoint: Checkpoint | None = None,
+    until: Callable[[Mapping[str, float]], bool] | None = None,
 ) -> History:
     """Play every round, and return each objective's value per round.
 
     However the loop ends, the game and the checkpoint are left at the last whole, finite round.
-    A checkpoint that exists is resumed, with its own seed.
+    A checkpoint that exists is resumed, with its own seed. `until` ends the loop early, after
+    the first round whose objectives it accepts.
     """
     if checkpoint is not None and os.path.exists(checkpoint.path):
         good = _read(checkpoint, schedule)
@@ -122,6 +128,8 @@ def play(
     )
     try:
         for batch in schedule.batches(good.done, good.seed):
+            if until is not None and good.records and until(good.records[-1]):
+                break
             game.encoder_step(batch)
             objectives = game.decoder_phase(batch, schedule.decoder_steps)
             record = {name: float(value) for name, value in objectives.items()}
