@@ -40,6 +40,10 @@ def library_of(x: Any) -> Library:
     """The library that `x` belongs to. NumPy takes whatever no other claims."""
     if type(x) is np.ndarray:
         return NUMPY
+    if _is_instance(x, "torch", "Tensor"):
+        import ctrlfast._arrays.torch as tensors
+
+        return tensors.TORCH
     if on_device(x):
         return CUPY
     return NUMPY
