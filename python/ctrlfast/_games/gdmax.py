@@ -54,7 +54,7 @@ class Settings:
         check_choice("backend", self.backend, ("auto", "native", "reference"))
 
 
-class LinearGame(ABC):
+class LinearPlayers(ABC):
     """A linear encoder F (d, D) and decoder G (D, d). The encoder ascends Q - C, the decoder C."""
 
     stiefel: ClassVar[bool]
@@ -150,7 +150,7 @@ class LinearGame(ABC):
         return rows, self.xp.asarray(self.labels[batch], dtype=np.int64)
 
 
-class MultipleSubspaces(LinearGame):
+class MultipleSubspaces(LinearPlayers):
     """CTRL-MSP: Q is the rate reduction, and F takes Adam steps within the classes' budgets."""
 
     stiefel = False
@@ -171,7 +171,7 @@ class MultipleSubspaces(LinearGame):
         return project_class_norms(self.F + float(self.settings.encoder_lr) * move, rows, labels)
 
 
-class SingleSubspace(LinearGame):
+class SingleSubspace(LinearPlayers):
     """CTRL-SSP: Q is the coding rate, and F takes Riemannian gradient steps."""
 
     stiefel = True

@@ -1,0 +1,171 @@
+"""CTRL-SSP: the game for one subspace, between semi-orthogonal maps (appendix C of the paper)."""
+
+import warnings
+from typing import Any, Self
+
+import numpy as np
+from sklearn.utils.metaestimators import available_if
+
+from ctrlfast._arrays import Array, namespace, to_host
+from ctrlfast._exact.moments import Moments
+from ctrlfast._exact.products import combine, gram, inner
+from ctrlfast._exact.spectra import Spectrum, class_spectra
+from ctrlfast._games import gdmax
+from ctrlfast._games.linear import LinearGame
+from ctrlfast._rates.api import rate_from_moment
+from ctrlfast._validation import beside, check_memory
+
+# Past this order, a whole eigendecomposition is too dear for directions that hold only noise.
+_LARGEST_DECOMPOSED = 2048
+
+
+class CTRLSSP(LinearGame):
+    """A semi-orthogonal encoder that is an isometry on the data's subspace, and its decoder.
+
+    The encoder ascends R(Z) - C, and the decoder ascends C = -distance(Z, Ẑ). At the equilibrium
+    the encoder spans the leading eigenvectors of XᵀX, as PCA without centring does, and the
+    decoder is its transpose.
+
+    Parameters
+    ----------
+    n_components : d, below, at or above the number of features D. None is min(D, 128).
+    eps_sq : the squared precision ε² of the rates.
+    solver : "exact" (what "auto" picks) computes the equilibrium from one pass over X. "gdmax" is
+        the paper's algorithm, with Riemannian SGD for the encoder and Adam for the decoder.
+    rank : the dimension of the subspace: "auto" looks for a gap in the spectrum, and None keeps
+        every direction. It sets `ranks_` and what `optimality_gap_` is measured on.
+    ridge : as in `CTRLMSP`. It shifts every eigenvalue alike, so here it changes nothing.
+    sketch_size : the width of the sketch that stands for XᵀX when D is large. None never sketches.
+    batch_size, epochs, decoder_steps, encoder_lr, decoder_lr : the schedule of "gdmax".
+    backend : "auto", "native" or "reference", as for the rates.
+    random_state : seeds the start and the batches of "gdmax", and the sketch.
+    verbose : always show the progress bar of "gdmax".
+
+    Attributes
+    ----------
+    encoder_ : F, (d, D), with orthonormal rows, or columns if d > D.
+    decoder_ : G, (D, d), likewise.
+    ranks_ : (1,) the dimension found for the subspace.
+    history_ : "Q" and "C" per encoder step. The exact solver has one.
+    optimality_gap_ : (bound - Q) / bound on the subspace, or None if the sketch was too narrow.
+    """
+
+    def __init__(
+        self,
+        n_components: int | None = None,
+        *,
+        eps_sq: float = 1.0,
+        solver: str = "auto",
+        rank: int | str | None = "auto",
+        ridge: float | str = "auto",
+        sketch_size: int | str | None = "auto",
+        batch_size: int = 50,
+        epochs: int = 2,
+        decoder_steps: int = 1000,
+        encoder_lr: float = 1e-2,
+        decoder_lr: float = 1e-3,
+        backend: str = "auto",
+        random_state: Any = None,
+        verbose: bool = False,
+    ) -> None:
+        self.n_components = n_components
+        self.eps_sq = eps_sq
+        self.solver = solver
+        self.rank = rank
+        self.ridge = ridge
+        self.sketch_size = sketch_size
+        self.batch_size = batch_size
+        self.epochs = epochs
+        self.decoder_steps = decoder_steps
+        self.encoder_lr = encoder_lr
+        self.decoder_lr = decoder_lr
+        self.backend = backend
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Fit to the rows of X: an array, a memory map, or a sparse, CuPy or Dask array."""
+        return self._fit(X)
+
+    @available_if(LinearGame._can_stream)
+    def partial_fit(self, X: Any, y: Any = None) -> Self:
+        """Add rows to the exact fit. Chunks may come in any order."""
+        return self._partial_fit(X)
+
+    def _solve(self, moments: Moments, dtype: np.dtype) -> dict[str, Any]:
+        d, D = self._code_size(), self.n_features_in_
+        check_memory(3 * d * D * dtype.itemsize, "the encoder", "lower n_components")
+        [subspace] = class_spectra(moments, self.rank, dtype)
+        values, vectors = _leading_pairs(moments, subspace, min(d, D), dtype)
+        encoder = _semi_orthogonal(vectors, d, dtype)
+        history = {"Q": np.array([self._rate(values)]), "C": np.zeros(1)}
+        return self._describe(encoder, encoder.T.copy(), history, subspace)
+
+    def _play(self, X: Array, labels: np.ndarray, moments: Moments) -> dict[str, Any]:
+        solution = gdmax.solve_ssp(X, self._code_size(), gdmax.Settings.of(self))
+        return self._describe(*solution, *class_spectra(moments, self.rank))
+
+    def _rate(self, eigenvalues: np.ndarray) -> float:
+        return float(np.log1p(self._code_size() / self.eps_sq * eigenvalues).sum() / 2)
+
+    def _describe(
+        self, encoder: Array, decoder: Array, history: dict[str, np.ndarray], subspace: Spectrum
+    ) -> dict[str, Any]:
+        d, gap = len(encoder), None
+        if subspace.fills_sketch:
+            warnings.warn(
+                "the data has more directions than the sketch could find, so its leading ones are "
+                "approximate: raise sketch_size",
+                stacklevel=5,
+            )
+        else:
+            if subspace.has_gap and subspace.rank > d:
+                warnings.warn(
+                    f"the data spans {subspace.rank} dimensions and n_components is {d}, so the "
+                    f"encoder drops the weakest: use n_components={subspace.rank} for an isometry",
+                    stacklevel=5,
+                )
+            images = inner(encoder, beside(subspace.vectors, encoder), np.float64)
+            moment = images * beside(subspace.values, images) @ images.T
+            reached = float(rate_from_moment(moment, eps_sq=self.eps_sq, backend=self.backend))
+            bound = self._rate(subspace.values[:d])
+            gap = max(0.0, 1 - reached / bound) if bound else 0.0
+        return {
+            "encoder_": encoder,
+            "decoder_": decoder,
+            "ranks_": np.array([subspace.rank]),
+            "history_": history,
+            "optimality_gap_": gap,
+        }
+
+
+def _leading_pairs(
+    moments: Moments, subspace: Spectrum, count: int, dtype: np.dtype
+) -> tuple[np.ndarray, Array]:
+    """Up to `count` eigenpairs: the subspace's, then the strongest of the noise around it."""
+    values, vectors = subspace.values[:count], subspace.vectors[:count]
+    if len(values) == count or subspace.tail == 0:
+        return values, vectors
+    if vectors.shape[1] > _LARGEST_DECOMPOSED:
+        moments = moments.narrowed(2 * count + 10)
+    [wider] = class_spectra(moments, count, dtype)
+    return (
+        np.concatenate([values, wider.values[len(values) :]]),
+        namespace(vectors).concatenate([vectors, wider.vectors[len(values) :]]),
+    )
+
+
+def _semi_orthogonal(vectors: Array, d: int, dtype: np.dtype) -> Array:
+    """A (d, D) semi-orthogonal matrix whose first rows span the nearly orthonormal `vectors`."""
+    xp = namespace(vectors)
+    rank, order = len(vectors), min(d, vectors.shape[1])
+    encoder = xp.zeros((d, vectors.shape[1]), dtype)
+    if rank == 0:
+        encoder[:order, :order] = xp.eye(order)
+        return encoder
+    # Cholesky-QR removes a sketch's rounding errors, and keeps the span of every leading set.
+    combine(xp.linalg.inv(xp.linalg.cholesky(gram(vectors))), vectors, encoder[:rank])
+    # The other rows need only the first `order` coordinates, however large D is.
+    corner = to_host(encoder[:rank, :order]).astype(np.float64)
+    encoder[rank:order, :order] = xp.asarray(np.linalg.svd(corner)[2][rank:])
+    return encoder
