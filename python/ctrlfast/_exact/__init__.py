@@ -1,0 +1,1 @@
+"""The exact solver: from class moments to the game's equilibrium and its certificate."""

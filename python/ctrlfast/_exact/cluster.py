@@ -1,0 +1,97 @@
+"""Dask arrays. Rows stay on the workers: only sums, and the set of labels, reach the client.
+
+Every task is a pure function of its block, so the scheduler may repeat it after losing a worker.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ctrlfast._arrays import Array
+from ctrlfast._exact.moments import Moments
+from ctrlfast._extras import require
+from ctrlfast._validation import check_matrix, host_labels, is_dask
+
+_FAN_IN = 4
+
+
+def _dask() -> Any:
+    require("dask.array", "dask", "a Dask array")
+    return require("dask", "dask", "a Dask array")
+
+
+def whole_rows(X: Any) -> Any:
+    """X in blocks that hold whole rows."""
+    if X.numblocks[1] == 1:
+        return X
+    return X.rechunk({1: -1} if np.isnan(X.shape[0]) else {0: "auto", 1: -1})
+
+
+def align(X: Any, y: Any) -> tuple[Any, Any]:
+    """X in blocks of whole rows, and y as a Dask array with the same blocks."""
+    X = whole_rows(X)
+    if is_dask(y):
+        y = y.to_dask_array() if hasattr(y, "to_dask_array") else y
+    else:
+        y = _dask().array.from_array(host_labels(y), chunks=-1)
+    if np.isnan(X.shape[0] + y.shape[0]):
+        X, y = X.copy().compute_chunk_sizes(), y.copy().compute_chunk_sizes()
+    if X.shape[0] != y.shape[0]:
+        raise ValueError(f"X has {X.shape[0]} rows but y has {y.shape[0]} labels")
+    return X, y.rechunk((X.chunks[0], *[-1] * (y.ndim - 1)))
+
+
+def distinct_labels(y: Any) -> np.ndarray:
+    dask = _dask()
+    found = dask.compute(*map(dask.delayed(_distinct), y.to_delayed().ravel()))
+    return np.unique(np.concatenate(found))
+
+
+def sum_moments(empty: Moments, X: Any, y: Any, classes: np.ndarray | None) -> Moments:
+    """The sums over all blocks. X and y come from `align`; with no y there is one class."""
+    dask = _dask()
+    blocks = whole_rows(X).to_delayed().ravel()
+    labels = [None] * len(blocks) if y is None else y.to_delayed().ravel()
+    summed = dask.delayed(functools.partial(_sum_block, empty, classes))
+    parts = list(map(summed, blocks, labels))
+    while len(parts) > 1:
+        groups = (parts[start : start + _FAN_IN] for start in range(0, len(parts), _FAN_IN))
+        parts = [dask.delayed(_total)(*group) for group in groups]
+    return parts[0].compute()
+
+
+def map_rows(function: Callable[..., Array], X: Any, *weights: Any, like: np.ndarray) -> Any:
+    """The lazy array of `function(block, *weights)`. `like` is its result for no rows."""
+    dask = _dask()
+    X = whole_rows(X)
+    # As nodes of the graph the weights are sent once, and not with each block.
+    nodes = [dask.delayed(weight, traverse=False) for weight in weights]
+    return X.map_blocks(
+        function,
+        *nodes,
+        chunks=(X.chunks[0], *like.shape[1:]),
+        drop_axis=[1] if like.ndim == 1 else None,
+        dtype=like.dtype,
+        meta=like,
+    )
+
+
+def _distinct(labels: Array) -> np.ndarray:
+    return np.unique(host_labels(labels) if len(labels) else labels)
+
+
+def _sum_block(empty: Moments, classes: np.ndarray | None, block: Array, labels: Array) -> Moments:
+    if block.shape[0] == 0:
+        return empty
+    if classes is None:
+        indices = np.zeros(block.shape[0], np.intp)
+    else:
+        indices = np.searchsorted(classes, host_labels(labels))
+    return empty.add_rows(check_matrix(block, large=True), indices)
+
+
+def _total(*parts: Moments) -> Moments:
+    return functools.reduce(operator.add, parts)

@@ -1,0 +1,161 @@
+"""Maximise Q on the class moments, under the norm budgets, where no closed form applies.
+
+The method is an augmented Lagrangian, with L-BFGS inside, in coordinates that whiten the pooled
+moment. Class j's moment is kept as C_jᵀC_j + floor_j·I, with C_j of few rows.
+"""
+
+import numpy as np
+
+from ctrlfast._arrays import Array, namespace, to_host
+from ctrlfast._exact.certificate import budgets, class_bounds, quality
+from ctrlfast._exact.lbfgs import Minimizer
+from ctrlfast._exact.products import eigh_descending
+from ctrlfast._exact.span import Span
+from ctrlfast._exact.spectra import Spectrum
+from ctrlfast._validation import check_memory
+
+_ROUNDS = 150
+_STEPS_PER_ROUND = 20
+_PENALTY = 10.0
+# Variance below this share of the ridge is drowned by it, and is dropped to shrink the problem.
+_DROWNED = 0.05
+_ZERO = 1e-12
+
+
+class Problem:
+    """Q and the budgets as functions of an encoder of the whitened coordinates."""
+
+    def __init__(
+        self,
+        span: Span,
+        spectra: list[Spectrum],
+        shares: np.ndarray,
+        ridge: float,
+        d: int,
+        eps_sq: float,
+        backend: str,
+    ) -> None:
+        self.xp = xp = namespace(span.coordinates)
+        self.shares, self.d, self.eps_sq, self.backend = shares, d, eps_sq, backend
+        signals = [s.values - s.floor for s in spectra]
+        signals = [
+            signal[signal > _DROWNED * min(ridge, signal.max(initial=0))] for signal in signals
+        ]
+        self.ranks = [len(signal) for signal in signals]
+        k, rank, m = len(spectra), max(*self.ranks, 1), span.dimension
+        check_memory(
+            8 * (3 * k * rank * m + 6 * k * min(d, m) ** 2 + 30 * min(d, m) * m),
+            f"the iterative solver for {k} classes in {m} dimensions",
+            "pass a smaller n_components or rank",
+        )
+        factors = xp.zeros((k, rank, m))
+        for factor, rows, signal in zip(factors, span.classes, signals, strict=True):
+            deviations = xp.asarray(np.sqrt(signal[:, None]))
+            factor[: len(signal)] = deviations * span.coordinates[rows][: len(signal)]
+        floors = np.array([s.floor + ridge for s in spectra])
+
+        # All classes have the same budget, so a faint one must count as much as a bright one.
+        traces = np.array([s.values.sum() + m * f for s, f in zip(spectra, floors, strict=True)])
+        weights = shares / np.where(traces > 0, traces, np.inf)
+        scaled = (factors * xp.asarray(np.sqrt(weights))[:, None, None]).reshape(-1, m)
+        variances, axes = eigh_descending(scaled.T @ scaled)
+        least = max(_ZERO * float(variances[0]), _DROWNED * ridge * weights[weights > 0].min())
+        m = max(int((variances > least).sum()), 1)
+        self.variances = variances[:m] + float(weights @ floors) + _ZERO * variances[0]
+        self.whiten = axes[:m] / xp.sqrt(self.variances[:, None])
+        self.factors = (factors.reshape(k * rank, -1) @ self.whiten.T).reshape(k, rank, m)
+        self.floors = xp.asarray(floors)
+
+    def moments(self, F: Array) -> tuple[Array, Array]:
+        """The class moments of the codes, and the encoded factors."""
+        k, rank, m = self.factors.shape
+        codes = (self.factors.reshape(-1, m) @ F.T).reshape(k, rank, -1)
+        isotropic = (F / self.variances) @ F.T
+        return codes.transpose(0, 2, 1) @ codes + self.floors[:, None, None] * isotropic, codes
+
+    def quality(self, moments: Array) -> tuple[float, Array]:
+        return quality(moments, self.xp.asarray(self.shares), self.d, self.eps_sq, self.backend)
+
+    def pull_back(self, F: Array, codes: Array, slopes: Array) -> Array:
+        """The gradient in F, from the symmetric gradients in the class moments."""
+        through_factors = (codes @ slopes).reshape(-1, len(F)).T
+        through_floors = self.xp.tensordot(self.floors, slopes, 1) @ (F / self.variances)
+        return 2 * (through_factors @ self.factors.reshape(-1, F.shape[1]) + through_floors)
+
+    def start(self) -> Array:
+        """Each class's purest directions, as many as pay, and a little of every other direction.
+
+        From a random start a class can lose a direction for good, since the gradient vanishes
+        with it.
+        """
+        xp = self.xp
+        k, rank, m = self.factors.shape
+        # Of equally pure directions, prefer those with more variance.
+        damping = xp.sqrt(self.variances / (self.variances + 0.01 * self.variances.mean()))
+        directions, gains, owners = [], [], []
+        for j, share in enumerate(self.shares):
+            factor = self.factors[j, : max(self.ranks[j], 1)]
+            purities, axes = eigh_descending((factor * damping) @ (factor * damping).T)
+            bounds = class_bounds(share, self.ranks[j], self.d, self.eps_sq)
+            count = min(int(bounds.argmax()), int((purities > _ZERO * purities[0]).sum()))
+            directions.append(axes[:count] @ factor * damping**2 / purities[:count, None])
+            gains.append(np.diff(bounds)[:count] * to_host(purities[:count] / purities[0]))
+            owners.append(np.full(count, j))
+        size = min(self.d, m)
+        chosen = np.sort(np.argsort(-np.concatenate(gains), kind="stable")[:size])
+        owner = np.concatenate(owners)[chosen]
+        F = xp.zeros((size, m))
+        F[: len(chosen)] = xp.concatenate(directions)[xp.asarray(chosen)]
+        F[: len(chosen)] /= xp.asarray(np.sqrt(np.bincount(owner)[owner, None]))
+
+        # Mixtures of the factors do not depend on the signs that `eigh` gave the coordinates.
+        mixtures = np.random.default_rng(0).standard_normal((size, k * rank))
+        nudge = xp.asarray(mixtures) @ self.factors.reshape(-1, m)
+        F *= xp.where((F * nudge).sum(axis=1, keepdims=True) < 0, -1.0, 1.0)
+        if not float(xp.linalg.norm(nudge)):
+            return xp.ones_like(F)
+        return F + nudge * (0.05 * (float(xp.linalg.norm(F)) or 1) / xp.linalg.norm(nudge))
+
+
+def maximise(problem: Problem, F: Array, tolerance: float) -> tuple[Array, list[float], bool]:
+    """The best feasible encoder from the start F, its Q after each round, and whether Q settled.
+
+    Q has settled when a round changes it by less than the fraction `tolerance`.
+    """
+    xp = problem.xp
+
+    def on_boundary(F: Array) -> tuple[Array, float, Array, Array]:
+        moments = problem.moments(F)[0]
+        spent = budgets(moments)
+        value, slopes = problem.quality(moments / spent.max())
+        return F / xp.sqrt(spent.max()), value, spent, (slopes * moments).sum(axis=(1, 2))
+
+    best, value, spent, prices = on_boundary(F)
+    F, history = best, [value]
+    # A budget's multiplier is what Q gains from a little more of it.
+    multipliers = xp.maximum(prices / spent.max(), 0)
+    scale = max(value, _ZERO)
+    penalty = _PENALTY * scale * xp.asarray(problem.shares)
+    identity = xp.eye(len(F))
+
+    def loss(F: Array) -> tuple[float, Array]:
+        moments, codes = problem.moments(F)
+        value, slopes = problem.quality(moments)
+        active = xp.maximum(multipliers + penalty * (budgets(moments) - 1), 0)
+        charge = float(((active**2 - multipliers**2) / penalty).sum()) / 2
+        return charge - value, problem.pull_back(
+            F, codes, active[:, None, None] * identity - slopes
+        )
+
+    minimizer = Minimizer()
+    for _ in range(_ROUNDS):
+        F = minimizer.run(loss, F, _STEPS_PER_ROUND, gain=tolerance**2 * scale)
+        feasible, new_value, spent, _ = on_boundary(F)
+        multipliers = xp.maximum(multipliers + penalty * (spent - 1), 0)
+        if new_value > history[-1]:
+            best = feasible
+        history.append(max(history[-1], new_value))
+        if abs(new_value - value) <= tolerance * scale:
+            return best, history, True
+        value, scale = new_value, max(scale, new_value)
+    return best, history, False

@@ -1,0 +1,61 @@
+"""Matrix products that convert a large operand one tile at a time, never as a whole."""
+
+from typing import Any
+
+from scipy import sparse
+
+from ctrlfast._arrays import Array, namespace, on_device
+
+# Entries per tile: within a core's cache on the host, enough to fill a GPU on the device.
+_HOST_TILE = 2**18
+_DEVICE_TILE = 2**25
+_MIN_COLUMNS = 512
+TILE_ROWS = 2048
+
+
+def spans(length: int, step: int) -> list[slice]:
+    return [slice(start, start + step) for start in range(0, length, step)]
+
+
+def column_tiles(X: Array, n_rows: int) -> list[slice]:
+    """Column ranges of X that make tiles of a good size with `n_rows` rows."""
+    entries = _DEVICE_TILE if on_device(X) else _HOST_TILE
+    return spans(X.shape[1], max(_MIN_COLUMNS, entries // max(n_rows, 1)))
+
+
+def inner(A: Array, B: Array, dtype: Any) -> Array:
+    """A Bᵀ, computed in `dtype`. A may be sparse."""
+    if sparse.issparse(A):
+        return (A @ B.T.astype(dtype, order="C")).astype(dtype, copy=False)
+    if A.dtype == dtype and (A.flags.c_contiguous or A.flags.f_contiguous):
+        return A @ B.astype(dtype, copy=False).T
+    product = namespace(A).zeros((len(A), len(B)), dtype)
+    for rows in spans(len(A), TILE_ROWS):
+        for columns in column_tiles(A, min(len(A), TILE_ROWS) + len(B)):
+            product[rows] += A[rows, columns].astype(dtype) @ B[:, columns].astype(dtype).T
+    return product
+
+
+def gram(A: Array, left: Array | None = None) -> Array:
+    """M Mᵀ in float64, for M = A or M = left @ A."""
+    total: Any = 0
+    for columns in column_tiles(A, len(A)):
+        tile = A[:, columns].astype("float64", copy=False)
+        if left is not None:
+            tile = left @ tile
+        total = total + tile @ tile.T
+    return total
+
+
+def combine(weights: Array, A: Array, out: Array) -> Array:
+    """Write weights @ A to `out`, computed in float64 whatever the types of A and `out`."""
+    for columns in column_tiles(A, len(A) + len(weights)):
+        out[:, columns] = weights @ A[:, columns].astype("float64", copy=False)
+    return out
+
+
+def eigh_descending(matrix: Array) -> tuple[Array, Array]:
+    """Eigenvalues, largest first, and eigenvectors as rows."""
+    xp = namespace(matrix)
+    values, vectors = xp.linalg.eigh(matrix)
+    return values[::-1], xp.ascontiguousarray(vectors.T[::-1])

@@ -1,0 +1,141 @@
+"""Each class's leading eigenpairs, from its moment or its sketch, and the choice of its rank."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ctrlfast._arrays import Array, namespace, to_host
+from ctrlfast._exact.moments import Moments, probes
+from ctrlfast._exact.products import combine, eigh_descending, gram
+from ctrlfast._validation import beside
+
+# Eigenvalues below this share of the largest are rounding errors of the float64 sums.
+_ZERO = 1e-13
+# A spectrum that fades below this share before it ends has no edge to call a rank.
+_FADED = 1e-7
+_GAP = 4
+# Full moments above this order are first searched for a gap among a few leading eigenpairs.
+_LARGE_ORDER = 1024
+_SEARCH_WIDTH = 96
+_SEARCH_STEPS = 8
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """The part of a class's moment S = XᵀX/n that the solver keeps."""
+
+    values: np.ndarray  # (rank,) on the host, largest first
+    vectors: Array  # (rank, D) orthonormal rows
+    tail: float  # the trace of the rest
+    has_gap: bool  # the rank was given, or the spectrum has an edge there
+    fills_sketch: bool  # the class has more directions than the sketch could find
+
+    @property
+    def rank(self) -> int:
+        return len(self.values)
+
+    @property
+    def floor(self) -> float:
+        """The mean eigenvalue of the rest."""
+        return self.tail / max(self.vectors.shape[1] - self.rank, 1)
+
+
+def class_spectra(moments: Moments, rank: Any, dtype: Any = np.float64) -> list[Spectrum]:
+    """The spectrum of each class, none of them empty, cut at `rank`.
+
+    `rank` is "auto", None to keep every eigenpair, a number, or one number per class. Vectors
+    recovered from a sketch have type `dtype`.
+    """
+    ranks = rank if np.ndim(rank) else [rank] * len(moments.counts)
+    spectra = [_spectrum(moments, j, own, dtype) for j, own in enumerate(ranks)]
+    # With their signs fixed, the vectors do not depend on the order in which rows were summed.
+    for spectrum in spectra:
+        vectors, xp = spectrum.vectors, namespace(spectrum.vectors)
+        peaks = vectors[xp.arange(len(vectors)), xp.abs(vectors).argmax(axis=1)]
+        vectors *= xp.sign(peaks)[:, None]
+    return spectra
+
+
+def find_gap(values: np.ndarray, trace: float, n_rows: int, n_features: int) -> int | None:
+    """The first p whose eigenvalue stands clear of a tail that looks like noise."""
+    full = min(n_rows, n_features)
+    p = np.arange(1, min(full // 2, len(values) - 1) + 1)
+    tail_mean = (trace - np.cumsum(values)[p - 1]) / (full - p)
+    aspect = (full - p) / (max(n_rows, n_features) - p)
+    # Twice the upper edge of the Marchenko-Pastur law.
+    noise_like = values[p] <= 2 * tail_mean * (1 + np.sqrt(aspect)) ** 2
+    found = p[(values[p - 1] >= _GAP * values[p]) & noise_like]
+    return int(found[0]) if len(found) else None
+
+
+def _spectrum(moments: Moments, j: int, rank: Any, dtype: Any) -> Spectrum:
+    total: Array = moments.sums[j]
+    xp = namespace(total)
+    n, D = int(moments.counts[j]), total.shape[1]
+    trace = float(moments.energies[j]) / n
+
+    def cut(values: Array, searched: int) -> tuple[np.ndarray, float, bool, bool]:
+        return _cut(to_host(values) / n, searched, trace, (n, D), rank)
+
+    if moments.width is not None:
+        values, weights = _nystrom(total, moments.cores[j], moments.precision)
+        kept, *rest = cut(values, moments.width)
+        vectors = combine(weights[: len(kept)], total, xp.empty((len(kept), D), dtype))
+        return Spectrum(kept, vectors, *rest)  # type: ignore[arg-type]
+    if D > _LARGE_ORDER:
+        # A search as wide as the class has rows is exact after one step.
+        width, steps = (min(n + 2, D), 1) if n <= D // 4 else (_SEARCH_WIDTH, _SEARCH_STEPS)
+        values, vectors = _leading(total, width, steps)
+        kept, tail, has_gap, unfinished = cut(values, width)
+        last = float(values[-1])
+        # Subspace iteration converges for the eigenvalues well above the last one it tracks.
+        if not unfinished and (steps == 1 or not len(kept) or kept[-1] * n >= _GAP * last):
+            return Spectrum(kept, vectors[: len(kept)], tail, has_gap, False)
+    values, vectors = eigh_descending(total)
+    kept, tail, has_gap, _ = cut(values, D)
+    return Spectrum(kept, vectors[: len(kept)].copy(), tail, has_gap, False)
+
+
+def _cut(
+    values: np.ndarray, searched: int, trace: float, shape: tuple[int, int], rank: Any
+) -> tuple[np.ndarray, float, bool, bool]:
+    """The kept eigenvalues, `tail`, `has_gap`, and whether a wider search could keep more."""
+    values = values[values > _ZERO * values.max(initial=0)]
+    found, full = len(values), min(shape)
+    complete = found < searched or searched >= full
+    if rank is None:
+        kept, has_gap = found, False
+    elif not isinstance(rank, str):
+        kept, has_gap = min(int(rank), found), True
+    elif found == 0 or (complete and found < full and values[-1] > _FADED * values[0]):
+        kept, has_gap = found, True
+    else:
+        gap = find_gap(values, trace, *shape)
+        kept, has_gap = gap or found, gap is not None
+    tail = values[kept:].sum() if complete else max(trace - values[:kept].sum(), 0)
+    return values[:kept], float(tail), has_gap, kept == found and not complete
+
+
+def _nystrom(sketch: Array, core: Array, precision: float) -> tuple[Array, Array]:
+    """Eigenvalues of sketchᵀ core⁺ sketch, and weights on the sketch's rows for its vectors."""
+    xp = namespace(sketch)
+    scales, axes = eigh_descending(core)
+    # Weaker axes would magnify the sketch's rounding errors past the eigenvalues they add.
+    strong = int((scales > max(precision, _ZERO) * scales[0]).sum())
+    whiten = axes[:strong] / xp.sqrt(scales[:strong, None])
+    if strong == 0:
+        return scales[:0], whiten
+    values, rotation = eigh_descending(gram(sketch, whiten))
+    positive = int((values > 0).sum())
+    return values[:positive], rotation[:positive] @ whiten / xp.sqrt(values[:positive, None])
+
+
+def _leading(moment: Array, width: int, steps: int) -> tuple[Array, Array]:
+    """`width` leading eigenpairs by subspace iteration."""
+    xp = namespace(moment)
+    basis = beside(probes(0, width, len(moment)).T, moment, np.float64)
+    for _ in range(steps):
+        basis = xp.linalg.qr(moment @ basis)[0]
+    values, rotation = eigh_descending(basis.T @ moment @ basis)
+    return values, rotation @ basis.T

@@ -1,0 +1,212 @@
+"""What the linear games share as estimators: input, moments, streaming and the two maps."""
+
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils.validation import check_is_fitted
+
+from ctrlfast._arrays import Array
+from ctrlfast._exact import cluster
+from ctrlfast._exact.moments import Moments, plan_width
+from ctrlfast._exact.products import inner
+from ctrlfast._games import gdmax
+from ctrlfast._validation import (
+    all_or_nothing,
+    beside,
+    check_choice,
+    check_finite,
+    check_integer,
+    check_matrix,
+    check_positive,
+    check_rows,
+    encode_labels,
+    float_type,
+    host_labels,
+    is_dask,
+    make_generator,
+)
+
+_DEFAULT_COMPONENTS = 128
+
+
+class LinearEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """A linear encoder and decoder, fitted from sums over the rows.
+
+    A subclass lists the attributes of a solution in `_solved`, and computes them in `_solve` and
+    `_play`. Its `fit` and `partial_fit` call `_fit` and `_partial_fit`.
+    """
+
+    _labelled = False
+    _solved: tuple[str, ...] = ("encoder_", "decoder_", "ranks_", "history_", "optimality_gap_")
+
+    n_components: int | None
+    solver: str
+    rank: Any
+    sketch_size: Any
+    random_state: Any
+
+    def _solve(self, moments: Moments, dtype: np.dtype) -> dict[str, Any]:
+        """The attributes of the exact solution, with `encoder_` and `decoder_` in `dtype`."""
+        raise NotImplementedError
+
+    def _play(self, X: Array, labels: np.ndarray, moments: Moments) -> dict[str, Any]:
+        """The same attributes by GDMax. X is finite, of any real type, and not a Dask array."""
+        raise NotImplementedError
+
+    def _check_params(self) -> None:
+        check_integer("n_components", self.n_components, also=(None,))
+        check_choice("solver", self.solver, ("auto", "exact", "gdmax"))
+        check_integer("sketch_size", self.sketch_size, also=("auto", None))
+        per_class = self._labelled and isinstance(self.rank, list | tuple | np.ndarray)
+        for rank in self.rank if per_class else [self.rank]:
+            check_integer("rank", rank, also=("auto", None))
+        check_positive("ridge", getattr(self, "ridge", 0), zero=True, also=("auto",))
+        gdmax.Settings.of(self)
+
+    def _code_size(self) -> int:
+        """d, the number of features that the encoder produces."""
+        return int(self.n_components or min(self.n_features_in_, _DEFAULT_COMPONENTS))
+
+    def _can_stream(self) -> bool:
+        """The condition for `available_if` on `partial_fit`."""
+        if self.solver == "gdmax":
+            raise AttributeError("partial_fit needs solver='exact': GDMax revisits every row")
+        return True
+
+    def _fit(self, X: Any, y: Any = None) -> Self:
+        with all_or_nothing(self):
+            self._check_params()
+            if self.solver == "gdmax" and is_dask(X):
+                raise TypeError("solver='gdmax' cannot take a Dask array: use solver='exact'")
+            self._forget("moments_", "classes_")
+            X, labels = self._absorb(X, y, None)
+            if self.solver == "gdmax":
+                vars(self).update(self._play(X, labels, self._moments()))
+            else:
+                vars(self).update(self._solve(self._moments(), float_type(X)))
+        return self
+
+    def _partial_fit(self, X: Any, y: Any = None, classes: Any = None) -> Self:
+        with all_or_nothing(self):
+            self._check_params()
+            if "encoder_" in vars(self) and "moments_" not in vars(self):
+                raise ValueError("partial_fit cannot go on, since moments_ was deleted: call fit")
+            self._absorb(X, y, classes)
+            self._forget(*self._solved)
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        # A stream pays for one solve, when its result is first wanted, and not for one per chunk.
+        if name in self._solved and "moments_" in vars(self):
+            self._check_params()
+            vars(self).update(self._solve(self._moments(), np.dtype(self.moments_["dtype"])))
+        return object.__getattribute__(self, name)
+
+    def _forget(self, *names: str) -> None:
+        for name in names:
+            vars(self).pop(name, None)
+
+    def _moments(self) -> Moments:
+        return Moments(**{field.name: self.moments_[field.name] for field in fields(Moments)})
+
+    def _absorb(self, X: Any, y: Any, declared: Any) -> tuple[Array, Any]:
+        """Add rows to `moments_`. Returns X as validated, and its class indices unless on Dask."""
+        state = vars(self).get("moments_")
+        X = check_rows(self, X, reset=state is None, large=True)
+        classes, sources = None, np.array([-1 if state is None else 0])
+        if not self._labelled:
+            y = None if is_dask(X) else np.zeros(X.shape[0], np.intp)
+        elif is_dask(X):
+            X, y = cluster.align(X, y)
+            classes, sources = self._admit(cluster.distinct_labels(y), declared)
+        else:
+            found, indices = encode_labels(y, X.shape[0])
+            classes, sources = self._admit(found, declared)
+            y = np.searchsorted(classes, found)[indices]
+
+        width = plan_width(self.sketch_size, len(sources), X.shape[1], self._code_size())
+        if state is None:
+            # The sketch needs no fresh randomness, so that by default fits repeat exactly.
+            seed = make_generator(self.random_state or 0).integers(2**63)
+            moments = Moments.empty(len(sources), width, int(seed))
+        else:
+            moments = self._moments().select(sources).narrowed(width)
+        if is_dask(X):
+            empty = Moments.empty(len(sources), moments.width, moments.seed)
+            moments += cluster.sum_moments(empty, X, y, classes)
+        else:
+            moments = moments.add_rows(X, y)
+
+        self.moments_: dict[str, Any] = {
+            **vars(moments),
+            "dtype": np.promote_types(float_type(X), state["dtype"] if state else "f4").name,
+            "classes_declared": declared is not None or bool(state and state["classes_declared"]),
+        }
+        if classes is not None:
+            self.classes_ = classes
+        return X, y
+
+    def _admit(self, found: np.ndarray, declared: Any) -> tuple[np.ndarray, np.ndarray]:
+        """All classes so far, and the earlier index of each, or -1 if it is new."""
+        started = "moments_" in vars(self)
+        known = self.classes_ if started else found[:0]
+        allowed = known if started and self.moments_["classes_declared"] else None
+        if declared is not None:
+            declared = np.unique(host_labels(declared))
+            if allowed is not None and declared.tolist() != allowed.tolist():
+                raise ValueError(f"classes={declared} differs from the earlier call's, {allowed}")
+            allowed = declared
+        if len(known) and isinstance(known[0], str) != isinstance(found[0], str):
+            raise ValueError(f"y holds labels like {found[0]}, but earlier ones were {known}")
+        classes = np.union1d(known, found)
+        if allowed is not None:
+            if strangers := set(classes.tolist()) - set(allowed.tolist()):
+                raise ValueError(f"y holds labels that are not in classes: {sorted(strangers)}")
+            classes = allowed
+        sources = np.full(len(classes), -1)
+        sources[np.searchsorted(classes, known)] = np.arange(len(known))
+        return classes, sources
+
+    def transform(self, X: Any) -> Array:
+        """Encode rows: Z = X Fᵀ. A Dask array gives a lazy Dask array."""
+        check_is_fitted(self)
+        return apply_to_rows(multiply, check_rows(self, X, reset=False, large=True), self.encoder_)
+
+    def inverse_transform(self, Z: Any) -> Array:
+        """Decode features: X̂ = Z Gᵀ."""
+        check_is_fitted(self)
+        Z = check_matrix(Z, name="Z", large=True)
+        if Z.shape[1] != self._n_features_out:
+            raise ValueError(
+                f"Z has {Z.shape[1]} columns, but the encoder produces {self._n_features_out}"
+            )
+        return apply_to_rows(multiply, Z, self.decoder_, "Z")
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.encoder_)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+
+def multiply(X: Array, weights: Array, name: str = "X") -> Array:
+    """X weightsᵀ, beside X and in its floating type."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        product = inner(X, beside(weights, X), float_type(X))
+    check_finite(product, X, name=name)
+    return product
+
+
+def apply_to_rows(function: Callable[..., Array], X: Any, *weights: Any) -> Array:
+    """`function(X, *weights)`; for a Dask array lazily, block by block."""
+    if not is_dask(X):
+        return function(X, *weights)
+    like = function(np.zeros((0, X.shape[1]), X.dtype), *weights)
+    return cluster.map_rows(function, X, *weights, like=like)
