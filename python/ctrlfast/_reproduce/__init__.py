@@ -1,0 +1,82 @@
+"""`ctrlfast reproduce`: Figures 1 to 10 of Pai et al., each with a table of its numbers."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ctrlfast._archive import atomic_write
+from ctrlfast._extras import require
+from ctrlfast._table import format_table
+
+if TYPE_CHECKING:
+    from ctrlfast._reproduce.experiments import Experiments
+
+_NETWORK_FIGURES = {4, 5}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("figures", nargs="+", type=int, choices=range(1, 11), metavar="FIGURE", help="1 to 10")
+    add(
+        "--solver",
+        choices=("gdmax", "exact"),
+        default="gdmax",
+        help="the paper's schedule (default), or the exact equilibrium of the linear games",
+    )
+    add("--out", type=Path, default=Path("figures"), help="folder to write to (default: figures)")
+    add(
+        "--mnist",
+        type=Path,
+        metavar="FOLDER",
+        help="MNIST's IDX files, for Figures 3 to 5 (default: scikit-learn downloads and caches it)",
+    )
+    add("--seed", type=int, default=0, help="of the data and the models (default: 0)")
+    add("--epochs", type=int, help="in place of the paper's number")
+    add("--decoder-steps", type=int, help="in place of the paper's number")
+
+
+def run(args: argparse.Namespace) -> None:
+    from ctrlfast._reproduce.experiments import Experiments
+
+    numbers = list(dict.fromkeys(args.figures))
+    schedule = {name: getattr(args, name) for name in ("epochs", "decoder_steps")}
+    schedule = {name: value for name, value in schedule.items() if value is not None}
+    if args.solver == "exact" and schedule:
+        raise ValueError("--epochs and --decoder-steps belong to --solver gdmax")
+    if _NETWORK_FIGURES.intersection(numbers):
+        if args.solver == "exact":
+            raise ValueError("Figures 4 and 5 train networks, which have no exact solver")
+        require("torch", "torch", "Each of Figures 4 and 5")
+    _write_figures(numbers, Experiments(args.solver, args.seed, args.mnist, schedule), args.out)
+
+
+def make_figure(number: int, out: Path, solver: str = "gdmax") -> None:
+    """Print one figure's table, and write it and the picture to the folder `out`."""
+    from ctrlfast._reproduce.experiments import Experiments
+
+    _write_figures([number], Experiments(solver), out)
+
+
+def _write_figures(numbers: list[int], experiments: "Experiments", out: Path) -> None:
+    from ctrlfast._reproduce.figures import FIGURES
+
+    # Whatever can fail does so before the first fit.
+    require("matplotlib.figure", "plot", "Drawing the figures")
+    if {3, *_NETWORK_FIGURES}.intersection(numbers):
+        _ = experiments.mnist
+    out.mkdir(parents=True, exist_ok=True)
+
+    for number in numbers:
+        title, make = FIGURES[number]
+        rows, pictures = make(experiments)
+        table = format_table(list(rows[0]), [list(row.values()) for row in rows])
+        text = f"Figure {number}: {title} (solver {experiments.solver})\n\n{table}\n"
+        print(text, flush=True)
+        with atomic_write(out / f"figure-{number}.md") as file:
+            file.write(text.encode())
+        for suffix, picture in pictures.items():
+            path = out / f"figure-{number}{suffix}.png"
+            with atomic_write(path) as file:
+                picture.savefig(file, format="png")
+            print(f"Wrote {path}")
+        print()

@@ -1,0 +1,112 @@
+"""The paper's data, settings and fits."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn import datasets as sklearn_datasets
+
+import ctrlfast as cf
+from ctrlfast._validation import check_integer
+from ctrlfast.metrics import Report
+
+ROWS_PER_CLASS = 500
+MSP_RANKS = (3, 4, 5)
+SSP_RANK = 10
+
+_MNIST_SCHEDULE = {"batch_size": 200, "epochs": 1, "decoder_steps": 200}
+_MNIST_TRAINING_ROWS = 60_000
+
+
+class Split(NamedTuple):
+    X: np.ndarray
+    y: np.ndarray
+
+
+class Trial(NamedTuple):
+    """A model of synthetic data, measured on its training rows and on as many fresh ones."""
+
+    model: Any
+    training: Report
+    held_out: Report
+    true_ranks: tuple[int, ...]
+
+    @property
+    def edge(self) -> float:
+        """The least σ_r / σ_{r+1} of a class's held-out codes, at its true rank r."""
+        edges = [
+            values[rank - 1] / values[rank]
+            for values, rank in zip(self.held_out.spectra.values(), self.true_ranks, strict=True)
+            if len(values) > rank and values[rank] > 1e-12 * values[0]
+        ]
+        return float(min(edges, default=np.inf))
+
+
+def subspace_data(
+    ranks: tuple[int, ...], n_features: int, alpha: float, noise: float, seed: int
+) -> tuple[Split, Split]:
+    """Training and held-out rows on the same subspaces."""
+    X, y = cf.datasets.make_subspaces(
+        2 * ROWS_PER_CLASS, n_features, ranks, alpha=alpha, noise=noise, random_state=seed
+    )
+    return Split(X[::2], y[::2]), Split(X[1::2], y[1::2])
+
+
+@dataclass
+class Experiments:
+    """Fits with one solver and seed. `schedule` replaces some of the paper's settings."""
+
+    solver: str = "gdmax"
+    seed: int = 0
+    mnist_folder: Path | None = None
+    schedule: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        check_integer("seed", self.seed, 0)
+
+    def msp(self, d: int = 40, noise: float = 0.0) -> Trial:
+        """Section 5.3. The estimator's defaults are the paper's schedule."""
+        training, held_out = subspace_data(MSP_RANKS, 50, 0.1, noise, self.seed)
+        model = cf.CTRLMSP(d, solver=self.solver, **self._settings()).fit(*training)
+        reports = (cf.metrics.evaluate(model, *split) for split in (training, held_out))
+        return Trial(model, next(reports), next(reports), MSP_RANKS)
+
+    def ssp(self, d: int = 40, noise: float = 0.0, n_features: int = 50) -> Trial:
+        """Appendix C.2.3."""
+        training, held_out = subspace_data((SSP_RANK,), n_features, 0, noise, self.seed)
+        model = cf.CTRLSSP(d, solver=self.solver, **self._settings()).fit(training.X)
+        reports = (cf.metrics.evaluate(model, split.X) for split in (training, held_out))
+        return Trial(model, next(reports), next(reports), (SSP_RANK,))
+
+    def linear_mnist(self) -> Any:
+        """Section 5.4."""
+        settings = self._settings(**_MNIST_SCHEDULE)
+        return cf.CTRLMSP(150, solver=self.solver, **settings).fit(*self.mnist[0])
+
+    @cached_property
+    def network_mnist(self) -> Any:
+        """Section 5.5. Figures 4 and 5 share this fit."""
+        settings = self._settings(**_MNIST_SCHEDULE, encoder_lr=1e-2, decoder_lr=1e-3)
+        return cf.CTRLSG(150, **settings).fit(*self.mnist[0])
+
+    @cached_property
+    def mnist(self) -> tuple[Split, Split]:
+        """The training and the test images."""
+        if self.mnist_folder is not None:
+            training = Split(*cf.datasets.load_mnist(self.mnist_folder))
+            return training, Split(*cf.datasets.load_mnist(self.mnist_folder, "test"))
+        try:
+            X, y = sklearn_datasets.fetch_openml(
+                "mnist_784", version=1, return_X_y=True, as_frame=False, parser="liac-arff"
+            )
+        except OSError as error:
+            raise OSError(
+                f"cannot download MNIST ({error}): name a folder of its IDX files with --mnist"
+            ) from error
+        X, y, n = X.astype(np.float32) / 255, y.astype(np.int64), _MNIST_TRAINING_ROWS
+        return Split(X[:n], y[:n]), Split(X[n:], y[n:])
+
+    def _settings(self, **paper: Any) -> dict[str, Any]:
+        return {**paper, **self.schedule, "random_state": self.seed}
