@@ -11,7 +11,7 @@ from ctrlfast._exact.moments import Moments
 from ctrlfast._exact.products import combine, gram, inner
 from ctrlfast._exact.spectra import Spectrum, class_spectra
 from ctrlfast._games import gdmax
-from ctrlfast._games.linear import LinearGame
+from ctrlfast._games.linear import LinearEstimator
 from ctrlfast._rates.api import rate_from_moment
 from ctrlfast._validation import beside, check_memory
 
@@ -19,7 +19,7 @@ from ctrlfast._validation import beside, check_memory
 _LARGEST_DECOMPOSED = 2048
 
 
-class CTRLSSP(LinearGame):
+class CTRLSSP(LinearEstimator):
     """A semi-orthogonal encoder that is an isometry on the data's subspace, and its decoder.
 
     The encoder ascends R(Z) - C, and the decoder ascends C = -distance(Z, Ẑ). At the equilibrium
@@ -87,7 +87,7 @@ class CTRLSSP(LinearGame):
         """Fit to the rows of X: an array, a memory map, or a sparse, CuPy or Dask array."""
         return self._fit(X)
 
-    @available_if(LinearGame._can_stream)
+    @available_if(LinearEstimator._can_stream)
     def partial_fit(self, X: Any, y: Any = None) -> Self:
         """Add rows to the exact fit. Chunks may come in any order."""
         return self._partial_fit(X)

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--mnist",
         type=Path,
         metavar="FOLDER",
-        help="MNIST's IDX files, for Figures 3 to 5 (default: scikit-learn downloads and caches it)",
+        help="MNIST's IDX files, for Figures 3 to 5 (default: a download, cached)",
     )
     add("--seed", type=int, default=0, help="of the data and the models (default: 0)")
     add("--epochs", type=int, help="in place of the paper's number")
