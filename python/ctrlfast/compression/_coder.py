@@ -1,0 +1,118 @@
+"""What the compression models share: the estimator interface, and arithmetic on rows."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from ctrlfast._arrays import Array, namespace
+from ctrlfast._exact.products import spans
+from ctrlfast._validation import all_or_nothing, check_finite, check_matrix, check_rows
+from ctrlfast.compression._measures import reconstruction_loss
+
+BLOCK_ENTRIES = 2**22
+# Rows that were normalised in half precision still count as unit rows.
+UNIT_TOLERANCE = 1e-3
+
+
+class Coder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """A subclass fits, encodes and decodes checked float64 rows, on the host or the device."""
+
+    code_length_: int
+    model_size_: int
+    side_bits_: int
+    n_features_in_: int
+    _score_loss = "squared"
+
+    def fit(self, X: Array, y: Any = None) -> Self:
+        """Learn the code from the rows of X. `y` is ignored."""
+        with all_or_nothing(self):
+            self._fit(check_rows(self, X, reset=True))
+        return self
+
+    def transform(self, X: Array) -> Array:
+        """The codes of the rows of X, (n, code_length_)."""
+        check_is_fitted(self)
+        return _apply(self._encode, check_rows(self, X, reset=False), "X")
+
+    def inverse_transform(self, Z: Array) -> Array:
+        """The rows that the codes Z stand for, (n, D)."""
+        check_is_fitted(self)
+        Z = check_matrix(Z, name="Z")
+        if Z.shape[1] != self.code_length_:
+            raise ValueError(
+                f"Z has {Z.shape[1]} columns, but this model's codes have {self.code_length_}"
+            )
+        return _apply(self._decode, Z, "Z")
+
+    def score(self, X: Array, y: Any = None) -> float:
+        """Minus the reconstruction loss on X, so that higher is better."""
+        return -reconstruction_loss(self, X, loss=self._score_loss)
+
+    def _fit(self, X: Array) -> None:
+        """X is float32 or float64, so that limits are checked before a copy is made."""
+        raise NotImplementedError
+
+    def _encode(self, X: Array) -> Array:
+        raise NotImplementedError
+
+    def _decode(self, Z: Array) -> Array:
+        raise NotImplementedError
+
+    @property
+    def _n_features_out(self) -> int:
+        return self.code_length_
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+
+def _apply(function: Callable[[Array], Array], rows: Array, name: str) -> Array:
+    with np.errstate(over="ignore", invalid="ignore"):
+        result = function(widen(rows)).astype(rows.dtype, copy=False)
+    check_finite(result, rows, name=name)
+    return result
+
+
+def widen(X: Array) -> Array:
+    """X as C-ordered float64, so that results do not depend on how it was laid out."""
+    return namespace(X).ascontiguousarray(X, dtype=np.float64)
+
+
+def by_blocks(function: Callable[[Array], Array], rows: Array, entries_per_row: int) -> Array:
+    """`function(rows)`, a block at a time, for a function that needs that much space per row."""
+    blocks = spans(len(rows), max(1, BLOCK_ENTRIES // entries_per_row))
+    return namespace(rows).concatenate([function(rows[block]) for block in blocks])
+
+
+def row_norms(X: Array) -> Array:
+    """(n, 1) Euclidean norms."""
+    return namespace(X).linalg.norm(X, axis=1, keepdims=True)
+
+
+def normalise(X: Array) -> Array:
+    """Rows of norm 1. A zero row stays zero."""
+    norms = row_norms(X)
+    return X / namespace(X).where(norms > 0, norms, 1.0)
+
+
+def has_unit_rows(X: Array) -> bool:
+    return bool(abs(row_norms(X) - 1).max() <= UNIT_TOLERANCE)
+
+
+def require_unit_rows(X: Array) -> None:
+    if not has_unit_rows(X):
+        raise ValueError(
+            "this model was fitted on rows of norm 1, so its codes hold no norm: "
+            "normalise the rows of X, or fit on rows that are not normalised"
+        )
+
+
+def face(rows: Array, direction: Array) -> Array:
+    """Each row or its negative, whichever is nearer to `direction`."""
+    return namespace(rows).where((rows @ direction < 0)[:, None], -rows, rows)

@@ -1,0 +1,226 @@
+"""Improper dictionary learning: denoise within a convex set, and keep a sample of the entries."""
+
+import math
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ctrlfast._arrays import Array, namespace, to_host
+from ctrlfast._validation import (
+    beside,
+    check_choice,
+    check_integer,
+    check_matrix,
+    check_positive,
+    make_generator,
+)
+from ctrlfast.compression import _conic, _max_norm
+from ctrlfast.compression._coder import Coder, by_blocks, widen
+
+MAX_ENTRIES = 10_000_000
+
+
+class GroupCode(NamedTuple):
+    """The code of a group of rows: the kept entries, and what it takes to put them back."""
+
+    values: Array
+    shape: tuple[int, int]
+    seed: int
+    sampling_rate: float
+    radius: float
+
+
+class GroupCoder(Coder):
+    """Code rows that are sparse in an unknown dictionary, without finding the dictionary.
+
+    `denoise`, `encode` and `decode` work on a group of rows at once, and need no `fit`. `fit` keeps
+    one factor of a denoised group, with which `transform` and `inverse_transform` code single
+    rows. A group has at most 10 million entries. `score` uses the mean absolute error.
+
+    Parameters
+    ----------
+    radius : of the max-norm ball. "auto" is `sparsity * sqrt(n_atoms)` if both are given, and
+        otherwise is validated on withheld entries.
+    sampling_rate : the share of entries that a code keeps.
+    width : columns in each factor. Raise it to about 100 for data of high rank.
+    degree : of the sum-of-squares set. Above 2 it must be even, needs cvxpy, `n_atoms` and
+        `sparsity`, ignores `radius`, and serves only groups of about 4×4.
+    solver : "factored", or "cvxpy" for the semidefinite program. "auto" is "factored" at degree 2.
+    random_state : a seed or a generator.
+    n_atoms, sparsity : what is known of the dictionary: its r atoms have entries of at most 1, and
+        a row's coefficients have ℓ₁ norm at most k.
+    smoothing : the last Huber threshold, as a share of the data's root mean square.
+
+    Attributes
+    ----------
+    factor_ : (D, width) the factor V of the denoised training rows.
+    indices_ : the columns that a single row's code keeps.
+    radius_ : the radius that was used.
+    code_length_, model_size_, side_bits_ : numbers per row, numbers in the model, bits per row.
+    """
+
+    _score_loss = "absolute"
+
+    def __init__(
+        self,
+        radius: float | str = "auto",
+        sampling_rate: float = 0.3,
+        width: int = 30,
+        degree: int = 2,
+        solver: str = "auto",
+        random_state: Any = None,
+        *,
+        n_atoms: int | None = None,
+        sparsity: float | None = None,
+        smoothing: float = 0.03,
+    ) -> None:
+        self.radius = radius
+        self.sampling_rate = sampling_rate
+        self.width = width
+        self.degree = degree
+        self.solver = solver
+        self.random_state = random_state
+        self.n_atoms = n_atoms
+        self.sparsity = sparsity
+        self.smoothing = smoothing
+
+    def denoise(self, X: Array) -> Array:
+        """The matrix of the convex set that is nearest to X in the ℓ₁ norm."""
+        return self._denoise(X, make_generator(self.random_state))[0]
+
+    def encode(self, X: Array) -> GroupCode:
+        """Denoise X, and keep each entry with probability `sampling_rate`."""
+        rng = make_generator(self.random_state)
+        clean, radius = self._denoise(X, rng)
+        seed, rate = int(rng.integers(2**32)), float(self.sampling_rate)
+        mask = beside(_sampling_mask(clean.shape, seed, rate), clean)
+        return GroupCode(clean[mask], clean.shape, seed, rate, radius)
+
+    def decode(self, code: GroupCode) -> Array:
+        """The matrix of the convex set that is nearest to the kept entries."""
+        if not isinstance(code, GroupCode):
+            raise TypeError(
+                f"decode takes the GroupCode that encode returns, not {type(code).__name__}: "
+                "codes from transform go to inverse_transform"
+            )
+        shape = int(code.shape[0]), int(code.shape[1])
+        self._check(shape)
+        radius = float(code.radius)
+        check_positive("the code's radius", radius)
+        xp = namespace(code.values)
+        values = xp.asarray(code.values).reshape(1, -1)
+        mask = xp.asarray(_sampling_mask(shape, int(code.seed), float(code.sampling_rate)))
+        if values.size != int(mask.sum()):
+            raise ValueError(
+                f"the code holds {values.size} values, and its seed selects {int(mask.sum())}"
+            )
+        if values.size == 0:
+            return xp.zeros(shape, values.dtype)
+        values = check_matrix(values, name="the code")
+        observed = xp.zeros(shape)
+        observed[mask] = values[0]
+        return self._complete(observed, mask, radius).astype(values.dtype, copy=False)
+
+    def _fit(self, X: Array) -> None:
+        self._check(X.shape)
+        if self.degree != 2:
+            raise ValueError(
+                f"single rows are coded at degree=2 only, not {self.degree}: "
+                "use denoise, encode and decode"
+            )
+        X, rng = widen(X), make_generator(self.random_state)
+        self.radius_ = self._radius(X, rng)
+        self.factor_ = self._factors(X, None, self.radius_)[1]
+        self.code_length_ = max(1, round(self.sampling_rate * X.shape[1]))
+        self.indices_ = np.sort(rng.choice(X.shape[1], self.code_length_, replace=False))
+        self.model_size_ = self.factor_.size
+        self.side_bits_ = 0
+
+    def _encode(self, X: Array) -> Array:
+        V = beside(self.factor_, X)
+        return self._coordinates(X, V) @ V[self.indices_].T
+
+    def _decode(self, Z: Array) -> Array:
+        V = beside(self.factor_, Z)
+        return self._coordinates(Z, V[self.indices_]) @ V.T
+
+    def _coordinates(self, X: Array, V: Array) -> Array:
+        stages = _max_norm.thresholds(self.smoothing)
+        return by_blocks(
+            lambda rows: _max_norm.fit_rows(rows, V, self.radius_, stages), X, 16 * X.shape[1]
+        )
+
+    def _check(self, shape: tuple[int, int]) -> None:
+        check_positive("radius", self.radius, also=("auto",))
+        check_integer("width", self.width)
+        check_integer("degree", self.degree, 2)
+        check_choice("solver", self.solver, ("auto", "factored", "cvxpy"))
+        check_integer("n_atoms", self.n_atoms, also=(None,))
+        check_positive("sparsity", self.sparsity, also=(None,))
+        for name in ("sampling_rate", "smoothing"):
+            check_positive(name, getattr(self, name))
+            if getattr(self, name) > 1:
+                raise ValueError(f"{name} must be at most 1, not {getattr(self, name)!r}")
+        if self.degree % 2:
+            raise ValueError(f"degree must be even, not {self.degree}")
+        if self.degree > 2 and (self.solver == "factored" or None in (self.n_atoms, self.sparsity)):
+            raise ValueError(f"degree={self.degree} needs solver='cvxpy', n_atoms and sparsity")
+        check_entries(shape)
+        if self.degree > 2 or self.solver == "cvxpy":
+            _conic.check_size(shape, self.degree, self.n_atoms)
+        if self.degree == 2 and self.n_atoms is not None and self.n_atoms >= shape[1]:
+            warnings.warn(
+                f"n_atoms={self.n_atoms} is not below the {shape[1]} features, so the convex set "
+                "holds every matrix with entries up to sparsity: a sample will not determine it",
+                stacklevel=4,
+            )
+
+    def _radius(self, X: Array, rng: np.random.Generator) -> float:
+        if self.radius != "auto":
+            return float(self.radius)
+        if self.n_atoms is not None and self.sparsity is not None:
+            return self.sparsity * math.sqrt(self.n_atoms)
+        return _max_norm.choose_radius(X, self.width, rng)
+
+    def _denoise(self, X: Array, rng: np.random.Generator) -> tuple[Array, float]:
+        X = check_matrix(X)
+        self._check(X.shape)
+        wide = widen(X)
+        radius = self._radius(wide, rng)
+        return self._complete(wide, None, radius).astype(X.dtype, copy=False), radius
+
+    def _complete(self, X: Array, mask: Array | None, radius: float) -> Array:
+        if self.degree == 2:
+            U, V = self._factors(X, mask, radius)
+            return U @ V.T
+        assert self.n_atoms is not None
+        assert self.sparsity is not None
+        problem = _host_problem(X, mask)
+        return beside(
+            _conic.fit_sum_of_squares(*problem, self.degree, self.n_atoms, self.sparsity), X
+        )
+
+    def _factors(self, X: Array, mask: Array | None, radius: float) -> tuple[Array, Array]:
+        if self.solver == "cvxpy":
+            U, V = _conic.fit_max_norm(*_host_problem(X, mask), radius)
+            return beside(U, X), beside(V, X)
+        stages = _max_norm.thresholds(self.smoothing)
+        return _max_norm.fit_factors(X, mask, radius, self.width, stages)
+
+
+def check_entries(shape: tuple[int, int]) -> None:
+    if shape[0] * shape[1] > MAX_ENTRIES:
+        raise ValueError(
+            f"a group has at most {MAX_ENTRIES:,} entries, not {shape[0]:,} × {shape[1]:,}: "
+            "split the rows into smaller groups"
+        )
+
+
+def _sampling_mask(shape: tuple[int, int], seed: int, rate: float) -> np.ndarray:
+    # NumPy promises that RandomState's stream never changes, so stored codes stay readable.
+    return np.random.RandomState(seed).random_sample(shape) < rate
+
+
+def _host_problem(X: Array, mask: Array | None) -> tuple[np.ndarray, np.ndarray]:
+    return to_host(X), np.ones(X.shape, bool) if mask is None else to_host(mask)

@@ -1,0 +1,202 @@
+"""The spectral autoencoder: quadratic codes, decoded as a top eigenvector."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ctrlfast._arrays import Array, namespace
+from ctrlfast._validation import (
+    beside,
+    check_choice,
+    check_finite,
+    check_integer,
+    check_positive,
+    make_generator,
+)
+from ctrlfast.compression import _spectral_solvers as solvers
+from ctrlfast.compression._coder import (
+    Coder,
+    by_blocks,
+    face,
+    has_unit_rows,
+    normalise,
+    require_unit_rows,
+    row_norms,
+    widen,
+)
+from ctrlfast.compression._tensor_power import (
+    check_components,
+    kernel_components,
+    top_eigenpairs,
+)
+
+AUTO_DIMENSION = 128
+MAX_DIMENSION = 256
+MAX_STACK_ENTRIES = 50_000_000
+START_ROWS = 4_000
+DEFAULT_STEPS = {"factored": 400, "frank-wolfe": 60}
+
+
+class SpectralAutoencoder(Coder):
+    """Encode a unit row as y_j = xᵀA_j x, and decode it as the top eigenvector of Σ y_j B_j.
+
+    It suits rows near a union of subspaces or another algebraic set. Unless every training row has
+    norm 1, the code ends with one more number, the row's norm. Zero rows are refused.
+
+    Parameters
+    ----------
+    n_components : the number k of quadratic forms.
+    loss : "softmax", or the paper's "spectral". Frank-Wolfe always uses the paper's.
+    solver : "factored" (Adam on A and B), or the paper's "frank-wolfe", which lengthens the code by
+        one number per step and is of no use for compression.
+    affine : work on (x, 1)/√2, which keeps the sign of x. Otherwise the sign costs a side bit, and
+        the one nearer to the training mean is returned.
+    pre_components : first project wider rows onto this many principal directions. "auto" is 128,
+        and None never projects. The dimension that results cannot exceed 256.
+    tau : Frank-Wolfe keeps the Schatten 1-norm of BA within `tau * n_components`.
+    max_iter : steps. None is 400 for "factored" and 60 for "frank-wolfe".
+    random_state : a seed or a generator.
+
+    Attributes
+    ----------
+    encoder_, decoder_ : the stacks A and B of symmetric matrices.
+    projection_ : (D, pre_components), or None.
+    mean_ : the mean direction of the training rows.
+    unit_rows_ : whether the model takes and returns rows of norm 1 only.
+    history_ : the training loss at each step. n_iter_ : the steps taken.
+    code_length_, model_size_, side_bits_ : numbers per row, numbers in the model, bits per row.
+    """
+
+    def __init__(
+        self,
+        n_components: int = 2,
+        loss: str = "softmax",
+        solver: str = "factored",
+        affine: bool = True,
+        pre_components: int | str | None = "auto",
+        tau: float = 2.0,
+        max_iter: int | None = None,
+        random_state: Any = None,
+    ) -> None:
+        self.n_components = n_components
+        self.loss = loss
+        self.solver = solver
+        self.affine = affine
+        self.pre_components = pre_components
+        self.tau = tau
+        self.max_iter = max_iter
+        self.random_state = random_state
+
+    def _fit(self, X: Array) -> None:
+        dimension, steps = self._plan(*X.shape)
+        xp, rng = namespace(X), make_generator(self.random_state)
+        X = widen(X)
+        self.unit_rows_ = has_unit_rows(X)
+        X = X / _nonzero_norms(X)
+        self.mean_ = X.mean(axis=0)
+        sample = xp.asarray(np.sort(rng.choice(len(X), min(len(X), START_ROWS), replace=False)))
+        self.projection_ = None
+        if dimension < X.shape[1]:
+            self.projection_ = _principal_directions(X, sample, dimension)
+        self.side_bits_ = int(not self.affine)
+
+        X = self._lift(X)
+        rows = X[sample]
+        coefficients = kernel_components(rows, self.n_components, 2)[1]
+        start = xp.stack([(rows.T * column) @ rows for column in coefficients.T])
+        if self.solver == "factored":
+            solution = solvers.solve_factored(X, start, solvers.LOSSES[self.loss], steps, rng)
+        else:
+            solution = solvers.solve_frank_wolfe(X, start, self.tau, steps, rng)
+        self.encoder_, self.decoder_, self.history_ = solution
+        self.n_iter_ = steps
+        self.code_length_ = len(self.encoder_) + (not self.unit_rows_)
+        projection_size = 0 if self.projection_ is None else self.projection_.size
+        self.model_size_ = 2 * self.encoder_.size + projection_size
+
+    def _plan(self, n_rows: int, n_features: int) -> tuple[int, int]:
+        """Check the settings and the limits. Returns the working dimension and the steps."""
+        check_components(self.n_components, min(n_rows, START_ROWS))
+        check_choice("loss", self.loss, tuple(solvers.LOSSES))
+        check_choice("solver", self.solver, tuple(DEFAULT_STEPS))
+        check_integer("pre_components", self.pre_components, also=("auto", None))
+        check_positive("tau", self.tau)
+        check_integer("max_iter", self.max_iter, also=(None,))
+        if not isinstance(self.affine, bool | np.bool_):
+            raise ValueError(f"affine must be True or False, not {self.affine!r}")
+
+        wanted = AUTO_DIMENSION if self.pre_components == "auto" else self.pre_components
+        dimension = n_features if wanted is None else min(int(wanted), n_features)
+        steps = int(self.max_iter or DEFAULT_STEPS[self.solver])
+        if dimension > MAX_DIMENSION:
+            raise ValueError(
+                f"SpectralAutoencoder works in at most {MAX_DIMENSION} dimensions, not "
+                f"{dimension}: set pre_components to 'auto' or to at most {MAX_DIMENSION}"
+            )
+        stacks = {"n_components": self.n_components}
+        if self.solver == "frank-wolfe":
+            stacks = {"n_samples": n_rows, "(n_components + max_iter)": self.n_components + steps}
+        for name, count in stacks.items():
+            if count * dimension**2 > MAX_STACK_ENTRIES:
+                raise ValueError(
+                    f"solver={self.solver!r} needs {name} × D² of at most {MAX_STACK_ENTRIES:,}, "
+                    f"not {count:,} × {dimension}²: lower it, or pre_components"
+                )
+        return dimension, steps
+
+    def _lift(self, X: Array) -> Array:
+        """Unit rows, as the quadratic forms see them."""
+        xp = namespace(X)
+        if self.projection_ is not None:
+            X = normalise(X @ beside(self.projection_, X))
+        if self.side_bits_:
+            return X
+        return xp.concatenate([X, xp.ones((len(X), 1))], axis=1) / math.sqrt(2)
+
+    def _encode(self, X: Array) -> Array:
+        norms, A = _nonzero_norms(X), beside(self.encoder_, X)
+        if self.unit_rows_:
+            require_unit_rows(X)
+        codes = by_blocks(
+            lambda rows: solvers.inner_products(solvers.outer_products(rows), A),
+            self._lift(X / norms),
+            A[0].size,
+        )
+        return codes if self.unit_rows_ else namespace(X).concatenate([codes, norms], axis=1)
+
+    def _decode(self, Z: Array) -> Array:
+        xp, B = namespace(Z), beside(self.decoder_, Z)
+        v = by_blocks(
+            lambda codes: xp.linalg.eigh(solvers.mix(codes, B))[1][:, :, -1].copy(),
+            Z[:, : len(B)],
+            B[0].size,
+        )
+        if not self.side_bits_:
+            # Only the sign of the last entry matters, so there is no division by it.
+            v = normalise(xp.where(v[:, -1:] < 0, -v[:, :-1], v[:, :-1]))
+        if self.projection_ is not None:
+            v = v @ beside(self.projection_, Z).T
+        if self.side_bits_:
+            v = face(v, beside(self.mean_, Z))
+        return v if self.unit_rows_ else v * Z[:, -1:]
+
+
+def _nonzero_norms(X: Array) -> Array:
+    norms = row_norms(X)
+    check_finite(norms, X)
+    if not norms.all():
+        raise ValueError(
+            f"row {int(norms.argmin())} of X is zero, and has no direction to encode: "
+            "drop the zero rows"
+        )
+    return norms
+
+
+def _principal_directions(X: Array, sample: Array, count: int) -> Array:
+    """Orthonormal columns, from the D×D moment or the sample's kernel, whichever is smaller."""
+    if X.shape[1] <= len(sample):
+        return top_eigenpairs(X.T @ X, count)[1]
+    rows = X[sample]
+    values, coefficients = kernel_components(rows, min(count, len(rows)), 1)
+    return rows.T @ coefficients[:, values > 0]
