@@ -24,10 +24,10 @@ struct Conditioning {
 // Exact pivots are at least 1, so one clearly below that is an alarm.
 constexpr double kPivotAlarm = -0.01;
 
-// Whether a float result holds the contract. A tiny Gram has lost its products to underflow.
+// Whether a float result holds the contract. A tiny Gram, or a tiny α, is lost to underflow.
 CF_SHARED bool narrow_holds(const Conditioning& c, double alpha) {
   constexpr double kTinyTrace = 1e-24;
-  return c.smallest_excess >= kPivotAlarm && c.trace >= kTinyTrace &&
+  return c.smallest_excess >= kPivotAlarm && c.trace >= kTinyTrace && alpha >= kTinyTrace &&
          c.trace >= kTinyTrace * alpha && (1 + sqrt(c.squares)) * c.inverse_diagonal <= 200;
 }
 

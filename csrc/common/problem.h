@@ -27,7 +27,8 @@ enum class Dtype : int { f16, bf16, f32, f64, i32, i64 };
 // test in precision.h is redone wide, from its rows.
 enum class Precision : int { automatic, narrow, wide };
 
-// A batch of matrices. Strides count elements, and may be zero or negative. A vector has one column.
+// A batch of matrices. Strides count elements, and may be zero or negative. A vector has one
+// column.
 struct Strided {
   const void* data = nullptr;
   Dtype dtype = Dtype::f32;
@@ -96,16 +97,16 @@ struct Rates {
   Batch batch;
   Source source[2];  // source[1].rows.data is null for one source. Membership needs one source.
   Index classes = 1;
-  Family pooled[2];  // one term: all rows of a source
-  Family within[2];  // a term per class: its rows in one source
-  Family joint;      // a term per class: its rows in both sources
+  Family pooled[2];                      // one term: all rows of a source
+  Family within[2];                      // a term per class: its rows in one source
+  Family joint;                          // a term per class: its rows in both sources
   const double* term_weights = nullptr;  // batch × terms(): multiplies each term's weight
   EpsSq eps_sq;
   Precision precision = Precision::automatic;
 
-  void* total = nullptr;            // batch, result type, summed in double
-  void* values = nullptr;           // batch × terms(), result type, unweighted
-  void* gradient[2] = {};           // batch × n × d, result type. Both sources share one dtype.
+  void* total = nullptr;                // batch, result type, summed in double
+  void* values = nullptr;               // batch × terms(), result type, unweighted
+  void* gradient[2] = {};               // batch × n × d, result type. Both sources share one dtype.
   void* gradient_membership = nullptr;  // batch × n × classes, result type
 
   // Terms are numbered in the order of the families above, leaving out those not present.
@@ -165,7 +166,7 @@ struct DecoderPhase {
   static constexpr double kBeta1 = 0.9, kBeta2 = 0.999, kEpsilon = 1e-8;
   static constexpr double kLongestStiefelStep = 0.5;
 
-  Dtype dtype = Dtype::f32;  // f32 or f64; precision is `automatic`
+  Dtype dtype = Dtype::f32;                      // f32 or f64; precision is `automatic`
   Index rows = 0, features = 0, components = 0;  // n, D, d
   Index classes = 1, largest_class = 0;
   const void* codes = nullptr;    // Z: n × d, sorted by class

@@ -1,0 +1,130 @@
+// The gradient stage: αZ(I + αZᵀZ)⁻¹, or α(I + αZZᵀ)⁻¹Z, a panel of Z at a time.
+//
+// Products go straight to the caller's rows. Where the operator's type is not the output's they go
+// through a panel first, since partial sums can be λmax times the result and must not be rounded.
+// Threads take whole panels.
+#include <utility>
+
+#include "cpu/term.h"
+
+namespace ctrlfast::cpu {
+namespace {
+
+template <class T>
+void multiply_into(Product<T> job, const Rows& out, Scratch& scratch) {
+  if (out.dtype == kDtypeOf<T>) {
+    job.c = static_cast<T*>(const_cast<void*>(out.data));
+    job.ldc = out.row_stride;
+    if (out.index) {
+      job.c_index = out.index + out.first;
+    } else {
+      job.c += out.first * out.row_stride;
+    }
+    return kernels<T>().product(job);
+  }
+  const Panel<T> result = scratch.panel<T>(job.rows, job.cols);
+  const bool accumulate = std::exchange(job.accumulate, false);
+  job.c = result.data;
+  job.ldc = result.ld;
+  kernels<T>().product(job);
+  kernels<T>().store(result.data, result.ld, job.cols, 1, accumulate, out);
+}
+
+template <class T>
+void apply_in(const Term& term, int part, const Operator& op, const Output& out, bool accumulate,
+              int threads) {
+  const Rows& rows = term.parts[part];
+  const Index d = term.d, above = part == 0 ? 0 : term.parts[0].count;
+  const Term own = term.by_rows ? term : Term::by_columns(rows, d);
+  const Index length = own.length();
+  Index step = own.stretch<T>();
+  if ((threads = useful_threads(threads, own.work())) > 1) {
+    const Index panels = ((length + step - 1) / step + threads - 1) / threads * threads;
+    step = round_up((length + panels - 1) / panels, 16);
+  }
+  const T* matrix = static_cast<const T*>(op.matrix);
+  const T scale = static_cast<T>(op.scale);
+  parallel_for((length + step - 1) / step, threads, [&](Index i) {
+    const Index first = i * step, count = std::min(step, length - first);
+    Scratch scratch;
+    const T* z = static_cast<const T*>(op.rows);
+    Index ld = Panel<T>::stride(d);
+    if (z) {
+      z += term.by_rows ? first : (above + first) * ld;
+    } else {
+      Panel<T> panel = own.panel<T>(scratch);
+      own.load(first, count, panel);
+      z = panel.data;
+      ld = panel.ld;
+    }
+    if (term.by_rows) {
+      multiply_into<T>({rows.count, count, term.size(), matrix + above * op.ld, op.ld, z, ld,
+                        nullptr, 0, accumulate, scale},
+                       out.rows(rows, d, first), scratch);
+    } else {
+      multiply_into<T>({count, d, d, z, ld, matrix, op.ld, nullptr, 0, accumulate, scale},
+                       out.rows(slice(rows, first, count), d), scratch);
+    }
+  });
+}
+
+template <class T>
+void apply_weighted_in(const Rows& rows, Index d, const Operator& op, const double* weights,
+                       const Output& out, double* forms) {
+  const Kernels<T>& k = kernels<T>();
+  const Term term = Term::by_columns(rows, d);
+  Scratch scratch;
+  const Index step = std::min(kShortestPanel, rows.count);
+  Panel<T> z = scratch.panel<T>(step, d);
+  const Panel<T> solved = scratch.panel<T>(step, d);
+  for (Index first = 0; first < rows.count; first += step) {
+    term.load(first, std::min(step, rows.count - first), z);
+    k.product({z.rows, z.padded_cols(), d, z.data, z.ld, static_cast<const T*>(op.matrix), op.ld,
+               solved.data, solved.ld, false, static_cast<T>(op.scale)});
+    k.row_dots(z.data, solved.data, z.rows, d, z.ld, forms + first);
+    for (Index i = 0; out.data && i < z.rows; ++i) {
+      k.store(solved.row(i), solved.ld, d, static_cast<T>(weights[first + i]), true,
+              out.rows(slice(rows, first + i, 1), d));
+    }
+  }
+}
+
+}  // namespace
+
+Operator fold(const Operator* operators, int count, Index d, Scratch& scratch) {
+  if (count == 1) return operators[0];
+  const bool wide = std::any_of(operators, operators + count, [](auto& op) { return op.wide; });
+  return with_type(wide, [&](auto tag) -> Operator {
+    using T = decltype(tag);
+    const Panel<T> total = scratch.panel<T>(d, d);
+    const void* rows = nullptr;
+    for (int i = 0; i < count; ++i) {
+      const Operator& op = operators[i];
+      const T* matrix = static_cast<const T*>(op.matrix);
+      if (op.wide == wide) {
+        rows = op.rows;
+      } else {
+        const Panel<T> widened = scratch.panel<T>(d, d);
+        kernels<T>().load({op.matrix, Dtype::f32, op.ld, 1, nullptr, 0, d}, 0, d, nullptr,
+                          widened.data, widened.ld);
+        matrix = widened.data;
+      }
+      kernels<T>().combine(d * total.ld, i > 0, total.data, static_cast<T>(op.scale), matrix);
+    }
+    return {total.data, total.ld, wide, 1, rows};
+  });
+}
+
+void apply(const Term& term, int part, const Operator& op, const Output& out, bool accumulate,
+           int threads) {
+  if (term.parts[part].count == 0) return;
+  (op.wide ? apply_in<double> : apply_in<float>)(term, part, op, out, accumulate, threads);
+}
+
+void apply_weighted(const Rows& rows, Index d, const Operator& op, const double* weights,
+                    const Output& out, double* forms) {
+  (op.wide ? apply_weighted_in<double> : apply_weighted_in<float>)(rows, d, op, weights, out,
+                                                                   forms);
+}
+
+}  // namespace ctrlfast::cpu

@@ -1,0 +1,82 @@
+// The arithmetic of the CPU backend, as a table of functions. simd/ is compiled once per
+// instruction set to fill it, and the rest of cpu/ is compiled once and decides what to call.
+//
+// A "panel" is a row-major scratch matrix whose rows are zero-padded to whole vectors. Kernels
+// read, and ignore, up to three rows past a panel's last.
+#pragma once
+
+#include "common/problem.h"
+
+namespace ctrlfast::cpu {
+
+// Some rows of one matrix: index[first + i], or first + i where there is no index.
+struct Rows {
+  const void* data = nullptr;
+  Dtype dtype = Dtype::f32;
+  Index row_stride = 0, col_stride = 1;
+  const std::int32_t* index = nullptr;
+  Index first = 0, count = 0;
+};
+
+// C ← scale·AB, or C += scale·AB. Row i of C is at c + (c_index ? c_index[i] : i)·ldc.
+template <class T>
+struct Product {
+  Index rows, cols, depth;
+  const T* a;
+  Index lda;
+  const T* b;  // a panel
+  Index ldb;
+  T* c;
+  Index ldc;
+  bool accumulate = false;
+  T scale = 1;
+  bool a_transposed = false;
+  // If not negative: C starts at this row of a symmetric matrix, and vectors that lie wholly above
+  // the diagonal are skipped.
+  Index lower_from = -1;
+  const std::int32_t* c_index = nullptr;
+};
+
+struct Norms {
+  double trace, squares;
+};
+
+struct AdamStep {
+  double rate;               // over 1 − β₁ᵗ
+  double second_correction;  // 1/√(1 − β₂ᵗ)
+};
+
+template <class T>
+struct Kernels {
+  Index lanes;
+
+  // panel ← columns [col, col + cols) of `rows`, row i times scales[i] if there are scales.
+  void (*load)(const Rows& rows, Index col, Index cols, const double* scales, T* panel, Index ld);
+  // Rows of `out`, float or double ← (or +=) scale·panel.
+  void (*store)(const T* panel, Index ld, Index cols, T scale, bool accumulate, const Rows& out);
+  // y ← keep·y + scale·x over whole vectors. With keep = 0, y is not read.
+  void (*combine)(Index size, T keep, T* y, T scale, const T* x);
+  // dots[i] ← xᵢ·yᵢ for the rows of two panels.
+  void (*row_dots)(const T* x, const T* y, Index rows, Index cols, Index ld, double* dots);
+
+  void (*product)(const Product<T>& job);
+  // The lower triangle of G ← (or +=) ZZᵀ for a panel Z of at most lanes·kSumBlock columns.
+  void (*row_gram)(const T* z, Index rows, Index cols, Index ld, T* g, Index ldg, bool accumulate);
+
+  // The steps of factor.cpp, on a symmetric matrix stored as lanes × lanes blocks on and below the
+  // diagonal. simd/sweep.h describes them.
+  Norms (*prepare)(T* a, Index order, Index ld, T alpha);
+  void (*eliminate)(T* a, Index order, Index ld, Index first, Index count, T shift, bool invert,
+                    T* panel, Index ldp, T* excess);
+  void (*mirror)(T* a, Index order, Index ld);
+
+  void (*adam)(Index size, const T* gradient, T* first, T* second, T* parameter, AdamStep step);
+};
+
+struct InstructionSet {
+  const char* name;
+  Kernels<float> narrow;
+  Kernels<double> wide;
+};
+
+}  // namespace ctrlfast::cpu

@@ -1,0 +1,90 @@
+#include "cpu/plan.h"
+
+#include <cmath>
+#include <stdexcept>
+#include <string>
+
+#include "common/half.h"
+
+namespace ctrlfast::cpu {
+namespace {
+
+Index label_at(const Rows& labels, Index i) {
+  const Index at = i * labels.row_stride;
+  return labels.dtype == Dtype::i32 ? static_cast<const std::int32_t*>(labels.data)[at]
+                                    : static_cast<const std::int64_t*>(labels.data)[at];
+}
+
+double weight_at(const Rows& membership, Index i, Index j) {
+  const Index at = i * membership.row_stride + j * membership.col_stride;
+  if (membership.dtype == Dtype::f32) return static_cast<const float*>(membership.data)[at];
+  if (membership.dtype == Dtype::f64) return static_cast<const double*>(membership.data)[at];
+  const std::uint16_t bits = static_cast<const std::uint16_t*>(membership.data)[at];
+  return membership.dtype == Dtype::f16 ? f16_to_float(bits) : bf16_to_float(bits);
+}
+
+}  // namespace
+
+Buckets::Buckets(const Batch& batch, const Source& source, Index entry, Index classes,
+                 Index long_from, Scratch& scratch)
+    : all_(entry_rows(batch, source.rows, entry)), long_from_(long_from) {
+  const Index n = all_.count;
+  if (!source.labels.data) {
+    short_count_ = n < long_from ? n : 0;
+    return;
+  }
+  const Rows labels = entry_rows(batch, source.labels, entry);
+  sizes_ = scratch.zeros<std::int32_t>(classes);
+  ends_ = scratch.take<std::int32_t>(classes);
+  order_ = scratch.take<std::int32_t>(n);
+  // Labels are read once: the caller's other threads may be running.
+  std::int32_t* checked = scratch.take<std::int32_t>(n);
+  for (Index i = 0; i < n; ++i) {
+    const Index label = label_at(labels, i);
+    if (label < 0 || label >= classes) {
+      throw std::invalid_argument("y holds the label " + std::to_string(label) + " at row " +
+                                  std::to_string(i) + ", outside 0…" + std::to_string(classes - 1) +
+                                  "; check the labels and n_classes");
+    }
+    ++sizes_[checked[i] = static_cast<std::int32_t>(label)];
+  }
+  std::int32_t start = 0;
+  for (const bool long_classes : {false, true}) {
+    short_count_ = start;
+    for (Index j = 0; j < classes; ++j) {
+      if (is_long(j) != long_classes) continue;
+      ends_[j] = start;
+      start += sizes_[j];
+    }
+  }
+  for (std::int32_t i = 0; i < n; ++i) order_[ends_[checked[i]]++] = i;
+}
+
+Rows Buckets::of(Index j) const {
+  Rows rows = slice(all_, order_ ? ends_[j] - sizes_[j] : 0, size(j));
+  rows.index = order_;
+  return rows;
+}
+
+Rows Buckets::short_rows() const {
+  Rows rows = slice(all_, 0, short_count_);
+  if (short_count_ < all_.count) rows.index = order_;
+  return rows;
+}
+
+double read_weights(const Rows& membership, Index j, double* weights) {
+  double mass = 0;
+  for (Index i = 0; i < membership.count; ++i) {
+    const Index row = membership.first + i;
+    weights[i] = weight_at(membership, row, j);
+    if (!(weights[i] >= 0 && std::isfinite(weights[i]))) {
+      throw std::invalid_argument("membership holds the weight " + std::to_string(weights[i]) +
+                                  " at row " + std::to_string(row) + ", class " +
+                                  std::to_string(j) + "; weights must be finite and not negative");
+    }
+    mass += weights[i];
+  }
+  return mass;
+}
+
+}  // namespace ctrlfast::cpu

@@ -1,0 +1,151 @@
+// Passes over rows: copies between the caller's arrays and panels, and elementwise updates.
+#pragma once
+
+#include "common/half.h"
+#include "cpu/simd/vector.h"
+
+namespace ctrlfast::cpu {
+namespace {
+
+struct Half {
+  std::uint16_t bits;
+  operator float() const { return f16_to_float(bits); }
+};
+
+struct Brain {
+  std::uint16_t bits;
+  operator float() const { return bf16_to_float(bits); }
+};
+
+CF_INLINE Index row_offset(const Rows& rows, Index i) {
+  return (rows.index ? rows.index[rows.first + i] : rows.first + i) * rows.row_stride;
+}
+
+template <class T, class From>
+CF_INLINE void load_contiguous_row(const From* __restrict from, Index cols, T* __restrict to) {
+  constexpr int W = kLanes<T>;
+  if constexpr (std::is_same_v<From, T>) {
+    Index j = 0;
+    for (; j + W <= cols; j += W) write(to + j, read(from + j));
+    if (j < cols) write(to + j, read_first(from + j, cols - j));
+  } else {
+    write(to + (cols - 1) / W * W, Vector<T>{});
+    Index j = 0;
+#ifdef __F16C__
+    if constexpr (std::is_same_v<From, Half>) {
+      for (; j + 8 <= cols; j += 8) {
+        const __m256 v =
+            _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from + j)));
+        for (int i = 0; i < 8; ++i) to[j + i] = v[i];
+      }
+    }
+#endif
+    for (; j < cols; ++j) to[j] = static_cast<T>(from[j]);
+  }
+}
+
+template <class T, class From>
+void load_from(const Rows rows, Index col, Index cols, T* panel, Index ld) {
+  constexpr int W = kLanes<T>;
+  const From* data = static_cast<const From*>(rows.data) + col * rows.col_stride;
+  if (rows.col_stride == 1) {
+    for (Index i = 0; i < rows.count; ++i) {
+      load_contiguous_row(data + row_offset(rows, i), cols, panel + i * ld);
+    }
+    return;
+  }
+  // In column-major input, neighbouring rows share cache lines: take a group of them together.
+  constexpr Index kGroup = 16;
+  for (Index first = 0; first < rows.count; first += kGroup) {
+    const Index count = least(kGroup, rows.count - first);
+    const From* from[kGroup];
+    T* to = panel + first * ld;
+    for (Index i = 0; i < count; ++i) {
+      from[i] = data + row_offset(rows, first + i);
+      write(to + i * ld + (cols - 1) / W * W, Vector<T>{});
+    }
+    for (Index j = 0; j < cols; ++j) {
+      for (Index i = 0; i < count; ++i)
+        to[i * ld + j] = static_cast<T>(from[i][j * rows.col_stride]);
+    }
+  }
+}
+
+template <class T>
+void load(const Rows& rows, Index col, Index cols, const double* scales, T* panel, Index ld) {
+  switch (rows.dtype) {
+    case Dtype::f16:
+      load_from<T, Half>(rows, col, cols, panel, ld);
+      break;
+    case Dtype::bf16:
+      load_from<T, Brain>(rows, col, cols, panel, ld);
+      break;
+    case Dtype::f32:
+      load_from<T, float>(rows, col, cols, panel, ld);
+      break;
+    default:
+      load_from<T, double>(rows, col, cols, panel, ld);
+  }
+  for (Index i = 0; scales && i < rows.count; ++i) {
+    T* row = panel + i * ld;
+    const T scale = static_cast<T>(scales[i]);
+    for (Index j = 0; j < cols; j += kLanes<T>) write(row + j, read(row + j) * scale);
+  }
+}
+
+template <class T, class To>
+void store_to(const T* panel, Index ld, Index cols, T scale, bool accumulate, const Rows out) {
+  for (Index i = 0; i < out.count; ++i) {
+    const T* __restrict from = panel + i * ld;
+    To* __restrict to = static_cast<To*>(const_cast<void*>(out.data)) + row_offset(out, i);
+    if (accumulate) {
+      for (Index j = 0; j < cols; ++j) to[j] += static_cast<To>(scale * from[j]);
+    } else {
+      for (Index j = 0; j < cols; ++j) to[j] = static_cast<To>(scale * from[j]);
+    }
+  }
+}
+
+template <class T>
+void store(const T* panel, Index ld, Index cols, T scale, bool accumulate, const Rows& out) {
+  (out.dtype == Dtype::f64 ? store_to<T, double> : store_to<T, float>)(panel, ld, cols, scale,
+                                                                       accumulate, out);
+}
+
+template <class T>
+void combine(Index size, T keep, T* y, T scale, const T* x) {
+  if (keep == 0) {
+    for (Index i = 0; i < size; i += kLanes<T>) write(y + i, read(x + i) * scale);
+  } else {
+    for (Index i = 0; i < size; i += kLanes<T>)
+      write(y + i, read(y + i) * keep + read(x + i) * scale);
+  }
+}
+
+template <class T>
+void row_dots(const T* x, const T* y, Index rows, Index cols, Index ld, double* dots) {
+  for (Index i = 0; i < rows; ++i, x += ld, y += ld) {
+    Vector<T> total{};
+    for (Index j = 0; j < cols; j += kLanes<T>) total += read(x + j) * read(y + j);
+    dots[i] = sum<T>(total);
+  }
+}
+
+// The unconstrained update of DecoderPhase.
+template <class T>
+void adam(Index size, const T* gradient, T* first, T* second, T* parameter, AdamStep step) {
+  using P = DecoderPhase;
+  const T rate = static_cast<T>(step.rate), correction = static_cast<T>(step.second_correction);
+  for (Index i = 0; i < size; i += kLanes<T>) {
+    const Vector<T> g = read(gradient + i);
+    const Vector<T> m = read(first + i) * T(P::kBeta1) + g * T(1 - P::kBeta1);
+    const Vector<T> v = read(second + i) * T(P::kBeta2) + g * g * T(1 - P::kBeta2);
+    write(first + i, m);
+    write(second + i, v);
+    write(parameter + i,
+          read(parameter + i) - m * rate / (square_root<T>(v) * correction + T(P::kEpsilon)));
+  }
+}
+
+}  // namespace
+}  // namespace ctrlfast::cpu

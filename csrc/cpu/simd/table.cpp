@@ -1,0 +1,23 @@
+// Compiled once per instruction set, with CF_ISA set to its name.
+#include "cpu/simd/product.h"
+#include "cpu/simd/rows.h"
+#include "cpu/simd/sweep.h"
+
+#define CF_QUOTE(name) #name
+#define CF_NAME(name) CF_QUOTE(name)
+
+namespace ctrlfast::cpu {
+namespace {
+
+template <class T>
+constexpr Kernels<T> table() {
+  return {kLanes<T>,   load<T>,    store<T>,     combine<T>, row_dots<T>, product<T>,
+          row_gram<T>, prepare<T>, eliminate<T>, mirror<T>,  adam<T>};
+}
+
+}  // namespace
+
+extern const InstructionSet CF_ISA;
+const InstructionSet CF_ISA = {CF_NAME(CF_ISA), table<float>(), table<double>()};
+
+}  // namespace ctrlfast::cpu

@@ -1,0 +1,178 @@
+// The vector type of the instruction set being compiled, on GCC's and Clang's vector extensions.
+//
+// All of simd/ is in an unnamed namespace and calls nothing inline from the standard library, so
+// the linker cannot give AVX code to a processor without it.
+#pragma once
+
+#include <type_traits>
+#include <utility>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#include "cpu/kernels.h"
+
+#define CF_INLINE inline __attribute__((always_inline))
+#define CF_UNROLL _Pragma("GCC unroll 16")
+
+namespace ctrlfast::cpu {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kVectorBytes = 16, kRegisters = 32;
+#else
+constexpr int kVectorBytes = 16, kRegisters = 16;
+#endif
+
+// A product's tile fills three quarters of the registers, and a tile of dot products half.
+constexpr int kTileRows = kRegisters / 4, kTileVectors = 3;
+constexpr int kDotRows = kRegisters / 8, kDotCols = 4;
+
+template <class T>
+constexpr int kLanes = kVectorBytes / sizeof(T);
+
+template <class T, int N>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(N * sizeof(T))));
+};
+template <class T>
+using Vector = typename VectorOf<T, kLanes<T>>::type;
+template <class T>
+using Integer = std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>;
+template <class T>
+using Mask = Vector<Integer<T>>;
+template <class T>
+using Lanes = std::make_integer_sequence<int, kLanes<T>>;
+
+constexpr Index least(Index a, Index b) { return a < b ? a : b; }
+constexpr Index whole(Index size, Index step) { return (size + step - 1) / step * step; }
+
+template <class T>
+CF_INLINE Vector<T> read(const T* from) {
+  Vector<T> v;
+  __builtin_memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <class T>
+CF_INLINE void write(T* to, Vector<T> v) {
+  typedef T Unaligned __attribute__((vector_size(kVectorBytes), aligned(sizeof(T))));
+  *reinterpret_cast<Unaligned*>(to) = v;
+}
+
+template <class T, int... I>
+CF_INLINE Mask<T> lane_numbers(std::integer_sequence<int, I...>) {
+  return Mask<T>{I...};
+}
+
+template <class T>
+CF_INLINE Mask<T> lanes_below(Index count) {
+  return lane_numbers<T>(Lanes<T>{}) < static_cast<Integer<T>>(count);
+}
+
+// The first `count` ≤ lanes elements, then zeros. No other memory is touched.
+template <class T>
+CF_INLINE Vector<T> read_first(const T* from, Index count) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4)
+    return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+  else
+    return _mm512_maskz_loadu_pd((1u << count) - 1, from);
+#elif defined(__AVX2__)
+  if constexpr (sizeof(T) == 4)
+    return _mm256_maskload_ps(from, (__m256i)lanes_below<T>(count));
+  else
+    return _mm256_maskload_pd(from, (__m256i)lanes_below<T>(count));
+#else
+  Vector<T> v{};
+  for (Index i = 0; i < count; ++i) v[i] = from[i];
+  return v;
+#endif
+}
+
+template <class T>
+CF_INLINE void write_first(T* to, Vector<T> v, Index count) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4)
+    _mm512_mask_storeu_ps(to, (1u << count) - 1, v);
+  else
+    _mm512_mask_storeu_pd(to, (1u << count) - 1, v);
+#else
+  for (Index i = 0; i < count; ++i) to[i] = v[i];
+#endif
+}
+
+template <class T>
+CF_INLINE T sum(Vector<T> v) {
+  CF_UNROLL
+  for (int half = kLanes<T> / 2; half > 0; half /= 2) {
+    CF_UNROLL
+    for (int i = 0; i < half; ++i) v[i] += v[i + half];
+  }
+  return v[0];
+}
+
+template <class T>
+CF_INLINE Vector<T> square_root(Vector<T> v) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4)
+    return _mm512_maskz_sqrt_ps(0xffff, v);
+  else
+    return _mm512_maskz_sqrt_pd(0xff, v);
+#elif defined(__AVX2__)
+  if constexpr (sizeof(T) == 4)
+    return _mm256_sqrt_ps(v);
+  else
+    return _mm256_sqrt_pd(v);
+#else
+  for (int i = 0; i < kLanes<T>; ++i) v[i] = __builtin_sqrt(v[i]);
+  return v;
+#endif
+}
+
+// Lane i of the result is lane Start + Step·(i / Period) + lanes·(i % Period) of a followed by b.
+template <class T, int Start, int Step, int Period, int... I>
+CF_INLINE Vector<T> shuffle(Vector<T> a, Vector<T> b, std::integer_sequence<int, I...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (Start + Step * (I / Period) + kLanes<T> * (I % Period))...);
+#else
+  return __builtin_shuffle(a, b,
+                           Mask<T>{(Start + Step * (I / Period) + kLanes<T> * (I % Period))...});
+#endif
+}
+
+// Transposes a lanes × lanes block: interleaving its two halves log₂(lanes) times does that.
+template <class T>
+CF_INLINE void transpose(Vector<T> (&v)[kLanes<T>]) {
+  constexpr int W = kLanes<T>;
+  CF_UNROLL
+  for (int round = 0; round < __builtin_ctz(W); ++round) {
+    Vector<T> next[W];
+    CF_UNROLL
+    for (int i = 0; i < W / 2; ++i) {
+      next[2 * i] = shuffle<T, 0, 1, 2>(v[i], v[i + W / 2], Lanes<T>{});
+      next[2 * i + 1] = shuffle<T, W / 2, 1, 2>(v[i], v[i + W / 2], Lanes<T>{});
+    }
+    CF_UNROLL
+    for (int i = 0; i < W; ++i) v[i] = next[i];
+  }
+}
+
+// Lane i of the result is the sum of the lanes of v[i].
+template <class T, int Count = kLanes<T>>
+CF_INLINE Vector<T> sums(const Vector<T>* v) {
+  if constexpr (Count == 1) {
+    return v[0];
+  } else {
+    const Vector<T> a = sums<T, Count / 2>(v), b = sums<T, Count / 2>(v + Count / 2);
+    return shuffle<T, 0, 2, 1>(a, b, Lanes<T>{}) + shuffle<T, 1, 2, 1>(a, b, Lanes<T>{});
+  }
+}
+
+}  // namespace
+}  // namespace ctrlfast::cpu

@@ -1,0 +1,151 @@
+// One term ½ logdet(I + αZᵀZ), and its three stages: Gram, factor, gradient.
+#pragma once
+
+#include "common/precision.h"
+#include "cpu/plan.h"
+#include "cpu/pool.h"
+
+namespace ctrlfast::cpu {
+
+// The rows of a term, in one or two parts. Stages copy them into panels, a stretch of the term's
+// longer side at a time, so that strides, labels and dtypes end there.
+struct Term {
+  Rows parts[2];
+  Index d = 0;
+  const double* scales = nullptr;  // multiply the rows of parts[0], in the Gram stage alone
+  bool by_rows = false;            // factor the n × n side, ZZᵀ
+
+  Term(const Rows& first, const Rows& second, Index width)
+      : parts{first, second}, d(width), by_rows(size() < width) {}
+
+  Index size() const { return parts[0].count + parts[1].count; }
+  Index order() const { return by_rows ? size() : d; }
+  Index length() const { return by_rows ? d : size(); }
+  double work() const { return kWorkPerTerm + (3.0 * length() + order()) * order() * order(); }
+
+  // The same rows, on the d × d side whatever their number.
+  static Term by_columns(const Rows& rows, Index width, const double* scales = nullptr) {
+    Term term(rows, {}, width);
+    term.by_rows = false;
+    term.scales = scales;
+    return term;
+  }
+
+  // How much of the longer side one panel takes.
+  template <class T>
+  Index stretch() const {
+    if (by_rows) return kernels<T>().lanes * kSumBlock;
+    const Index fitting = kPanelBytes / (Panel<T>::stride(d) * sizeof(T)) / kSumBlock * kSumBlock;
+    return std::clamp(fitting, kShortestPanel, kSumBlock * kBlocksPerFlush);
+  }
+
+  // Room for a stretch.
+  template <class T>
+  Panel<T> panel(Scratch& scratch) const {
+    const Index count = std::min(length(), stretch<T>());
+    return by_rows ? scratch.panel<T>(size(), count) : scratch.panel<T>(count, d);
+  }
+
+  // Copies [first, first + count) of the longer side.
+  template <class T>
+  void load(Index first, Index count, Panel<T>& panel) const;
+};
+
+// Grams that are already known, in the type of the first attempt. They stand for a term's rows,
+// except for those of `rest`.
+struct KnownGrams {
+  const void* const* grams = nullptr;  // each d rows of Panel<T>::stride(d); null ones are skipped
+  Index count = 0;
+  Term rest{{}, {}, 0};
+};
+
+// The lower triangle of the term's Gram. If the term fits one panel, `rows` is left holding it.
+template <class T>
+void gram(const Term& term, const KnownGrams* known, const Panel<T>& out, Panel<T>& rows,
+          int threads);
+
+// Scales the lower triangle of M by α. It must come before `sweep`.
+template <class T>
+Norms prepare(const Panel<T>& matrix, double alpha) {
+  return kernels<T>().prepare(matrix.data, matrix.rows, matrix.ld, static_cast<T>(alpha));
+}
+
+struct Swept {
+  double logdet;  // not finite unless the matrix is positive definite
+  Conditioning conditioning;
+};
+
+// logdet(A) for A = I + M if `shifted`, else A = M. With `invert`, the matrix becomes −A⁻¹ in full.
+template <class T>
+Swept sweep(const Panel<T>& matrix, const Norms& norms, bool shifted, bool invert, int threads);
+
+// scale·matrix: what a term's rows are multiplied by to give a gradient.
+struct Operator {
+  const void* matrix = nullptr;
+  Index ld = 0;
+  bool wide = false;
+  double scale = 1;
+  const void* rows = nullptr;  // the term's rows as one panel of the same type, if they are at hand
+};
+
+struct Solved {
+  double value = 0;   // NaN if it cannot be trusted
+  Operator gradient;  // α(I + αG)⁻¹, if it was asked for and the value is a number
+};
+
+// The Gram and factor stages, in float and then in double if need be. `precision` is `automatic`
+// only where the first attempt is in float. The result lives in `scratch`.
+Solved solve(const Term& term, const KnownGrams* known, double alpha, Precision precision,
+             bool invert, int threads, Scratch& scratch);
+
+// The sum of operators on the d side, in double if any of them is.
+Operator fold(const Operator* operators, int count, Index d, Scratch& scratch);
+
+// The gradient stage for one part of a term: its rows of ZM on the d side, or of MZ on the n side.
+void apply(const Term& term, int part, const Operator& op, const Output& out, bool accumulate,
+           int threads);
+
+// For each of the rows, out += weights[i]·zᵢM, and forms[i] ← zᵢMzᵢᵀ. `out` may be absent.
+void apply_weighted(const Rows& rows, Index d, const Operator& op, const double* weights,
+                    const Output& out, double* forms);
+
+// A product, split by rows of C over the threads that it is worth.
+template <class T>
+void multiply(const Product<T>& job, int threads) {
+  const double work = (job.lower_from < 0 ? 2.0 : 1.0) * job.rows * job.cols * job.depth;
+  threads = useful_threads(threads, work);
+  if (threads == 1) return kernels<T>().product(job);
+  // A triangle goes in more and thinner stripes, longest first.
+  const Index wanted = job.lower_from < 0 ? threads : 4 * threads;
+  const Index height = round_up((job.rows + wanted - 1) / wanted, 16);
+  const Index stripes = (job.rows + height - 1) / height;
+  parallel_for(stripes, threads, [&](Index i) {
+    const Index top = (stripes - 1 - i) * height;
+    Product<T> stripe = job;
+    stripe.rows = std::min(height, job.rows - top);
+    stripe.a += job.a_transposed ? top : top * job.lda;
+    stripe.c += top * job.ldc;
+    if (job.lower_from >= 0) stripe.lower_from += top;
+    kernels<T>().product(stripe);
+  });
+}
+
+template <class T>
+void Term::load(Index first, Index count, Panel<T>& panel) const {
+  const auto copy = kernels<T>().load;
+  const Index split = parts[0].count;
+  const Index begin = by_rows ? 0 : first, end = by_rows ? size() : first + count;
+  const Index col = by_rows ? first : 0, middle = std::clamp(split, begin, end);
+  panel.rows = end - begin;
+  panel.cols = by_rows ? count : d;
+  if (middle > begin) {
+    copy(slice(parts[0], begin, middle - begin), col, panel.cols, scales ? scales + begin : nullptr,
+         panel.data, panel.ld);
+  }
+  if (end > middle) {
+    copy(slice(parts[1], middle - split, end - middle), col, panel.cols, nullptr,
+         panel.row(middle - begin), panel.ld);
+  }
+}
+
+}  // namespace ctrlfast::cpu

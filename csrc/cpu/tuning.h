@@ -1,0 +1,33 @@
+// Every block size and crossover of the CPU backend. Register tiles are in simd/vector.h.
+#pragma once
+
+#include "common/problem.h"
+
+namespace ctrlfast::cpu {
+
+// A product keeps this many rows of its right factor in L1, and this many of its left in L2.
+constexpr Index kProductDepth = 128, kProductRows = 256;
+
+// A term's rows are copied in panels of about this size, so that a panel stays in L2.
+constexpr Index kPanelBytes = 512 << 10;
+constexpr Index kShortestPanel = 256;
+
+// A float Gram takes this many blocks of kSumBlock products before it is emptied into a double one.
+constexpr Index kBlocksPerFlush = 32;
+
+// From this order on, the sweep gathers kWidePanel pivots per update instead of one vector's worth.
+constexpr Index kWidePanelOrder = 192, kWidePanel = 64;
+
+// Unlabelled batches of terms with at most this order and length get one term in each lane.
+constexpr Index kLaneOrder = 12, kLaneElements = 384;
+
+// The least work, in floating-point operations, that is worth handing to another thread.
+constexpr double kWorkPerThread = 4e6;
+
+// What a term costs however small it is, in the same unit.
+constexpr double kWorkPerTerm = 3e4;
+
+// Scratch that a thread keeps between calls.
+constexpr std::size_t kKeptScratchBytes = 32 << 20;
+
+}  // namespace ctrlfast::cpu
