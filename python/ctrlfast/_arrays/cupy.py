@@ -18,7 +18,7 @@ class CuPy(Library):
         return sys.modules["cupy"]
 
     def _check_device(self, x: Array, name: str) -> None:
-        current = self.xp.cuda.runtime.getDevice()
+        current = self.xp.cuda.Device().id
         if x.device.id != current:
             raise ValueError(
                 f"{name} is on GPU {x.device.id} but the current device is GPU {current}; keep "
