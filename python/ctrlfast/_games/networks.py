@@ -1,0 +1,177 @@
+"""CTRL-SG: the sequential game between any two networks, with any Q and C."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from ctrlfast._games.network_estimator import NetworkEstimator
+from ctrlfast._games.players import ClosedLoop, NetworkGame, Objective, Tensor, nn, training
+from ctrlfast._games.replay import Step, capture
+from ctrlfast._validation import check_integer
+
+
+class SequentialGame(NetworkGame):
+    """GDMax: the encoder takes one step up Q - C, then the decoder takes many up C."""
+
+    def __init__(
+        self,
+        *arguments: Any,
+        quality: Objective | None,
+        consistency: Objective | None,
+        graphed: bool,
+        **options: Any,
+    ) -> None:
+        super().__init__(*arguments, **options)
+        self.own = {"quality": quality, "consistency": consistency}
+        self.graphed = graphed and self.can_capture
+        self.held: tuple[Tensor, ...] = ()
+        self.replay: Step | None = None
+
+    @property
+    def can_capture(self) -> bool:
+        return self.like.is_cuda
+
+    def quality(self, loop: ClosedLoop) -> Tensor:
+        return self._evaluate("quality", self.reduction, loop)
+
+    def consistency(self, loop: ClosedLoop) -> Tensor:
+        return self._evaluate("consistency", self.closeness, loop)
+
+    def _evaluate(self, name: str, default: Objective, loop: ClosedLoop) -> Tensor:
+        own = self.own[name]
+        value = default(loop) if own is None else own(loop)
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
+            raise TypeError(f"{name} must return a tensor of one number, and gave {found}")
+        return value
+
+    def encoder_step(self, batch: np.ndarray) -> None:
+        loop = self.gather(batch, learning=True)
+        utility = self.quality(loop) - self.consistency(loop)
+        self.leader.move(self.gradients(utility, self.leader.weights), ascend=True)
+
+    def decoder_phase(self, batch: np.ndarray, steps: int) -> dict[str, float]:
+        loop = self.gather(batch, learning=False)
+        if steps and self.follower.weights:
+            with training(self.decoder):
+                step = self._prepare(loop)
+                for _ in range(steps):
+                    step()
+        return self.measure(loop, Q=self.quality, C=self.consistency)
+
+    def _decoder_step(self) -> None:
+        loop = ClosedLoop(self.encoder, self.decoder, *self.held)
+        utility = self.consistency(loop)
+        self.follower.move(self.gradients(utility, self.follower.weights), ascend=True)
+
+    def _prepare(self, loop: ClosedLoop) -> Step:
+        """The decoder's step on this batch. A graph reads the tensors that it was captured on."""
+        batch = (loop.X, loop.y, loop.Z)
+        if self.replay is not None:
+            for held, new in zip(self.held, batch, strict=True):
+                held.copy_(new)
+            return self.replay
+        if not self.graphed:
+            self.held = batch
+            return self._decoder_step
+        self.held = tuple(tensor.clone() for tensor in batch)
+        before, alarm = self.snapshot(), self.alarm.clone()
+        self.replay = capture(self._decoder_step)
+        self.restore(before)
+        self.alarm.copy_(alarm)
+        return self.replay
+
+
+class CTRLSG(NetworkEstimator):
+    """Closed-loop transcription as a sequential game between two networks.
+
+    The encoder f moves first and ascends Q - C. The decoder g answers, and ascends C. By default
+    this is the instance of Pai et al., section 5.5: two-layer ReLU networks, features of unit
+    norm, Q = ΔR(Z | y) and C = -Σⱼ distance(Zⱼ, Ẑⱼ), with Z = f(X) and Ẑ = f(g(Z)).
+
+    Parameters
+    ----------
+    n_components : d, the number of features. By default that of `encoder`, or else min(D, 150).
+    encoder, decoder : modules from (n, D) to (n, d) and back. `fit` trains copies of them.
+    quality, consistency : functions for Q and C, from a batch to a scalar tensor. The batch has
+        the attributes `X`, `y` (class indices), `Z`, `X_hat`, `Z_hat`, `encoder` and `decoder`.
+        With a `quality` of your own, `fit` needs no labels.
+    hidden_size : the width of the default networks.
+    eps_sq : the squared distortion ε², in the default objectives and in `predict`.
+    batch_size : rows per encoder step.
+    epochs : passes over the data. "auto" is enough for 2,400 encoder steps, and at most 300.
+    decoder_steps : the decoder's steps after each of the encoder's.
+    encoder_lr, decoder_lr : Adam's learning rates.
+    device : where to train. By default the GPU that holds X or your modules, or else the CPU.
+    cuda_graph : on a GPU, capture the decoder's step once and replay it. Python code in the
+        modules and in `consistency` then runs only during the capture.
+    checkpoint : a file, written every 30 seconds and when the fit ends for any reason. If it
+        exists, `fit` goes on from it, to the result of a fit that was never interrupted.
+    backend : as in `coding_rate`.
+    random_state : seeds the default networks, the batches, and dropout.
+    verbose : always show a progress bar.
+
+    Attributes
+    ----------
+    encoder_, decoder_ : the trained modules.
+    history_ : "Q" and "C" on each batch, after its decoder phase. A level C is the paper's
+        Assumption 6.3. A loss that is not finite warns, and ends the fit at the last good pair.
+    class_moments_ : (k, d, d), the second moment of each class's features.
+    classes_, n_components_, n_features_in_
+    """
+
+    def __init__(
+        self,
+        n_components: int | None = None,
+        *,
+        encoder: nn.Module | None = None,
+        decoder: nn.Module | None = None,
+        quality: Objective | None = None,
+        consistency: Objective | None = None,
+        hidden_size: int = 150,
+        eps_sq: float = 1.0,
+        batch_size: int = 500,
+        epochs: int | str = "auto",
+        decoder_steps: int = 5,
+        encoder_lr: float = 1e-3,
+        decoder_lr: float = 1e-3,
+        device: Any = None,
+        cuda_graph: bool = True,
+        checkpoint: str | os.PathLike[str] | None = None,
+        backend: str = "auto",
+        random_state: Any = None,
+        verbose: bool = False,
+    ) -> None:
+        self.n_components = n_components
+        self.encoder = encoder
+        self.decoder = decoder
+        self.quality = quality
+        self.consistency = consistency
+        self.hidden_size = hidden_size
+        self.eps_sq = eps_sq
+        self.batch_size = batch_size
+        self.epochs = epochs
+        self.decoder_steps = decoder_steps
+        self.encoder_lr = encoder_lr
+        self.decoder_lr = decoder_lr
+        self.device = device
+        self.cuda_graph = cuda_graph
+        self.checkpoint = checkpoint
+        self.backend = backend
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        check_integer("decoder_steps", self.decoder_steps, 0)
+        for name in ("quality", "consistency"):
+            if (objective := getattr(self, name)) is not None and not callable(objective):
+                raise TypeError(f"{name} must be a function of a batch or None, not {objective!r}")
+
+    def _needs_classes(self) -> bool:
+        return self.quality is None
+
+    def _game(self, *arguments: Any, **options: Any) -> NetworkGame:
+        objectives = {"quality": self.quality, "consistency": self.consistency}
+        return SequentialGame(*arguments, **objectives, graphed=self.cuda_graph, **options)

@@ -1,0 +1,211 @@
+"""PCA as a cooperative game between a semi-orthogonal encoder and decoder."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils.validation import check_is_fitted
+
+from ctrlfast._arrays import Array, namespace
+from ctrlfast._games.loop import Schedule, play
+from ctrlfast._games.rows import row_blocks
+from ctrlfast._validation import (
+    all_or_nothing,
+    beside,
+    check_finite,
+    check_integer,
+    check_matrix,
+    check_memory,
+    check_positive,
+    check_rows,
+    make_generator,
+)
+from ctrlfast.projections import project_stiefel
+
+# The share of the total variance below which a product with the covariance is rounding.
+_ROUNDING = 1e-14
+
+
+class Covariance:
+    """S, the covariance of X in units of `scale`², held as a matrix unless the rows are smaller."""
+
+    def __init__(self, X: Array, mean: Array, scale: float) -> None:
+        self.n, D = X.shape
+        blocks = ((X[rows] - mean) / scale for rows in row_blocks(self.n, D))
+        self.wide = self.n < D
+        if self.wide:
+            self.held = namespace(X).concatenate(list(blocks))
+            self.trace = float((self.held**2).sum()) / self.n
+        else:
+            self.held = sum(block.T @ block for block in blocks) / self.n
+            self.trace = float(self.held.trace())
+
+    def __matmul__(self, basis: Array) -> Array:
+        return self.held.T @ (self.held @ basis) / self.n if self.wide else self.held @ basis
+
+
+class BestResponses:
+    """Both players want a small ‖X - X FᵀGᵀ‖², and each has a best response in closed form.
+
+    Against G the encoder's is Gᵀ. Against F the decoder's is the polar factor of S Fᵀ. Together
+    they are subspace iteration, which is slow where eigenvalues lie close. So the encoder answers
+    the decoder that it expects next, by Nesterov's extrapolation.
+    """
+
+    def __init__(self, covariance: Covariance, G: Array) -> None:
+        self.S, self.xp = covariance, namespace(G)
+        self.F, self.G, self.previous, self.streak = G.T, G, G, np.int64(0)
+
+    def encoder_step(self, batch: np.ndarray) -> None:
+        lead = float(self.streak / (self.streak + 3))
+        self.F = project_stiefel(self.G + lead * (self.G - self.previous)).T
+
+    def decoder_phase(self, batch: np.ndarray, steps: int) -> dict[str, float]:
+        xp, basis = self.xp, self.F.T
+        pull = self.S @ basis
+        # The shift holds the directions of no variance still.
+        floor = _ROUNDING * self.S.trace or 1.0
+        self.previous, self.G = self.G, project_stiefel(pull + floor * basis)
+        overshot = float(((basis - self.G) * (self.G - self.previous)).sum()) > 0
+        self.streak = np.int64(0 if overshot else self.streak + 1)
+
+        error = self.S.trace + float((pull * (basis - 2 * self.G)).sum())
+        # How far S moves each principal axis within F out of F's span, for its own variance.
+        variances, axes = xp.linalg.eigh(self.F @ pull)
+        leak = xp.linalg.norm((pull - basis @ (self.F @ pull)) @ axes, axis=0)
+        residual = (xp.maximum(leak - floor, 0) / xp.maximum(variances, floor)).max()
+        return {"C": -max(error, 0) / (self.S.trace or 1.0), "residual": float(residual)}
+
+    def snapshot(self) -> dict[str, Array]:
+        # Moves rebind these, and never write into them.
+        return {name: getattr(self, name) for name in ("F", "G", "previous", "streak")}
+
+    def restore(self, state: Mapping[str, Array]) -> None:
+        vars(self).update(state)
+
+
+class PCAGame(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """Principal components as the equilibrium of a game: Pai et al., definition 8.
+
+    A semi-orthogonal encoder F and decoder G both minimise the squared error of the centred rows,
+    by best responses in turn. The result is then rotated to the principal axes, which changes
+    neither utility. NumPy and CuPy arrays are both worked on where they lie, in float64.
+
+    Parameters
+    ----------
+    n_components : d, at most D. By default min(n, D).
+    max_iter : the most rounds to play. Reaching it raises a `ConvergenceWarning`.
+    tol : stop once the covariance moves no axis out of the subspace by more than this share of
+        the axis's variance.
+    random_state : seeds the decoder's start.
+    verbose : always show a progress bar.
+
+    Attributes
+    ----------
+    encoder_ : (d, D), with the order and signs of scikit-learn's `PCA.components_`.
+    decoder_ : (D, d), its transpose.
+    mean_ : (D,).
+    explained_variance_ : (d,), with the divisor n - 1.
+    history_ : per round "C", minus the share of the variance that is lost, and the "residual"
+        that `tol` bounds.
+    n_iter_ : the rounds played.
+    """
+
+    def __init__(
+        self,
+        n_components: int | None = None,
+        *,
+        max_iter: int = 2000,
+        tol: float = 1e-9,
+        random_state: Any = None,
+        verbose: bool = False,
+    ) -> None:
+        self.n_components = n_components
+        self.max_iter = max_iter
+        self.tol = tol
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Play on rows X of shape (n, D). `y` is ignored."""
+        with all_or_nothing(self):
+            check_integer("n_components", self.n_components, also=(None,))
+            check_integer("max_iter", self.max_iter)
+            check_positive("tol", self.tol, zero=True)
+            X = check_rows(self, X, reset=True)
+            (n, D), xp = X.shape, namespace(X)
+            d = int(self.n_components or min(n, D))
+            if d > D:
+                raise ValueError(f"n_components={d} exceeds n_features={D} of X")
+            check_memory(8 * D * (2 * min(n, D) + 10 * d), "the game", "lower n_components")
+
+            with np.errstate(over="ignore", invalid="ignore"):
+                mean = X.mean(axis=0, dtype=np.float64)
+                spread = xp.maximum(X.max(axis=0) - mean, mean - X.min(axis=0))
+                check_finite(spread**2, X)
+            scale = float(spread.max()) or 1.0
+            S = Covariance(X, mean, scale)
+            start = make_generator(self.random_state).standard_normal((D, d))
+            game = BestResponses(S, project_stiefel(xp.asarray(start)))
+            # Every round sees all rows through S, so an epoch is one round of one "row".
+            self.history_ = play(
+                game,
+                Schedule(n_rows=1, batch_size=1, epochs=self.max_iter, decoder_steps=1, seed=0),
+                verbose=self.verbose,
+                until=lambda record: record["residual"] <= self.tol,
+            )
+            self.n_iter_ = len(self.history_["residual"])
+            if (residual := self.history_["residual"][-1]) > self.tol:
+                warnings.warn(
+                    f"the residual is {residual:.1e} after max_iter={self.max_iter} rounds, above "
+                    f"tol={self.tol:g}: raise either. Close eigenvalues converge slowly",
+                    ConvergenceWarning,
+                    stacklevel=2,
+                )
+
+            variances, axes = xp.linalg.eigh(game.G.T @ (S @ game.G))
+            F = (game.G @ axes[:, ::-1]).T
+            F = F * xp.sign(F[xp.arange(d), abs(F).argmax(axis=1)])[:, None]
+            self.encoder_ = F.astype(X.dtype, order="C")
+            self.decoder_ = self.encoder_.T.copy()
+            self.mean_ = mean
+            self.explained_variance_ = variances[::-1].clip(0) * (scale**2 * n / max(n - 1, 1))
+        return self
+
+    def _centred(self, X: Any) -> Array:
+        check_is_fitted(self)
+        X = check_rows(self, X, reset=False)
+        return X - beside(self.mean_, X, X.dtype)
+
+    def transform(self, X: Any) -> Array:
+        """Encode rows: Z = (X - mean) Fᵀ."""
+        X = self._centred(X)
+        return X @ beside(self.encoder_, X, X.dtype).T
+
+    def inverse_transform(self, Z: Any) -> Array:
+        """Decode features: X̂ = Z Gᵀ + mean."""
+        check_is_fitted(self)
+        Z = check_matrix(Z, name="Z")
+        if Z.shape[1] != self._n_features_out:
+            raise ValueError(
+                f"Z has {Z.shape[1]} columns, but the encoder produces {self._n_features_out}"
+            )
+        return Z @ beside(self.decoder_, Z, Z.dtype).T + beside(self.mean_, Z, Z.dtype)
+
+    def score(self, X: Any, y: Any = None) -> float:
+        """The players' utility per row: minus the mean squared distance from X̂ to X."""
+        X = self._centred(X)
+        F, G = (beside(weights, X, np.float64) for weights in (self.encoder_, self.decoder_))
+        return -float(((X - X @ F.T @ G.T) ** 2).sum()) / len(X)
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.encoder_)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags

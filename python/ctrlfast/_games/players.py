@@ -1,0 +1,252 @@
+"""Networks as players: the default pair, their closed loop, their moves and their state."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ctrlfast._arrays import Array, on_device, to_host
+from ctrlfast._extras import require
+from ctrlfast._games.rows import take_rows
+from ctrlfast._rates.api import rate_distance, rate_reduction
+
+if TYPE_CHECKING:
+    import torch
+else:
+    torch = require("torch", "torch", "A game between networks (CTRLSG, CTRL)")
+
+from torch import Tensor, nn
+from torch.optim.adam import adam
+
+
+class TwoLayers(nn.Module):
+    """Linear, ReLU, linear, and for an encoder a scaling of each row to unit norm."""
+
+    def __init__(
+        self, sizes: Sequence[int], unit_norm: bool, dtype: torch.dtype, generator: torch.Generator
+    ) -> None:
+        super().__init__()
+        self.first = _linear(sizes[0], sizes[1], dtype, generator)
+        self.second = _linear(sizes[1], sizes[2], dtype, generator)
+        self.unit_norm = unit_norm
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.after_first(self.first(rows))
+
+    def after_first(self, hidden: Tensor) -> Tensor:
+        out = self.second(hidden.relu())
+        return nn.functional.normalize(out, dim=-1) if self.unit_norm else out
+
+
+def _linear(inputs: int, outputs: int, dtype: torch.dtype, generator: torch.Generator) -> nn.Linear:
+    """PyTorch's usual start, from a generator that no other thread draws from."""
+    layer = nn.Linear(inputs, outputs, dtype=dtype, device="meta")
+    bound = 1 / math.sqrt(inputs)
+    for name, shape in (("weight", (outputs, inputs)), ("bias", (outputs,))):
+        draws = torch.empty(shape, dtype=torch.float32, device="cpu")
+        draws.uniform_(-bound, bound, generator=generator)
+        setattr(layer, name, nn.Parameter(draws.to(dtype)))
+    return layer
+
+
+def _call(network: nn.Module, rows: Tensor) -> Tensor:
+    """A user's module gets a copy: it may work in place, on rows that the objectives still need."""
+    return network(rows if type(network) is TwoLayers else rows.clone())
+
+
+class ClosedLoop:
+    """One batch on its way round the loop. `X_hat` and `Z_hat` are computed when first read."""
+
+    def __init__(
+        self, encoder: nn.Module, decoder: nn.Module, X: Tensor, y: Tensor, Z: Tensor
+    ) -> None:
+        self.encoder, self.decoder, self.X, self.y, self.Z = encoder, decoder, X, y, Z
+
+    @cached_property
+    def X_hat(self) -> Tensor:
+        return _call(self.decoder, self.Z)
+
+    @cached_property
+    def Z_hat(self) -> Tensor:
+        f, g = self.encoder, self.decoder
+        if type(f) is not TwoLayers or type(g) is not TwoLayers or g.unit_norm:
+            return _call(f, self.X_hat)
+        if min(2 * len(self.X), f.first.in_features) <= f.first.out_features:
+            return _call(f, self.X_hat)
+        # Two linear layers meet at X̂. Through their product, no row ever takes its D entries.
+        weight, bias = f.first.weight @ g.second.weight, f.first(g.second.bias)
+        return f.after_first(nn.functional.linear(g.first(self.Z).relu(), weight, bias))
+
+
+Objective = Callable[[ClosedLoop], Tensor]
+
+
+class Player:
+    """Adam on some weights. Its state exists from the start and never moves, as a graph needs."""
+
+    def __init__(self, weights: Sequence[Tensor], rate: float, momentum: float) -> None:
+        self.weights, self.rate, self.momentum = list(weights), float(rate), momentum
+        self.first = [torch.zeros_like(weight) for weight in weights]
+        self.second = [torch.zeros_like(weight) for weight in weights]
+        self.steps = [weight.new_zeros((), dtype=torch.float32) for weight in weights]
+
+    def move(self, gradients: Sequence[Tensor], *, ascend: bool) -> None:
+        # The fused kernel walks raw memory, so each gradient must be laid out like its weight.
+        gradients = [
+            gradient
+            if gradient.stride() == weight.stride()
+            else torch.empty_like(weight).copy_(gradient)
+            for gradient, weight in zip(gradients, self.weights, strict=True)
+        ]
+        with torch.no_grad():
+            adam(
+                self.weights, gradients, self.first, self.second, [], self.steps,
+                fused=True, amsgrad=False, beta1=self.momentum, beta2=0.999, lr=self.rate,
+                weight_decay=0.0, eps=1e-8, maximize=ascend,
+            )  # fmt: skip
+
+
+class NetworkGame(ABC):
+    """Two networks over one data set. They rest in evaluation mode.
+
+    A weight that both networks hold belongs to the encoder.
+    """
+
+    momentum = 0.9
+
+    def __init__(
+        self,
+        encoder: nn.Module,
+        decoder: nn.Module,
+        X: Array,
+        labels: np.ndarray,
+        like: Tensor,
+        rates: tuple[float, float],
+        **options: object,
+    ) -> None:
+        """`like` has the networks' dtype and device. `options` are for every coding rate."""
+        self.encoder, self.decoder, self.X, self.labels = encoder, decoder, X, labels
+        self.like, self.options = like, options
+        self.networks = nn.ModuleDict({"encoder": encoder, "decoder": decoder}).eval()
+        own = [weight for weight in encoder.parameters() if weight.requires_grad]
+        taken = set(own)
+        rest = [w for w in decoder.parameters() if w.requires_grad and w not in taken]
+        self.leader = Player(own, rates[0], self.momentum)
+        self.follower = Player(rest, rates[1], self.momentum)
+        # Zero until a loss is not finite, then NaN. It stays on the device, so no step waits.
+        self.alarm = like.new_zeros((), dtype=torch.float32)
+
+    @abstractmethod
+    def encoder_step(self, batch: np.ndarray) -> None: ...
+
+    @abstractmethod
+    def decoder_phase(self, batch: np.ndarray, steps: int) -> dict[str, float]: ...
+
+    def reduction(self, loop: ClosedLoop) -> Tensor:
+        """The Q of CTRL-MSP."""
+        return rate_reduction(loop.Z, loop.y, **self.options)
+
+    def closeness(self, loop: ClosedLoop) -> Tensor:
+        """The C of CTRL-MSP."""
+        return -rate_distance(loop.Z, loop.Z_hat, loop.y, **self.options)
+
+    def gather(self, batch: np.ndarray, *, learning: bool) -> ClosedLoop:
+        """A batch and its features. Only real rows ever meet the encoder in training mode."""
+        X = as_tensor(take_rows(self.X, batch), self.like)
+        y = torch.as_tensor(self.labels[batch], dtype=torch.int64, device=X.device)
+        with training(self.encoder, learning), torch.set_grad_enabled(learning):
+            Z = _call(self.encoder, X)
+        return ClosedLoop(self.encoder, self.decoder, X, y, Z)
+
+    def gradients(self, utility: Tensor, weights: list[Tensor]) -> Sequence[Tensor]:
+        self.alarm += utility.detach().reshape(()) * 0
+        if not weights:
+            return []
+        if not utility.requires_grad:
+            raise ValueError(
+                "a player's objective does not depend on its weights: compute the quality from "
+                "batch.Z, and the consistency from batch.X_hat or batch.Z_hat, with PyTorch"
+            )
+        return torch.autograd.grad(utility, weights, materialize_grads=True)
+
+    def measure(self, loop: ClosedLoop, **objectives: Objective) -> dict[str, float]:
+        """Each objective of the pair as it stands, or NaN if a loss or a weight was not finite."""
+        loop = ClosedLoop(self.encoder, self.decoder, loop.X, loop.y, loop.Z)
+        with torch.no_grad():
+            weights = self.leader.weights + self.follower.weights
+            alarm = sum(((weight * 0).sum() for weight in weights), self.alarm)
+            return {name: float(measure(loop) + alarm) for name, measure in objectives.items()}
+
+    def snapshot(self) -> dict[str, Array]:
+        state = {name: storable(tensor) for name, tensor in self._tensors()}
+        for index, generator in enumerate(generators(self.like.device)):
+            state[f"generator.{index}"] = generator.get_state()
+        return state
+
+    def restore(self, state: Mapping[str, Array]) -> None:
+        self.alarm.zero_()
+        for name, tensor in self._tensors():
+            tensor.detach().copy_(_from_snapshot(state[name]))
+        for index, generator in enumerate(generators(self.like.device)):
+            # A checkpoint that was written on a CPU holds no state for a GPU's generator.
+            if f"generator.{index}" in state:
+                generator.set_state(_from_snapshot(state[f"generator.{index}"]))
+
+    def _tensors(self) -> Iterator[tuple[str, Tensor]]:
+        yield from self.networks.named_parameters()
+        yield from self.networks.named_buffers()
+        for role, player in (("leader", self.leader), ("follower", self.follower)):
+            for index, tensor in enumerate(player.first + player.second + player.steps):
+                yield f"{role}.{index}", tensor
+
+
+def _from_snapshot(value: Array) -> Tensor:
+    return value if isinstance(value, Tensor) else torch.tensor(value, device="cpu")
+
+
+def storable(tensor: Tensor) -> Tensor:
+    """An exact copy, in a type that NumPy has."""
+    dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype
+    return tensor.detach().to(dtype, copy=True)
+
+
+def as_tensor(rows: Array, like: Tensor) -> Tensor:
+    """A copy of NumPy or CuPy rows, in the dtype and on the device of `like`."""
+    if on_device(rows) and like.is_cuda:
+        return torch.from_dlpack(rows.copy(order="C")).to(like)
+    rows = to_host(rows)
+    dtype = np.float64 if like.dtype == torch.float64 else np.float32
+    with np.errstate(over="ignore"):
+        return torch.from_numpy(np.array(rows, dtype, order="C")).to(like)
+
+
+@contextmanager
+def training(network: nn.Module, mode: bool = True) -> Iterator[None]:
+    network.train(mode)
+    try:
+        yield
+    finally:
+        network.eval()
+
+
+def generators(device: torch.device) -> list[torch.Generator]:
+    """The generators that dropout and its like draw from."""
+    on_gpu = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
+    return [torch.default_generator, *on_gpu]
+
+
+@contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Seed PyTorch's generators for the block, and then give the caller's streams back."""
+    states = [(generator, generator.get_state()) for generator in generators(device)]
+    try:
+        for generator, _ in states:
+            generator.manual_seed(seed)
+        yield
+    finally:
+        for generator, state in states:
+            generator.set_state(state)
