@@ -12,6 +12,7 @@ from ctrlfast._rates.api import (
     rate_from_moment,
     rate_reduction,
 )
+from ctrlfast._rates.moments import ClassMoments
 from ctrlfast._runtime import info, set_num_threads
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CTRLMSP",
     "CTRLSSP",
+    "ClassMoments",
     "PCAGame",
     "class_rates",
     "coding_rate",

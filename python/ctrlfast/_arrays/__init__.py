@@ -46,4 +46,8 @@ def library_of(x: Any) -> Library:
         return tensors.TORCH
     if on_device(x):
         return CUPY
+    if _is_instance(x, "jax", "Array"):
+        import ctrlfast._arrays.jax as arrays
+
+        return arrays.JAX
     return NUMPY

@@ -51,8 +51,12 @@ class Library(ABC):
         return None
 
     def operator(self) -> ModuleType | None:
-        """For a library that differentiates, its stand-in for `ctrlfast._rates.execute`."""
+        """For a library that differentiates, the module with its form of `execute.rates`."""
         return None
+
+    def for_sums(self, x: Array) -> Array:
+        """`x` outside any autograd graph, where there is float64 to sum it in."""
+        return x
 
     def count_classes(self, y: Array) -> int:
         """One more than the largest label. This waits for a device."""

@@ -93,6 +93,10 @@ class Torch(Library):
 
         return _operator
 
+    def for_sums(self, x: Array) -> Array:
+        x = x.detach().resolve_neg()
+        return x if has_float64(x) else x.cpu()
+
     def count_classes(self, y: Array) -> int:
         if torch.compiler.is_compiling() or is_capturing(y):
             raise ValueError("pass n_classes: compiled or captured code cannot count the classes")

@@ -4,7 +4,7 @@ from typing import Any
 
 from ctrlfast._arrays import Array, library_of
 from ctrlfast._arrays.numpy import NUMPY
-from ctrlfast._rates import checks, execute, terms
+from ctrlfast._rates import checks, execute, operators, terms
 from ctrlfast._rates.terms import Terms, Wanted
 
 _ONE_INPUT = ("Z", "", "y", "")
@@ -58,17 +58,10 @@ def _factor(A: Any, name: str, eps_sq: Any, return_grad: bool, precision: str, b
     checks.check_options(precision, backend)
     A = checks.check_square(library, A, name)
     eps_sq = checks.check_eps_sq(library, eps_sq, A) if name == "S" else None
-    value, gradient = (library.operator() or execute).factors(
-        library, A, eps_sq, precision, backend, return_grad
-    )
+    value, gradient = operators.factors(library, A, eps_sq, precision, backend, return_grad)
     if library is NUMPY:
         value = value[()]
     return (value, gradient) if return_grad else value
-
-
-def _require_classes(y: Any, membership: Any) -> None:
-    if (y is None) == (membership is None):
-        raise ValueError("pass either labels y or soft weights membership=, and not both")
 
 
 def coding_rate(
@@ -124,7 +117,7 @@ def class_rates(
 
     The gradient is that of the sum over classes. Other arguments are as in `coding_rate`.
     """
-    _require_classes(y, membership)
+    checks.require_classes(y, membership)
     return _evaluate(
         terms.CLASS_RATES, _ONE_INPUT, Z, None, y, None, membership, n_classes,
         eps_sq, return_grad, precision, backend,
@@ -143,7 +136,7 @@ def rate_reduction(
     backend: str = "auto",
 ) -> Any:
     """The rate reduction ΔR = R(Z) - Σⱼ (nⱼ/n) R(Zⱼ). Arguments are as in `class_rates`."""
-    _require_classes(y, membership)
+    checks.require_classes(y, membership)
     return _evaluate(
         terms.RATE_REDUCTION, _ONE_INPUT, Z, None, y, None, membership, n_classes,
         eps_sq, return_grad, precision, backend,

@@ -41,6 +41,11 @@ def check_eps_sq(library: Library, eps_sq: Any, like: Array) -> Array | float:
     return eps_sq
 
 
+def require_classes(y: Any, membership: Any) -> None:
+    if (y is None) == (membership is None):
+        raise ValueError("pass either labels y or soft weights membership=, and not both")
+
+
 def check_order(order: int, name: str) -> None:
     if order > MAX_ORDER:
         raise ValueError(
@@ -49,10 +54,12 @@ def check_order(order: int, name: str) -> None:
         )
 
 
-def check_rows(library: Library, Z: Any, name: str, like: Array = None) -> Array:
+def check_rows(
+    library: Library, Z: Any, name: str, like: Array = None, may_be_empty: bool = False
+) -> Array:
     Z = library.floats(Z, name, like)
     shape = Z.shape
-    if len(shape) < 2 or shape[-2] == 0 or shape[-1] == 0:
+    if len(shape) < 2 or (shape[-2] == 0 and not may_be_empty) or shape[-1] == 0:
         raise ValueError(
             f"{name} must have shape (..., n, d) with at least one row and one column, "
             f"not {tuple(shape)}; rows are samples"
@@ -122,8 +129,10 @@ def check_class_count(n_classes: Any) -> int:
     return count
 
 
-def _second_rows(library: Library, Z1: Array, Z2: Any, names: tuple[str, ...]) -> tuple[Array, ...]:
-    Z2 = check_rows(library, Z2, names[1], Z1)
+def _second_rows(
+    library: Library, Z1: Array, Z2: Any, names: tuple[str, ...], may_be_empty: bool
+) -> tuple[Array, ...]:
+    Z2 = check_rows(library, Z2, names[1], Z1, may_be_empty)
     if Z2.shape[:-2] != Z1.shape[:-2] or Z2.shape[-1] != Z1.shape[-1]:
         raise ValueError(
             f"{names[0]} and {names[1]} must agree in their batch axes and their width d, "
@@ -155,13 +164,14 @@ def check_request(
     eps_sq: Any,
     precision: str,
     backend: str,
+    may_be_empty: bool = False,
 ) -> Request:
     """`names` are the caller's own for Z1, Z2, y1 and y2. With no name for Z2 there is no Z2."""
     check_options(precision, backend)
-    Z1 = check_rows(library, Z1, names[0])
+    Z1 = check_rows(library, Z1, names[0], None, may_be_empty)
     n, d = Z1.shape[-2:]
     if names[1]:
-        Z1, Z2 = _second_rows(library, Z1, Z2, names)
+        Z1, Z2 = _second_rows(library, Z1, Z2, names, may_be_empty)
         n = n + Z2.shape[-2]
     check_order(d if membership is not None else min(n, d), names[0])
 

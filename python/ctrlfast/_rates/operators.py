@@ -18,8 +18,21 @@ NO_SECOND_DERIVATIVE = (
 )
 
 
-def matrix_request(A: Array, eps_sq: Array | float | None, precision: str, backend: str) -> Request:
-    return Request(MATRICES, A, None, None, None, None, 1, eps_sq, precision, backend)
+def factors(
+    library: Library,
+    A: Array,
+    eps_sq: Array | float | None,
+    precision: str,
+    backend: str,
+    with_gradient: bool,
+) -> tuple[Array, Array | None]:
+    """`execute.factors`, through the library's operator where it has one."""
+    operator = library.operator()
+    if operator is None:
+        return execute.factors(library, A, eps_sq, precision, backend, with_gradient)
+    request = Request(MATRICES, A, None, None, None, None, 1, eps_sq, precision, backend)
+    result = operator.rates(library, request, Wanted(gradient1=with_gradient))
+    return result.total, result.gradient1
 
 
 def run(library: Library, request: Request, wanted: Wanted) -> Result:

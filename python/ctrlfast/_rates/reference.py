@@ -74,7 +74,7 @@ def _soft_term(xp: Any, Z: Array, weights: Array, scale: Array | float) -> tuple
     return value, shares[..., None] * solved, centred / (2 * divisor)
 
 
-def _check_classes(library: Library, y: Array, membership: Array, k: int, like: Array) -> Any:
+def check_classes(library: Library, y: Array, membership: Array, k: int, like: Array) -> Any:
     """Which entries have bad labels or weights. On the host, any at all is an error."""
     if y is not None:
         bad = ((y < 0) | (y >= k)).any(-1)
@@ -175,8 +175,8 @@ def _usable(library: Library, eps_sq: Array | float, precision: str) -> Array | 
 @np.errstate(all="ignore")
 def rates(library: Library, request: Request, wanted: Wanted) -> Result:
     Z, k, precision = request.rows1, request.n_classes, request.precision
-    failed = _check_classes(library, request.labels1, request.membership, k, Z)
-    failed = failed | _check_classes(library, request.labels2, None, k, Z)
+    failed = check_classes(library, request.labels1, request.membership, k, Z)
+    failed = failed | check_classes(library, request.labels2, None, k, Z)
     inputs = Z, request.rows2, request.membership
     Z1, Z2, soft = (None if x is None else _working(library, x, precision) for x in inputs)
     request = request._replace(
@@ -233,7 +233,7 @@ def _class_weights(library: Library, Z: Array, y: Array, membership: Array, j: i
 def grams(
     library: Library, Z: Array, y: Array | None, membership: Array | None, k: int
 ) -> tuple[Array, Array]:
-    bad = _check_classes(library, y, membership, k, Z)
+    bad = check_classes(library, y, membership, k, Z)
     xp, Z = library.xp, _working(library, Z)
     sums, masses = [], []
     for j in range(k):
@@ -249,7 +249,7 @@ def products(
     library: Library, Z: Array, y: Array | None, membership: Array | None, operators: Array
 ) -> tuple[Array, Array | None]:
     xp, dtype, k = library.xp, library.result_dtype(Z), operators.shape[-3]
-    bad = _check_classes(library, y, membership, k, Z)
+    bad = check_classes(library, y, membership, k, Z)
     Z = _working(library, Z)
     gradient, forms = xp.zeros_like(Z), []
     for j in range(k):

@@ -3,3 +3,7 @@
 from ctrlfast._extras import require
 
 require("torch", "torch", "ctrlfast.torch")
+
+from ctrlfast.torch._losses import CTRLLoss, MCR2Loss, TotalCodingRateLoss  # noqa: E402
+
+__all__ = ["CTRLLoss", "MCR2Loss", "TotalCodingRateLoss"]

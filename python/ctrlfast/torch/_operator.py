@@ -1,8 +1,7 @@
 """The rates as one differentiable PyTorch operator.
 
 The forward pass computes the gradient from the same factorisation as the value, and the backward
-pass scales it. The gradient is an output, so that differentiating it again reaches `pull_back`,
-which refuses. There are three ways in, over the same two passes:
+pass scales it. There are three ways in, over the same two passes:
 
 - `_Eager`, for plain tensors, calls the kernels directly and costs least.
 - The registered operator `ctrlfast::rates` is what `torch.compile` records.
@@ -28,6 +27,9 @@ ARGUMENTS = (
 )
 _TENSORS = 7
 _PLAIN = (Tensor, torch.nn.Parameter, type(None), float)
+
+# Inside torch.func, `requires_grad` tells only of the innermost transform.
+_is_transformed = torch._C._are_functorch_transforms_active
 
 
 def flatten(request: Request, wanted: Wanted) -> tuple[Any, ...]:
@@ -83,58 +85,81 @@ def _run_reference(
     return tuple(None if x is None else x.to(device).contiguous() for x in result)
 
 
+def _no_forward_mode(ctx: Any, *tangents: Any) -> Any:
+    raise NotImplementedError("ctrlfast differentiates tensors in reverse mode only")
+
+
+class _FirstOrder(torch.autograd.Function):
+    """A gradient tied to its inputs, so that differentiating it fails and does not give zero."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(gradient: Tensor, rows1: Any, rows2: Any, membership: Any, weights: Any) -> Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Any, ...]:
+        if not torch.compiler.is_compiling():
+            raise RuntimeError(operators.NO_SECOND_DERIVATIVE)
+        # A compiler traces a cotangent for each output, and later passes zeros for unused ones.
+        torch._assert_async((cotangent == 0).all(), operators.NO_SECOND_DERIVATIVE)
+        return (None,) * 5
+
+
+def _first_order(gradients: Sequence[Any], *inputs: Any) -> Sequence[Any]:
+    if not torch.is_grad_enabled():
+        return gradients
+    if not _is_transformed() and not any(x is not None and x.requires_grad for x in inputs):
+        return gradients
+    return [None if x is None else _FirstOrder.apply(x, *inputs) for x in gradients]
+
+
 def save(ctx: Any, request: Request, outputs: Sequence[Any]) -> None:
     """Keep what `pull_back` needs. Only `class_rates` has differentiable term values."""
+    per_class = request.terms == CLASS_RATES
     ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(*[x for x in outputs[1 + per_class :] if x is not None])
     ctx.settings = None
-    if request.terms != CLASS_RATES:
-        if outputs[1] is not None:
-            ctx.mark_non_differentiable(outputs[1])
-        ctx.save_for_backward(*outputs[2:5])
-    elif request.membership is None:
-        ctx.save_for_backward(outputs[2], request.labels1)
-    else:
+    if per_class and request.membership is not None:
         arguments = flatten(request, Wanted())
         ctx.save_for_backward(*arguments[:_TENSORS])
         ctx.settings = arguments[_TENSORS:]
+    else:
+        labels = request.labels1 if per_class else None
+        inputs = request.rows1, request.rows2, request.membership, request.term_weights
+        ctx.save_for_backward(labels, *inputs, *outputs[2:5])
 
 
-def _refuse_second_derivative(cotangent: Tensor) -> None:
-    if type(cotangent) is Tensor:
-        raise RuntimeError(operators.NO_SECOND_DERIVATIVE)
-    # A compiler traces a cotangent for each output, and later passes zeros for the unused ones.
-    torch._assert_async((cotangent == 0).all(), operators.NO_SECOND_DERIVATIVE)
-
-
-def pull_back(ctx: Any, total: Any, values: Any, *gradients: Any) -> list[Any]:
-    """The gradients for rows1, rows2 and membership, from the cotangent of each output."""
-    for cotangent in gradients:
-        if cotangent is not None:
-            _refuse_second_derivative(cotangent)
-    if values is not None:
-        return _pull_back_classes(ctx, total, values)
-    if total is None:
+def pull_back(ctx: Any, total: Any, values: Any, *unused: Any) -> list[Any]:
+    """The gradients for rows1, rows2 and membership, from the cotangents of the outputs."""
+    if total is None and values is None:
         return [None, None, None]
-    if total.ndim:
-        total = total[..., None, None]
-    return [None if gradient is None else gradient * total for gradient in ctx.saved_tensors]
-
-
-def _pull_back_classes(ctx: Any, total: Any, values: Tensor) -> list[Any]:
+    saved = ctx.saved_tensors
+    if ctx.settings is None and saved[0] is None:
+        scale = total[..., None, None] if total.ndim else total
+        return [None if x is None else x * scale for x in _first_order(saved[5:], *saved[1:5])]
     if total is not None:
-        values = values + total[..., None]
-    if ctx.settings is None:
-        # Each row is in one term, so the cotangents scale the rows of the sum's gradient.
-        gradient, labels = ctx.saved_tensors
-        labels = labels.long().clamp(0, values.shape[-1] - 1).expand(gradient.shape[:-1])
-        return [gradient * values.gather(-1, labels)[..., None], None, None]
-    request, _ = unflatten((*ctx.saved_tensors, *ctx.settings))
+        values = total[..., None] + (0 if values is None else values)
+    if ctx.settings is not None:
+        return _pull_back_soft_classes(unflatten((*saved, *ctx.settings))[0], values)
+    # Each row is in one term, so the cotangents scale the rows of the sum's gradient.
+    gradient = _first_order(saved[5:], *saved[1:5])[0]
+    labels = saved[0].long().clamp(0, values.shape[-1] - 1).expand(gradient.shape[:-1])
+    return [gradient * values.gather(-1, labels)[..., None], None, None]
+
+
+def _pull_back_soft_classes(request: Request, cotangents: Tensor) -> list[Any]:
+    """Every row is in every term. Factoring again spares a gradient for each class."""
+    request = request._replace(
+        term_weights=cotangents.expand(*cotangents.shape[:-1], request.n_classes)
+    )
     wanted = Wanted(gradient1=True, gradient_membership=True)
-    return list(_apply(request._replace(term_weights=values), wanted)[2:])
-
-
-def _no_forward_mode(ctx: Any, *tangents: Any) -> Any:
-    raise NotImplementedError("ctrlfast differentiates tensors in reverse mode only")
+    return list(rates(TORCH, request, wanted)[2:])
 
 
 def _job(library: Library, request: Request, wanted: Wanted) -> Result:
@@ -152,7 +177,7 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
-        return None, None, *pull_back(ctx, *cotangents), None
+        return None, None, *pull_back(ctx, *cotangents)
 
     jvp = staticmethod(_no_forward_mode)
 
@@ -170,7 +195,7 @@ def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> No
     save(ctx, unflatten(inputs)[0], output)
 
 
-def _backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
+def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
     gradients = pull_back(ctx, *cotangents)
     return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
 
@@ -199,7 +224,7 @@ def _map(call: Callable[..., Any], size: int, axes: Sequence[Any], *arguments: A
 torch.library.define("ctrlfast::rates", f"({ARGUMENTS}) -> ({', '.join(['Tensor'] * 5)})")
 torch.library.impl("ctrlfast::rates", "default", _compute)
 torch.library.register_fake("ctrlfast::rates", allocate)
-torch.library.register_autograd("ctrlfast::rates", _backward, setup_context=_setup_context)
+torch.library.register_autograd("ctrlfast::rates", backward, setup_context=_setup_context)
 torch.library.register_vmap(
     "ctrlfast::rates",
     lambda info, axes, *arguments: _map(
@@ -218,7 +243,7 @@ class _Transformed(torch.autograd.Function):
         return _map(_Transformed.apply, info.batch_size, axes, *arguments)
 
     setup_context = staticmethod(_setup_context)
-    backward = staticmethod(_backward)
+    backward = staticmethod(backward)
     jvp = staticmethod(_no_forward_mode)
 
 
@@ -227,8 +252,7 @@ def with_gradients(request: Request, wanted: Wanted) -> Wanted:
     _, Z1, Z2, _, _, membership = request[:6]
     if not torch.is_grad_enabled() or (membership is not None and request.terms == CLASS_RATES):
         return wanted
-    # Inside torch.func, `requires_grad` tells only of the innermost transform.
-    hidden = torch._C._are_functorch_transforms_active()
+    hidden = _is_transformed()
     return Wanted(
         wanted.values,
         wanted.gradient1 or hidden or Z1.requires_grad,
@@ -243,13 +267,14 @@ def _apply(request: Request, wanted: Wanted) -> tuple[Any, ...]:
         return torch.ops.ctrlfast.rates(*flatten(request, wanted))
     _, Z1, Z2, y1, y2, membership, _, eps_sq, _, _, weights = request
     if (
-        torch._C._are_functorch_transforms_active()
+        _is_transformed()
         or torch._C._len_torch_dispatch_stack()
         or Z1.is_meta
-        or not all(type(x) in _PLAIN for x in (Z1, Z2, y1, y2, membership, eps_sq, weights))
+        or weights is not None
+        or not all(type(x) in _PLAIN for x in (Z1, Z2, y1, y2, membership, eps_sq))
     ):
         return _Transformed.apply(*flatten(request, wanted))
-    return _Eager.apply(request, wanted, Z1, Z2, membership, weights)
+    return _Eager.apply(request, wanted, Z1, Z2, membership)
 
 
 def route_eps_gradient(request: Request) -> Request:
@@ -257,7 +282,7 @@ def route_eps_gradient(request: Request) -> Request:
     eps_sq = request.eps_sq
     if not isinstance(eps_sq, Tensor):
         return request
-    if not eps_sq.requires_grad and not torch._C._are_functorch_transforms_active():
+    if not eps_sq.requires_grad and not _is_transformed():
         return request
     one = eps_sq.detach() / eps_sq
     Z1, Z2, dtype = request.rows1, request.rows2, TORCH.result_dtype(request.rows1)
@@ -272,13 +297,20 @@ def route_eps_gradient(request: Request) -> Request:
 def rates(library: Library, request: Request, wanted: Wanted) -> Result:
     """`execute.rates`, with a differentiable total."""
     request = route_eps_gradient(request)
-    return Result(*_apply(request, with_gradients(request, wanted)))
+    outputs = _apply(request, with_gradients(request, wanted))
+    if not any(wanted[1:]):
+        return Result(outputs[0], outputs[1], None, None, None)
+    inputs = request.rows1, request.rows2, request.membership, request.term_weights
+    return Result(outputs[0], outputs[1], *_first_order(outputs[2:], *inputs))
 
 
-def factors(
-    library: Library, A: Tensor, eps_sq: Any, precision: str, backend: str, with_gradient: bool
-) -> tuple[Tensor, Tensor | None]:
-    """`execute.factors`, with a differentiable value."""
-    request = operators.matrix_request(A, eps_sq, precision, backend)
-    result = rates(library, request, Wanted(gradient1=with_gradient))
-    return result.total, result.gradient1
+def class_sizes(request: Request) -> Tensor:
+    """Each class's rows or mass, with no wait for a device. A bad label makes the values NaN."""
+    Z, y, k = request.rows1, request.labels1, request.n_classes
+    dtype = TORCH.result_dtype(Z)
+    if request.membership is not None:
+        return request.membership.detach().sum(-2, dtype=dtype)
+    if y is None:
+        return Z.new_full((1,), Z.shape[-2], dtype=dtype)
+    y = y.long().clamp(0, k - 1)
+    return y.new_zeros((*y.shape[:-1], k)).scatter_add(-1, y, torch.ones_like(y)).to(dtype)

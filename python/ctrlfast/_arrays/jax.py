@@ -1,0 +1,87 @@
+"""JAX arrays and tracers. They have no addresses: ctrlfast/jax reaches them inside a callback."""
+
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ctrlfast._arrays.base import Array, Library
+from ctrlfast._arrays.numpy import NUMPY
+
+_FLOATS = tuple(map(jnp.dtype, ("float32", "bfloat16", "float16", "float64")))
+
+
+def is_concrete(x: Any) -> bool:
+    return not isinstance(x, jax.core.Tracer)
+
+
+class Jax(Library):
+    @property
+    def xp(self) -> ModuleType:
+        return jnp
+
+    def floats(self, x: Any, name: str, like: Array = None) -> Array:
+        if not isinstance(x, jax.Array):
+            x = jnp.asarray(NUMPY.floats(x, name))
+        if x.dtype in _FLOATS:
+            return x
+        if jnp.iscomplexobj(x):
+            raise TypeError(f"{name} must hold real numbers, not {x.dtype}; convert it to a float")
+        # `float` is float64 where JAX allows it.
+        return x.astype(jnp.float32 if jnp.issubdtype(x.dtype, jnp.floating) else float)
+
+    def labels(self, y: Any, name: str, like: Array) -> Array:
+        if not isinstance(y, jax.Array):
+            # JAX may narrow them to int32, which must not turn a bad label into a good one.
+            y = NUMPY.labels(y, name, None).clip(-1, np.iinfo(np.int32).max)
+            with jax.ensure_compile_time_eval():
+                return jnp.asarray(y)
+        if y.dtype in (jnp.int32, jnp.int64):
+            return y
+        if jnp.iscomplexobj(y):
+            raise TypeError(f"{name} must hold integer labels, not {y.dtype}; use astype(int)")
+        if jnp.issubdtype(y.dtype, jnp.floating):
+            y = jnp.where(y % 1 == 0, y, -1)
+        return y.astype(int)
+
+    def scalar(self, x: Array, name: str, like: Array) -> Array:
+        x = self.floats(x, name).reshape(())
+        return x.astype(self.result_dtype(x))
+
+    def cast(self, x: Array, dtype: Any) -> Array:
+        return x.astype(dtype)
+
+    def empty(self, shape: tuple[int, ...], like: Array, dtype: Any = None) -> Array:
+        return jax.ShapeDtypeStruct(shape, dtype or self.result_dtype(like))
+
+    def view(self, x: Array) -> Any:
+        return np.asarray(x)
+
+    def stream(self, like: Array) -> tuple[int, int] | None:
+        """Only whether there will be one: XLA picks the device and the stream when it runs."""
+        return None if jax.default_backend() == "cpu" else (0, 0)
+
+    def missing_kernels(self, like: Array) -> str | None:
+        platform = jax.default_backend()
+        if platform == "cpu" or "cuda" in jax.devices()[0].client.platform_version.lower():
+            return None
+        return f"there are no kernels for this {platform.upper()}"
+
+    def operator(self) -> ModuleType:
+        from ctrlfast.jax import _operator
+
+        return _operator
+
+    def for_sums(self, x: Array) -> Array:
+        # JAX has no float64 by default.
+        return NUMPY.floats(x, "Z")
+
+    def count_classes(self, y: Array) -> int:
+        if not is_concrete(y):
+            raise ValueError("pass n_classes: under jit or vmap the classes cannot be counted")
+        return super().count_classes(np.asarray(y))
+
+
+JAX = Jax()

@@ -1,0 +1,155 @@
+"""Class moments summed chunk by chunk, for data sets that do not fit in memory."""
+
+import math
+from typing import Any, Self
+
+from ctrlfast._arrays import Array, Library, library_of
+from ctrlfast._rates import checks, execute
+from ctrlfast._rates.api import rate_from_moment
+
+MAX_ENTRIES = 2**29
+# Centring copies rows to float64, this many numbers at a time.
+_BLOCK_ENTRIES = 2**22
+
+
+def _move_origin(grams: Array, step: Array) -> Array:
+    """From the Grams of rows [z, 1], those of rows [z - step, 1]. The last entry of `step` is 0."""
+    sums, counts = grams[:, -1], grams[:, -1, -1]
+    outer = (sums - counts[:, None] * step / 2)[:, :, None] * step
+    return grams - (outer + outer.swapaxes(-1, -2))
+
+
+class ClassMoments:
+    """The second moment of each class, and the rates that follow from them.
+
+    Sums are in float64, beside the chunks: in their array library and on their device. JAX chunks
+    are summed in NumPy. Nothing here is differentiated.
+
+    Args:
+        n_classes: k. Labels are 0…k-1, and a chunk need not hold every class.
+        center: Subtract the mean of all rows seen, as if it had been known from the start.
+        backend: As in `coding_rate`.
+    """
+
+    def __init__(self, n_classes: int = 1, *, center: bool = False, backend: str = "auto") -> None:
+        checks.check_options("auto", backend)
+        self._n_classes = checks.check_class_count(n_classes)
+        self._center = bool(center)
+        self._backend = backend
+        self._counts: Array = None
+        # With centring, the Grams are of rows [z - origin, 1], and so hold the sums of rows too.
+        # An origin near the mean keeps a large mean from cancelling the digits of the spread.
+        self._grams: Array = None
+        self._origin: Array = None
+
+    def update(self, Z: Array, y: Array | None = None) -> Self:
+        """Add rows Z (n, d) with labels y (n,). A chunk that is refused changes nothing."""
+        Z = library_of(Z).for_sums(Z)
+        library, k = library_of(Z), self._n_classes
+        Z = checks.check_rows(library, Z, "Z", may_be_empty=True)
+        if Z.ndim != 2:
+            raise ValueError(f"Z must have shape (n, d), not {tuple(Z.shape)}; reshape it")
+        n, d = Z.shape
+        checks.check_order(d, "Z")
+        if k * d * d > MAX_ENTRIES:
+            raise ValueError(
+                f"{k:,} moments of width {d:,} are past the limit of {MAX_ENTRIES:,} numbers; "
+                "keep one ClassMoments for each few classes"
+            )
+        self._check_like(Z, d + self._center, "Z")
+        if y is None and k > 1:
+            raise ValueError(f"y must hold one label per row, since n_classes is {k}")
+        y = None if y is None else checks.check_labels(library, y, "y", Z)
+        if n == 0:
+            return self
+        if self._center:
+            return self._add(*self._sum_from_origin(library, Z, y))
+        return self._add(*execute.grams(library, Z, y, None, k, self._backend), None)
+
+    def merge(self, other: "ClassMoments") -> Self:
+        """Add the rows that another accumulator has seen, such as one from another process."""
+        if not isinstance(other, ClassMoments):
+            raise TypeError(f"other must be a ClassMoments, not a {type(other).__name__}")
+        if (other._n_classes, other._center) != (self._n_classes, self._center):
+            raise ValueError("other must have the same n_classes and center")
+        if other._grams is None:
+            return self
+        self._check_like(other._grams, other._grams.shape[-1], "other")
+        return self._add(other._grams, other._counts, other._origin)
+
+    @property
+    def counts(self) -> Array:
+        """The number of rows in each class, with shape (k,)."""
+        self._require_rows()
+        return self._counts + 0
+
+    @property
+    def moments(self) -> Array:
+        """Sⱼ = ZⱼᵀZⱼ/nⱼ, with shape (k, d, d). That of an absent class is 0."""
+        grams = self._final_grams()
+        divisors = library_of(grams).xp.where(self._counts > 0, self._counts, math.inf)
+        return grams / divisors[:, None, None]
+
+    def coding_rate(self, *, eps_sq: float | Array) -> Any:
+        """`ctrlfast.coding_rate` of all rows seen."""
+        pooled = self._final_grams().sum(0) / self._counts.sum()
+        return rate_from_moment(pooled, eps_sq=eps_sq, backend=self._backend)
+
+    def class_rates(self, *, eps_sq: float | Array) -> Any:
+        """`ctrlfast.class_rates` of all rows seen."""
+        return rate_from_moment(self.moments, eps_sq=eps_sq, backend=self._backend)
+
+    def rate_reduction(self, *, eps_sq: float | Array) -> Any:
+        """`ctrlfast.rate_reduction` of all rows seen."""
+        within = (self.class_rates(eps_sq=eps_sq) * self._counts).sum() / self._counts.sum()
+        return self.coding_rate(eps_sq=eps_sq) - within
+
+    def _require_rows(self) -> None:
+        if self._grams is None:
+            raise ValueError("no rows have been added yet; call update(Z, y) first")
+
+    def _check_like(self, x: Array, width: int, name: str) -> None:
+        if self._grams is None:
+            return
+        if library_of(x) is not library_of(self._grams):
+            raise TypeError(f"{name} must be of the same array library as the earlier chunks")
+        library_of(x).floats(x, name, self._grams)
+        if width != self._grams.shape[-1]:
+            raise ValueError(
+                f"{name} has width {width - self._center}, but the earlier chunks had "
+                f"{self._grams.shape[-1] - self._center}"
+            )
+
+    def _sum_from_origin(self, library: Library, Z: Array, y: Array) -> tuple[Any, Any, Array]:
+        d = Z.shape[-1]
+        size, origin = max(_BLOCK_ENTRIES // d, 1), self._origin
+        grams, counts = 0, 0
+        for start in range(0, len(Z), size):
+            rows = slice(start, start + size)
+            block = library.empty((len(Z[rows]), d + 1), Z, library.xp.float64)
+            block[:, :d], block[:, d] = Z[rows], 0
+            origin = block.mean(0) if origin is None else origin
+            block -= origin
+            block[:, d] = 1
+            labels = None if y is None else y[rows]
+            sums = execute.grams(library, block, labels, None, self._n_classes, self._backend)
+            grams, counts = grams + sums[0], counts + sums[1]
+        return grams, counts, origin
+
+    def _add(self, grams: Array, counts: Array, origin: Array) -> Self:
+        """Nothing is written in place, so accumulators may share arrays after a merge."""
+        if self._grams is None:
+            self._grams, self._counts, self._origin = grams, counts, origin
+            return self
+        if origin is not self._origin:
+            grams = _move_origin(grams, self._origin - origin)
+        self._grams, self._counts = self._grams + grams, self._counts + counts
+        return self
+
+    def _final_grams(self) -> Array:
+        self._require_rows()
+        if not self._center:
+            return self._grams
+        mean = self._grams[:, -1].sum(0) / self._counts.sum()
+        mean[-1] = 0
+        return _move_origin(self._grams, mean)[:, :-1, :-1]
