@@ -1,28 +1,11 @@
 // The factor stage: the sweep of simd/sweep.h, a panel of pivots at a time, and the choice between
 // float and double. One thread makes each panel; all share the update.
 #include <cmath>
-#include <utility>
 
 #include "cpu/term.h"
 
 namespace ctrlfast::cpu {
 namespace {
-
-// Σ log(1 + xᵢ) with few logarithms: (1 + q)(1 + x) = 1 + (q(1 + x) + x) keeps small sums accurate.
-template <class T>
-double sum_log1p(const T* x, Index count) {
-  double total = 0, q = 0;
-  for (Index i = 0; i < count; ++i) {
-    q = q * (1.0 + x[i]) + x[i];
-    if (!(q > -0.5 && q < 1e100)) total += std::log1p(std::exchange(q, 0));
-  }
-  return total + std::log1p(q);
-}
-
-template <class T>
-bool holds(const Conditioning& conditioning, double alpha) {
-  return sizeof(T) == 4 ? narrow_holds(conditioning, alpha) : wide_holds(conditioning);
-}
 
 template <class T>
 Solved attempt(const Term& term, const KnownGrams* known, double alpha, bool checked, bool invert,

@@ -41,6 +41,19 @@ struct Norms {
   double trace, squares;
 };
 
+// `lanes` terms of one shape. Outputs hold one number per lane.
+template <class T>
+struct LaneTerms {
+  Index n, d;
+  T* entries;  // a row per term: its n·d numbers, and afterwards those of scale·(its gradient)/α
+  Index ld;
+  T* work;  // 2·ld + min(n, d)² vectors
+  T alpha;
+  const T* scale;  // null if no gradient is wanted
+  T* excess;       // a vector per pivot
+  T *trace, *squares, *inverse_diagonal;
+};
+
 struct AdamStep {
   double rate;               // over 1 − β₁ᵗ
   double second_correction;  // 1/√(1 − β₂ᵗ)
@@ -69,6 +82,9 @@ struct Kernels {
   void (*eliminate)(T* a, Index order, Index ld, Index first, Index count, T shift, bool invert,
                     T* panel, Index ldp, T* excess);
   void (*mirror)(T* a, Index order, Index ld);
+
+  // One small term in each lane: simd/lanes.h.
+  void (*lane_terms)(const LaneTerms<T>& job);
 
   void (*adam)(Index size, const T* gradient, T* first, T* second, T* parameter, AdamStep step);
 };

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "cpu/backend.h"
+#include "cpu/lanes.h"
 #include "cpu/term.h"
 
 namespace ctrlfast::cpu {
@@ -23,8 +24,7 @@ class Entry {
         d_(job.source[0].rows.cols),
         terms_(job.terms()),
         dtype_(job.source[0].rows.dtype),
-        precision_(job.precision == Precision::automatic && dtype_ == Dtype::f64 ? Precision::wide
-                                                                                 : job.precision),
+        precision_(resolve(job.precision, dtype_)),
         soft_(job.source[0].membership.data),
         has_classes_(job.within[0].present() || job.within[1].present() || job.joint.present()),
         values_(job.values, dtype_, entry * terms_),
@@ -274,6 +274,7 @@ class Entry {
 }  // namespace
 
 void run(const Rates& job) {
+  if (suits_lanes(job)) return run_in_lanes(job, [&](Index entry) { Entry(job, entry, 1).run(); });
   const Source& source = job.source[0];
   const Rows rows = slice({}, 0, source.rows.rows + job.source[1].rows.rows);
   const double work =

@@ -87,8 +87,7 @@ void run(const Grams& job) {
 
 void run(const Factors& job) {
   const Index m = job.matrices.rows;
-  const bool wide = job.precision == Precision::wide ||
-                    (job.precision == Precision::automatic && job.matrices.dtype == Dtype::f64);
+  const bool wide = resolve(job.precision, job.matrices.dtype) == Precision::wide;
   share_out(
       job.batch.size, threads(), [&](Index) { return kWorkPerTerm + 1.0 * m * m * m; },
       [&](Index entry, int threads) {

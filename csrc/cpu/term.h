@@ -1,6 +1,9 @@
 // One term ½ logdet(I + αZᵀZ), and its three stages: Gram, factor, gradient.
 #pragma once
 
+#include <cmath>
+#include <utility>
+
 #include "common/precision.h"
 #include "cpu/plan.h"
 #include "cpu/pool.h"
@@ -70,6 +73,22 @@ Norms prepare(const Panel<T>& matrix, double alpha) {
   return kernels<T>().prepare(matrix.data, matrix.rows, matrix.ld, static_cast<T>(alpha));
 }
 
+// Σ log(1 + xᵢ) with few logarithms: (1 + q)(1 + x) = 1 + (q(1 + x) + x) keeps small sums accurate.
+template <class T>
+double sum_log1p(const T* x, Index count, Index stride = 1) {
+  double total = 0, q = 0;
+  for (Index i = 0; i < count; ++i, x += stride) {
+    q = q * (1.0 + *x) + *x;
+    if (!(q > -0.5 && q < 1e100)) total += std::log1p(std::exchange(q, 0));
+  }
+  return total + std::log1p(q);
+}
+
+template <class T>
+bool holds(const Conditioning& conditioning, double alpha) {
+  return sizeof(T) == 4 ? narrow_holds(conditioning, alpha) : wide_holds(conditioning);
+}
+
 struct Swept {
   double logdet;  // not finite unless the matrix is positive definite
   Conditioning conditioning;
@@ -88,13 +107,18 @@ struct Operator {
   const void* rows = nullptr;  // the term's rows as one panel of the same type, if they are at hand
 };
 
+// Leaves `automatic` only where the first attempt is in float.
+inline Precision resolve(Precision precision, Dtype input) {
+  return precision == Precision::automatic && input == Dtype::f64 ? Precision::wide : precision;
+}
+
 struct Solved {
   double value = 0;   // NaN if it cannot be trusted
   Operator gradient;  // α(I + αG)⁻¹, if it was asked for and the value is a number
 };
 
-// The Gram and factor stages, in float and then in double if need be. `precision` is `automatic`
-// only where the first attempt is in float. The result lives in `scratch`.
+// The Gram and factor stages, in float and then in double if need be. `precision` is resolved.
+// The result lives in `scratch`.
 Solved solve(const Term& term, const KnownGrams* known, double alpha, Precision precision,
              bool invert, int threads, Scratch& scratch);
 

@@ -18,8 +18,9 @@ constexpr Index kBlocksPerFlush = 32;
 // From this order on, the sweep gathers kWidePanel pivots per update instead of one vector's worth.
 constexpr Index kWidePanelOrder = 192, kWidePanel = 64;
 
-// Unlabelled batches of terms with at most this order and length get one term in each lane.
-constexpr Index kLaneOrder = 12, kLaneElements = 384;
+// Unlabelled batches this long, of terms with at most this order and size, get one term in each
+// lane.
+constexpr Index kLaneBatch = 8, kLaneOrder = 16, kLaneElements = 1024;
 
 // The least work, in floating-point operations, that is worth handing to another thread.
 constexpr double kWorkPerThread = 4e6;

@@ -14,8 +14,7 @@ namespace ctrlfast::cpu {
 namespace {
 
 template <class T, bool Transposed, int R, int V>
-__attribute__((noinline)) void tile(const Product<T>& p, Index row, Index col, Index from,
-                                    Index to) {
+CF_OUTLINE void tile(const Product<T>& p, Index row, Index col, Index from, Index to) {
   constexpr int W = kLanes<T>;
   const Index lda = p.lda, ldb = p.ldb;
   const T* a = p.a + (Transposed ? from * lda + row : row * lda + from);
@@ -90,7 +89,7 @@ CF_INLINE void strip(const Product<T>& p, Index top, Index bottom, Index col, In
 }
 
 template <class T, bool Transposed>
-void blocked_product(const Product<T>& p) {
+CF_OUTLINE void blocked_product(const Product<T>& p) {
   constexpr int W = kLanes<T>;
   for (Index top = 0; top < p.rows; top += kProductRows) {
     const Index bottom = least(p.rows, top + kProductRows);

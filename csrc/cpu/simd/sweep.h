@@ -14,16 +14,6 @@
 namespace ctrlfast::cpu {
 namespace {
 
-template <class T>
-CF_INLINE void copy_transposed(const T* from, Index from_ld, T* to, Index to_ld) {
-  Vector<T> block[kLanes<T>];
-  CF_UNROLL
-  for (int r = 0; r < kLanes<T>; ++r) block[r] = read(from + r * from_ld);
-  transpose<T>(block);
-  CF_UNROLL
-  for (int r = 0; r < kLanes<T>; ++r) write(to + r * to_ld, block[r]);
-}
-
 // Scales a lower triangle by α, completes its diagonal blocks, and zeroes its padding.
 template <class T>
 Norms prepare(T* a, Index order, Index ld, T alpha) {
@@ -41,18 +31,19 @@ Norms prepare(T* a, Index order, Index ld, T alpha) {
       }
       below += squares;
     }
-    Vector<T> block[W];
+    Vector<T> lower[W], upper[W];
+    T* at = rows + first;
     CF_UNROLL
     for (int r = 0; r < W; ++r) {
-      block[r] = r < count ? read(rows + r * ld + first) * alpha : Vector<T>{};
-      write(rows + r * ld + first, block[r]);
+      const Vector<T> v = read(next_row(at, ld)) * alpha;
+      upper[r] = lower[r] = r < count ? v : Vector<T>{};
     }
-    transpose<T>(block);
+    transpose<T>(upper);
+    at = rows + first;
     CF_UNROLL
     for (int r = 0; r < W; ++r) {
-      if (r >= count) break;
-      const Vector<T> v = lanes_below<T>(r) ? read(rows + r * ld + first) : block[r];
-      write(rows + r * ld + first, v);
+      const Vector<T> v = r >= count ? Vector<T>{} : lanes_below<T>(r) ? lower[r] : upper[r];
+      write(next_row(at, ld), v);
       within += v * v;
       diagonal = lane_numbers<T>(Lanes<T>{}) == r ? diagonal + v : diagonal;
     }
@@ -63,12 +54,12 @@ Norms prepare(T* a, Index order, Index ld, T alpha) {
 // Factors a diagonal block as UᵀDU. Row r of `unit` is row r of U, and `roots` is D^(-1/2). The
 // chain from one pivot to the next holds a division and no square root.
 template <class T>
-CF_INLINE void factor_block(const T* block, Index ld, Index count, T shift, T* unit, T* roots,
-                            T* excess) {
+CF_OUTLINE void factor_block(const T* block, Index ld, Index count, T shift, T* unit, T* roots,
+                             T* excess) {
   constexpr int W = kLanes<T>;
   Vector<T> rows[W], inverses{};
   CF_UNROLL
-  for (int r = 0; r < W; ++r) rows[r] = read(block + r * ld);
+  for (int r = 0; r < W; ++r) rows[r] = read(next_row(block, ld));
   CF_UNROLL
   for (int r = 0; r < W; ++r) {
     if (r >= count) break;
@@ -89,16 +80,33 @@ CF_INLINE void factor_block(const T* block, Index ld, Index count, T shift, T* u
 
 // x ← D^(-1/2) U⁻ᵀ x for one vector of columns.
 template <class T>
-CF_INLINE void substitute(T* x, Index ld, Index count, const T* unit, const T* roots) {
+CF_OUTLINE void substitute(T* x, Index ld, Index count, const T* unit, const T* roots) {
   constexpr int W = kLanes<T>;
   Vector<T> rows[W];
   CF_UNROLL
   for (int s = 0; s < W; ++s) {
     if (s >= count) break;
-    rows[s] = read(x + s * ld);
+    T* row = next_row(x, ld);
+    rows[s] = read(row);
     CF_UNROLL
     for (int r = 0; r < s; ++r) rows[s] -= rows[r] * unit[r * W + s];
-    write(x + s * ld, rows[s] * roots[s]);
+    write(row, rows[s] * roots[s]);
+  }
+}
+
+template <class T>
+CF_INLINE void clear_block(T* at, Index ld) {
+  CF_UNROLL
+  for (int r = 0; r < kLanes<T>; ++r) write(next_row(at, ld), Vector<T>{});
+}
+
+template <class T>
+CF_INLINE void move_block(T* from, Index from_ld, T* to, Index to_ld) {
+  CF_UNROLL
+  for (int r = 0; r < kLanes<T>; ++r) {
+    T* row = next_row(from, from_ld);
+    write(next_row(to, to_ld), read(row));
+    write(row, Vector<T>{});
   }
 }
 
@@ -109,25 +117,20 @@ CF_INLINE void gather(T* a, Index width, Index ld, Index first, Index end, bool 
                       Index ldp) {
   constexpr int W = kLanes<T>;
   for (Index row = first; row < end; row += W) {
-    T* to = panel + (row - first) * ldp;
+    T *from = a + row * ld, *to = panel + (row - first) * ldp;
+    move_block(from + row, ld, to + width + row - first, ldp);
     for (Index col = row + W; col < width; col += W) {
-      T* from = a + col * ld + row;
-      copy_transposed(from, ld, to + (col < end ? width + col - first : col), ldp);
-      CF_UNROLL
-      for (int r = 0; r < W; ++r) write(from + r * ld, Vector<T>{});
+      copy_transposed(a + col * ld + row, ld, to + (col < end ? width + col - first : col), ldp);
+      clear_block(a + col * ld + row, ld);
     }
-    for (Index r = 0; r < W; ++r, to += ldp) {
-      T* from = a + (row + r) * ld;
-      write(to + width + row - first, read(from + row));
-      if (!invert) continue;
-      write(from + row, Vector<T>{});
-      for (Index col = 0; col < first; col += W) {
-        write(to + col, read(from + col));
-        write(from + col, Vector<T>{});
-      }
-      for (Index col = first; col < end; col += W) {
-        const auto lane = static_cast<Integer<T>>(row + r - col);
-        write(to + col, lane_numbers<T>(Lanes<T>{}) == lane ? Vector<T>{} - 1 : Vector<T>{});
+    if (!invert) continue;
+    for (Index col = 0; col < first; col += W) move_block(from + col, ld, to + col, ldp);
+    for (Index col = first; col < end; col += W) {
+      T* at = to + col;
+      const Vector<T> one = Vector<T>{} - (col == row ? T(1) : T(0));
+      CF_UNROLL
+      for (int r = 0; r < W; ++r) {
+        write(next_row(at, ldp), lane_numbers<T>(Lanes<T>{}) == r ? one : Vector<T>{});
       }
     }
   }

@@ -1,4 +1,5 @@
 // Compiled once per instruction set, with CF_ISA set to its name.
+#include "cpu/simd/lanes.h"
 #include "cpu/simd/product.h"
 #include "cpu/simd/rows.h"
 #include "cpu/simd/sweep.h"
@@ -11,8 +12,8 @@ namespace {
 
 template <class T>
 constexpr Kernels<T> table() {
-  return {kLanes<T>,   load<T>,    store<T>,     combine<T>, row_dots<T>, product<T>,
-          row_gram<T>, prepare<T>, eliminate<T>, mirror<T>,  adam<T>};
+  return {kLanes<T>,   load<T>,    store<T>,     combine<T>, row_dots<T>,   product<T>,
+          row_gram<T>, prepare<T>, eliminate<T>, mirror<T>,  lane_terms<T>, adam<T>};
 }
 
 }  // namespace

@@ -14,6 +14,7 @@
 #include "cpu/kernels.h"
 
 #define CF_INLINE inline __attribute__((always_inline))
+#define CF_OUTLINE __attribute__((noinline))
 #define CF_UNROLL _Pragma("GCC unroll 16")
 
 namespace ctrlfast::cpu {
@@ -63,6 +64,16 @@ template <class T>
 CF_INLINE void write(T* to, Vector<T> v) {
   typedef T Unaligned __attribute__((vector_size(kVectorBytes), aligned(sizeof(T))));
   *reinterpret_cast<Unaligned*>(to) = v;
+}
+
+// Returns `at` and moves it on by a row. Left to itself, the compiler works out every row's address
+// of an unrolled loop ahead of time and spills them, which costs small matrices a quarter of their
+// time.
+template <class T>
+CF_INLINE T* next_row(T*& at, Index ld) {
+  asm("" : "+r"(at));
+  at += ld;
+  return at - ld;
 }
 
 template <class T, int... I>
@@ -161,6 +172,16 @@ CF_INLINE void transpose(Vector<T> (&v)[kLanes<T>]) {
     CF_UNROLL
     for (int i = 0; i < W; ++i) v[i] = next[i];
   }
+}
+
+template <class T>
+CF_OUTLINE void copy_transposed(const T* from, Index from_ld, T* to, Index to_ld) {
+  Vector<T> block[kLanes<T>];
+  CF_UNROLL
+  for (int r = 0; r < kLanes<T>; ++r) block[r] = read(next_row(from, from_ld));
+  transpose<T>(block);
+  CF_UNROLL
+  for (int r = 0; r < kLanes<T>; ++r) write(next_row(to, to_ld), block[r]);
 }
 
 // Lane i of the result is the sum of the lanes of v[i].
