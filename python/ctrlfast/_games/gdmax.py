@@ -11,7 +11,7 @@ import numpy as np
 from ctrlfast._arrays import Array, library_of, namespace, to_host
 from ctrlfast._games import decoder as reference
 from ctrlfast._games.loop import History, Schedule, play
-from ctrlfast._games.rows import row_blocks, take_rows
+from ctrlfast._games.rows import row_blocks, split_classes, take_rows
 from ctrlfast._rates import execute, native
 from ctrlfast._rates.api import coding_rate, rate_distance, rate_reduction
 from ctrlfast._validation import (
@@ -27,6 +27,8 @@ from ctrlfast.projections import project_class_norms, project_stiefel
 # Python sees Ctrl-C only between native calls, so a phase of more than about a second is split.
 _OPERATIONS_PER_CALL = 5e10
 _OVERHEAD_PER_STEP = 5e5
+# The paper names none. Without it, its 20 steps leave singular values 15% short of an isometry's.
+_SGD_MOMENTUM = 0.9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,16 +110,34 @@ class LinearPlayers(ABC):
         codes = rows @ self.F.T
         if not self.xp.isfinite(codes).all():
             return {"Q": math.nan, "C": math.nan}
+        self._move_decoder(codes, self.labels[batch], steps)
+        recoded = codes @ (self.F @ self.G).T
+        distance = rate_distance(codes, recoded, labels, n_classes=self.n_classes, **self.options)
+        return {"Q": float(self.quality(codes, labels)[0]), "C": -float(distance)}
+
+    def settle_decoder(self, codes: Array, labels: np.ndarray) -> None:
+        """One more phase, on codes that stand for all rows. If it diverges, G stays as it was.
+
+        Many decoders match a batch's moments, and most of them do not match the whole data's.
+        """
+        before = self.G.copy()
+        self._move_decoder(codes.astype(before.dtype), labels, self.settings.decoder_steps)
+        if not self.xp.isfinite(self.G).all():
+            self.G = before
+
+    def _move_decoder(self, codes: Array, labels: np.ndarray, steps: int) -> None:
+        """`codes` are sorted by class. `labels` are on the host, in any order."""
         backend = execute.choose(library_of(codes), codes, self.settings.backend)
         phase = native if backend is native else reference
-        largest_class = int(np.bincount(self.labels[batch]).max())
-        (n, D), d = rows.shape, len(self.F)
+        ascending = self.xp.asarray(np.sort(labels), dtype=np.int64)
+        largest_class = int(np.bincount(labels).max())
+        n, (d, D) = len(codes), self.F.shape
         cost = _OVERHEAD_PER_STEP + (12 if self.stiefel else 4) * d * d * D + 10 * n * d * d
         stride = math.ceil(_OPERATIONS_PER_CALL / cost)
         for done in range(0, steps, stride):
             phase.decoder_phase(
-                codes,
-                labels,
+                self.xp.ascontiguousarray(codes),
+                ascending,
                 self.n_classes,
                 largest_class,
                 self.F,
@@ -131,9 +151,6 @@ class LinearPlayers(ABC):
                 stiefel=self.stiefel,
             )
         self.steps_taken[1] += steps
-        recoded = codes @ (self.F @ self.G).T
-        distance = rate_distance(codes, recoded, labels, n_classes=self.n_classes, **self.options)
-        return {"Q": float(self.quality(codes, labels)[0]), "C": -float(distance)}
 
     def snapshot(self) -> dict[str, Array]:
         return {name: getattr(self, name).copy() for name in (*self.saved, "steps_taken")}
@@ -172,16 +189,21 @@ class MultipleSubspaces(LinearPlayers):
 
 
 class SingleSubspace(LinearPlayers):
-    """CTRL-SSP: Q is the coding rate, and F takes Riemannian gradient steps."""
+    """CTRL-SSP: Q is the coding rate, and F takes Riemannian SGD steps with momentum."""
 
     stiefel = True
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.velocity = self.xp.zeros_like(self.F)
+        self.saved.append("velocity")
 
     def quality(self, codes: Array, labels: Array) -> tuple[Array, Array]:
         return coding_rate(codes, return_grad=True, **self.options)
 
     def moved_encoder(self, gradient: Array, rows: Array, labels: Array) -> Array:
-        move = float(self.settings.encoder_lr) * reference.tangent(self.F, gradient)
-        return reference.retract(self.F, move)
+        self.velocity = reference.tangent(self.F, _SGD_MOMENTUM * self.velocity + gradient)
+        return reference.retract(self.F, float(self.settings.encoder_lr) * self.velocity)
 
 
 def solve_msp(
@@ -191,8 +213,12 @@ def solve_msp(
     F, G, schedule = _start(X, n_components, settings)
     game = MultipleSubspaces(X, labels, n_classes, F, G, settings)
     history = play(game, schedule, verbose=settings.verbose)
+    codes, owners = _stand_in_codes(game.F, X, labels)
+    spent = np.bincount(owners, to_host((codes**2).sum(axis=1))) / np.bincount(owners)
     # Steps were projected on their batch alone. This scale keeps FG, so the loop stays closed.
-    scale = _tightest_norm(game.F, X, labels)
+    scale = math.sqrt(spent.max()) or 1.0
+    if len(history["C"]) == schedule.rounds:
+        game.settle_decoder(codes / scale, owners)
     return game.F / scale, game.G * scale, history
 
 
@@ -202,11 +228,16 @@ def solve_ssp(X: Array, n_components: int, settings: Settings) -> tuple[Array, A
     labels = np.zeros(X.shape[0], np.int64)
     game = SingleSubspace(X, labels, 1, project_stiefel(F), project_stiefel(G), settings)
     history = play(game, schedule, verbose=settings.verbose)
+    if len(history["C"]) == schedule.rounds:
+        game.settle_decoder(*_stand_in_codes(game.F, X, labels))
     return game.F, game.G, history
 
 
 def _start(X: Array, n_components: int, settings: Settings) -> tuple[Array, Array, Schedule]:
-    """Standard normal F and G, drawn on the host so that one seed serves every device."""
+    """Gaussian F and G of variance 1/fan-in, drawn on the host so that a seed serves any device.
+
+    Projection shrinks F only along the data. A larger start would keep magnifying the noise.
+    """
     remedy = "lower n_components, or use solver='exact'"
     check_memory(16 * 8 * n_components * X.shape[1], "both maps and their Adam moments", remedy)
     rng = make_generator(settings.random_state)
@@ -216,12 +247,16 @@ def _start(X: Array, n_components: int, settings: Settings) -> tuple[Array, Arra
     schedule = Schedule(
         X.shape[0], settings.batch_size, settings.epochs, settings.decoder_steps, seed
     )
-    return F, G.T, schedule
+    return F / math.sqrt(X.shape[1]), G.T / math.sqrt(n_components), schedule
 
 
-def _tightest_norm(F: Array, X: Array, labels: np.ndarray) -> float:
-    """The largest root mean square norm of a class's codes, or 1 if all codes are zero."""
-    wide = F.T.astype(np.float64)
-    norms = [to_host(((X[rows] @ wide) ** 2).sum(axis=1)) for rows in row_blocks(*X.shape)]
-    spent = np.bincount(labels, np.concatenate(norms)) / np.maximum(np.bincount(labels), 1)
-    return math.sqrt(spent.max()) or 1.0
+def _stand_in_codes(F: Array, X: Array, labels: np.ndarray) -> tuple[Array, np.ndarray]:
+    """At most d rows per class with the second moment of its codes, and their labels."""
+    xp, wide = namespace(F), F.T.astype(np.float64)
+    roots = []
+    for members in split_classes(labels, len(labels))[1]:
+        root = xp.zeros((0, len(F)))
+        for block in row_blocks(len(members), max(F.shape)):
+            root = xp.linalg.qr(xp.concatenate([root, X[members[block]] @ wide]), mode="r")
+        roots.append(root * math.sqrt(len(root) / len(members)))
+    return xp.concatenate(roots), np.repeat(np.arange(len(roots)), [len(root) for root in roots])

@@ -129,7 +129,7 @@ class CTRLSSP(LinearEstimator):
             moment = images * beside(subspace.values, images) @ images.T
             reached = float(rate_from_moment(moment, eps_sq=self.eps_sq, backend=self.backend))
             bound = self._rate(subspace.values[:d])
-            gap = max(0.0, 1 - reached / bound) if bound else 0.0
+            gap = max(0.0, 1 - reached / bound)
         return {
             "encoder_": encoder,
             "decoder_": decoder,
@@ -160,9 +160,6 @@ def _semi_orthogonal(vectors: Array, d: int, dtype: np.dtype) -> Array:
     xp = namespace(vectors)
     rank, order = len(vectors), min(d, vectors.shape[1])
     encoder = xp.zeros((d, vectors.shape[1]), dtype)
-    if rank == 0:
-        encoder[:order, :order] = xp.eye(order)
-        return encoder
     # Cholesky-QR removes a sketch's rounding errors, and keeps the span of every leading set.
     combine(xp.linalg.inv(xp.linalg.cholesky(gram(vectors))), vectors, encoder[:rank])
     # The other rows need only the first `order` coordinates, however large D is.

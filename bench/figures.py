@@ -1,0 +1,52 @@
+"""Refresh the tables and pictures of docs/paper.md with what `ctrlfast reproduce` makes."""
+
+import argparse
+import io
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from bench import report
+from ctrlfast._reproduce.experiments import Experiments
+from ctrlfast._reproduce.figures import FIGURES
+from ctrlfast._table import format_table
+
+NETWORKS = (4, 5)
+EXACT_PICTURES = (1, 3)
+
+
+def save_small(picture: Any, name: str) -> None:
+    """Heat maps are mostly speckle, so a short palette makes the files several times smaller."""
+    full = io.BytesIO()
+    picture.savefig(full, format="png", dpi=72)
+    small = Image.open(full).convert("RGB").quantize(48, Image.Quantize.FASTOCTREE)
+    small.save(report.DOCS / "images" / f"{name}.png", optimize=True)
+
+
+def refresh(number: int, solvers: list[Experiments]) -> None:
+    lines = []
+    for experiments in solvers[:1] if number in NETWORKS else solvers:
+        rows, pictures = FIGURES[number][1](experiments)
+        solver = experiments.solver
+        lines += rows if number in NETWORKS else [{"solver": solver, **row} for row in rows]
+        if solver == "gdmax" or number in EXACT_PICTURES:
+            for suffix, picture in pictures.items():
+                save_small(picture, f"figure-{number}{'-exact' * (solver == 'exact')}{suffix}")
+    text = format_table(list(lines[0]), [list(line.values()) for line in lines])
+    print(f"Figure {number}\n\n{text}\n", flush=True)
+    report.publish("paper.md", f"figure-{number}", text)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("figures", nargs="+", type=int, choices=FIGURES)
+    parser.add_argument("--mnist", type=Path, metavar="FOLDER")
+    args = parser.parse_args()
+    solvers = [Experiments(solver, mnist_folder=args.mnist) for solver in ("gdmax", "exact")]
+    for number in args.figures:
+        refresh(number, solvers)
+
+
+if __name__ == "__main__":
+    main()
