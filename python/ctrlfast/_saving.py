@@ -8,8 +8,6 @@ state, such as networks, defines `_export_state()`, which returns a tree for `_a
 import operator
 from typing import Any
 
-from sklearn.utils.validation import check_is_fitted
-
 import ctrlfast
 from ctrlfast._archive import FilePath, read_tree, write_tree
 
@@ -24,6 +22,7 @@ ESTIMATORS = {
     "SpectralAutoencoder": "compression.SpectralAutoencoder",
     "TensorPowerPCA": "compression.TensorPowerPCA",
 }
+_SECTIONS = {"class": str, "params": dict, "code_params": list, "state": dict, "output": dict}
 
 
 def save(m: Any, path: FilePath) -> None:
@@ -32,6 +31,8 @@ def save(m: Any, path: FilePath) -> None:
     A file already at `path` is replaced only once the new one is complete. Code is never stored:
     of a network of your own the file keeps the weights, and `load` needs `into`.
     """
+    from sklearn.utils.validation import check_is_fitted
+
     name = type(m).__name__
     if name not in ESTIMATORS or type(m) is not estimator_class(name):
         raise TypeError(
@@ -40,6 +41,8 @@ def save(m: Any, path: FilePath) -> None:
         )
     check_is_fitted(m)
     params = m.get_params(deep=False)
+    if not isinstance(params.get("device"), int | None):
+        params["device"] = str(params["device"])  # a torch.device goes by its name
     code = [key for key, value in params.items() if callable(value)]
     content = {
         "class": name,
@@ -58,7 +61,7 @@ def load(path: FilePath, into: Any = None) -> Any:
     of the same class that holds them. It receives the weights and all other parameters, and is
     returned. A damaged, foreign or newer file raises ValueError.
     """
-    content = read_tree(path, kind="model")
+    content = read_model(path)
     name = content["class"]
     if name not in ESTIMATORS:
         raise ValueError(f"{path} holds a {name}, which this release lacks: upgrade ctrlfast")
@@ -87,6 +90,16 @@ def load(path: FilePath, into: Any = None) -> Any:
         return m
     into.__dict__ = vars(m)
     return into
+
+
+def read_model(path: FilePath) -> dict[str, Any]:
+    """What `save` wrote, without building the estimator."""
+    content = read_tree(path, kind="model")
+    if not isinstance(content, dict) or not all(
+        isinstance(content.get(key), kind) for key, kind in _SECTIONS.items()
+    ):
+        raise ValueError(f"{path} is damaged: a model has the entries {', '.join(_SECTIONS)}")
+    return content
 
 
 def estimator_class(name: str) -> Any:
