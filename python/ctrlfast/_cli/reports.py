@@ -1,0 +1,89 @@
+"""A model's measures as text and pictures, and writing them to a folder."""
+
+import contextlib
+import io
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from sklearn.decomposition import PCA
+
+from ctrlfast import compression, metrics, plots
+from ctrlfast._archive import atomic_write
+from ctrlfast._arrays import Array, to_host
+from ctrlfast._extras import require
+from ctrlfast._games.rows import take_rows
+from ctrlfast._table import format_table
+
+# Functions that draw, by the name of the file that each goes to.
+Pictures = dict[str, Callable[[], Any]]
+
+_IMAGES_SHOWN = 12
+_PCA_ROWS = 4000
+
+
+def measure(model: Any, X: Array, y: Any, sample_shape: tuple[int, ...]) -> tuple[str, Pictures]:
+    """The report on any of ctrlfast's models. Samples that are images are also shown decoded."""
+    if hasattr(model, "code_length_"):
+        text, pictures = _measure_compression(model, X)
+    else:
+        report = metrics.evaluate(model, X, y)
+        text, pictures = str(report), {"report": lambda: plots.report(report)}
+        if any(len(series) > 1 for series in model.history_.values()):
+            pictures["history"] = lambda: plots.history(model.history_)
+    if len(sample_shape) == 2:
+        # Spread over the file, which is often sorted by class.
+        shown = take_rows(X, slice(None, None, math.ceil(X.shape[0] / _IMAGES_SHOWN)))
+        decoded = model.inverse_transform(model.transform(shown))
+        pictures["decoded"] = lambda: plots.decoded(shown, decoded, shape=sample_shape)
+    return text, pictures
+
+
+def _measure_compression(model: Any, X: Array) -> tuple[str, Pictures]:
+    squared, absolute = (
+        compression.reconstruction_loss(model, X, loss=loss) for loss in ("squared", "absolute")
+    )
+    figures = [
+        ("rows", len(X)),
+        ("code length", model.code_length_),
+        ("side bits", model.side_bits_),
+        ("model size", model.model_size_),
+        ("squared loss", squared),
+        ("absolute loss", absolute),
+    ]
+
+    def beside_pca() -> Any:
+        rows = to_host(X[:: math.ceil(len(X) / _PCA_ROWS)])
+        lengths = np.linspace(0.25, 2, 8) * model.code_length_
+        lengths = np.unique(lengths.round().clip(1, min(rows.shape)).astype(int))
+        rivals = (PCA(length, random_state=0).fit(rows) for length in lengths)
+        curves = {
+            "PCA, fitted on these rows": compression.rate_distortion_curve(rivals, rows),
+            type(model).__name__: (np.array([model.code_length_]), np.array([squared])),
+        }
+        return compression.plot_rate_distortion(curves)
+
+    return format_table(("measure", "value"), figures), {"rate-distortion": beside_pca}
+
+
+def write_report(folder: Path, text: str, pictures: Mapping[str, Callable[[], Any]]) -> None:
+    """Write report.md and the pictures. No file is replaced until all are drawn and written."""
+    contents = {"report.md": f"{text}\n".encode()}
+    try:
+        require("matplotlib.figure", "plot", "Drawing the plots")
+    except ModuleNotFoundError as error:
+        warnings.warn(str(error), stacklevel=1)
+    else:
+        for name, draw in pictures.items():
+            draw().savefig(buffer := io.BytesIO(), format="png")
+            contents[f"{name}.png"] = buffer.getvalue()
+    folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as drafts:
+        for name, content in contents.items():
+            file = drafts.enter_context(atomic_write(folder / name))
+            file.write(content)
+            file.flush()
+    print(f"\nWrote {', '.join(contents)} to {folder}")
