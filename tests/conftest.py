@@ -1,0 +1,4 @@
+from device_standin import cupy
+from places import cpu_place, device_place, place
+
+__all__ = ["cpu_place", "cupy", "device_place", "place"]
