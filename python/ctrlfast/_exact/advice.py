@@ -12,9 +12,9 @@ _LOST = 1e-3
 
 
 def advise(
-    game: Game, solution: Solution, spent: np.ndarray, classes: np.ndarray, ridge_chosen: bool
+    game: Game, solution: Solution, variances: np.ndarray, classes: np.ndarray, ridge_chosen: bool
 ) -> Iterator[str]:
-    """One line per problem. `spent` is the share of its budget that each class uses."""
+    """One line per problem. `variances` (k, q) are along the principal axes of the codes."""
 
     def named(which: np.ndarray) -> str:
         labels = classes[which].tolist()
@@ -35,19 +35,23 @@ def advise(
     if solution.ridge and unstructured.any():
         if not ridge_chosen:
             yield (
-                f"No low-rank structure was found in {named(unstructured)}: such classes overlap, "
-                "so the fit uses ridge=1 and is not an equilibrium. Pass rank if you know it, or "
-                "ridge to accept this."
+                f"No low-rank structure was found in {named(unstructured)}, so the subspaces may "
+                "overlap. The fit uses ridge=1, and is not an equilibrium. Pass rank if you know "
+                "it, or ridge to accept this."
             )
     else:
         yield from _assumptions(game, solution, named(game.kept < game.ranks))
 
+    spent = variances.sum(axis=1)
+    thinned = (variances > _LOST * variances[:, :1]).sum(axis=1) < game.kept
     lost = (spent < _LOST * spent.max()) & (game.ranks > 0)
     if lost.any():
         yield (
             f"The encoder maps {named(lost)} to nearly zero. Raise n_components or ridge, scale "
             "the classes alike, or merge a class that lies inside another."
         )
+    elif thinned.any() and game.reachable and solution.ridge and not unstructured.any():
+        yield f"The encoder loses a direction of {named(thinned)}. Lower ridge to keep it."
 
 
 def _assumptions(game: Game, solution: Solution, shortened: str) -> Iterator[str]:

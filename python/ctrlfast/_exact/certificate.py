@@ -52,6 +52,17 @@ def quality(
     return float(rates[0] - shares @ rates[1:]), weights * (slopes[0] - slopes[1:])
 
 
+def quality_of_factors(factors: Array, shares: Array, d: int, eps_sq: float, backend: str) -> float:
+    """Q where class j's moment is L_jᵀL_j, for factors L (k, r, m). No (k, m, m) array is made."""
+    xp = namespace(factors)
+    scaled = (factors * xp.sqrt(shares)[:, None, None]).reshape(-1, factors.shape[2])
+    pooled, own = (
+        rate_from_moment(grams, eps_sq=eps_sq * grams.shape[-1] / d, backend=backend)
+        for grams in (scaled.T @ scaled, factors @ factors.transpose(0, 2, 1))
+    )
+    return float(pooled - shares @ own)
+
+
 def budgets(moments: Array) -> Array:
     """‖X_j Fᵀ‖²/n_j for each class. An encoder is feasible where none exceeds 1."""
     return moments.trace(axis1=1, axis2=2)

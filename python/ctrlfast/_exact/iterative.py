@@ -20,6 +20,9 @@ _PENALTY = 10.0
 # Variance below this share of the ridge is drowned by it, and is dropped to shrink the problem.
 _DROWNED = 0.05
 _ZERO = 1e-12
+# Q has local maxima. Problems with fewer operations per evaluation than this get several starts.
+_CHEAP = 3e5
+_SPREADS = (0.05, 0.5, 1.0, 2.0)
 
 
 class Problem:
@@ -82,8 +85,8 @@ class Problem:
         through_floors = self.xp.tensordot(self.floors, slopes, 1) @ (F / self.variances)
         return 2 * (through_factors @ self.factors.reshape(-1, F.shape[1]) + through_floors)
 
-    def start(self) -> Array:
-        """Each class's purest directions, as many as pay, and a little of every other direction.
+    def start(self, spread: float = _SPREADS[0], seed: int = 0) -> Array:
+        """Each class's purest directions, as many as pay, plus noise of relative size `spread`.
 
         From a random start a class can lose a direction for good, since the gradient vanishes
         with it.
@@ -109,12 +112,25 @@ class Problem:
         F[: len(chosen)] /= xp.asarray(np.sqrt(np.bincount(owner)[owner, None]))
 
         # Mixtures of the factors do not depend on the signs that `eigh` gave the coordinates.
-        mixtures = np.random.default_rng(0).standard_normal((size, k * rank))
+        mixtures = np.random.default_rng(seed).standard_normal((size, k * rank))
         nudge = xp.asarray(mixtures) @ self.factors.reshape(-1, m)
         F *= xp.where((F * nudge).sum(axis=1, keepdims=True) < 0, -1.0, 1.0)
         if not float(xp.linalg.norm(nudge)):
             return xp.ones_like(F)
-        return F + nudge * (0.05 * (float(xp.linalg.norm(F)) or 1) / xp.linalg.norm(nudge))
+        return F + nudge * (spread * (float(xp.linalg.norm(F)) or 1) / xp.linalg.norm(nudge))
+
+
+def search(problem: Problem, tolerance: float) -> tuple[Array, list[float], bool]:
+    """`maximise` from each start that the problem can afford. The first of equal results wins."""
+    k, rank, m = problem.factors.shape
+    size = min(problem.d, m)
+    cheap = k * size * (rank * m + size**2) < _CHEAP
+    best = maximise(problem, problem.start(), tolerance)
+    for seed, spread in enumerate(_SPREADS[1:] if cheap else (), start=1):
+        other = maximise(problem, problem.start(spread, seed), tolerance)
+        if other[1][-1] > best[1][-1] * (1 + 100 * tolerance):
+            best = other
+    return best
 
 
 def maximise(problem: Problem, F: Array, tolerance: float) -> tuple[Array, list[float], bool]:

@@ -18,6 +18,8 @@ _OVERSPENT = 1.25
 # Overlapping classes whose spectra fall this far are real data with dead features, not subspaces.
 _STEEP = 1e-4
 _NEGLIGIBLE = 1e-10
+# The range of d/ε² in which float64 resolves the rates and their differences.
+_SCALES = (1e-8, 1e11)
 # With a ridge or a noise floor, further digits of Q are below the error of the model.
 _TOLERANCE, _TOLERANCE_WITH_NOISE, _TOLERANCE_WITH_RIDGE = 1e-9, 1e-6, 2e-4
 
@@ -38,13 +40,16 @@ class Game:
     def __init__(
         self, moments: Moments, dtype: Any, d: int, eps_sq: float, rank: Any, backend: str
     ) -> None:
+        if not _SCALES[0] <= d / eps_sq <= _SCALES[1]:
+            raise ValueError(
+                f"with {d} components eps_sq must be from {d / _SCALES[1]:g} to "
+                f"{d / _SCALES[0]:g}, not {eps_sq:g}: outside that, rounding hides Q"
+            )
         self.moments, self.dtype, self.rank = moments, dtype, rank
         self.d, self.eps_sq, self.backend = d, eps_sq, backend
         self.shares = moments.counts / moments.counts.sum()
         self.spectra = class_spectra(moments, rank, dtype)
         self.ranks = np.array([spectrum.rank for spectrum in self.spectra])
-        if not self.ranks.any():
-            raise ValueError("every entry of X is zero, or too small to square")
         self.span = span_of(self.spectra, moments.counts, moments.precision)
         self.xp = namespace(self.span.vectors)
         self.n_features = self.span.vectors.shape[1]
@@ -70,15 +75,16 @@ class Game:
         ridge = float(self.unstructured().any() if ridge == "auto" else ridge)
         try_closed_form = self.reachable and ridge == 0
         if try_closed_form:
-            encoder, used, spent = self._lift(closed_form(self.span, self.spectra, self.kept))
+            F = closed_form(self.span, self.spectra, self.kept)
+            encoder, used, spent = self._lift(F)
             if spent <= _OVERSPENT:
-                return Solution(encoder, used, ridge, [self.bound])
+                return Solution(encoder, used, ridge, [self._quality(F @ self.span.coordinates.T)])
         problem = self.problem(ridge)
         noisy = any(spectrum.tail > 0 for spectrum in self.spectra)
         tolerance = (
             _TOLERANCE_WITH_RIDGE if ridge else _TOLERANCE_WITH_NOISE if noisy else _TOLERANCE
         )
-        F, history, converged = iterative.maximise(problem, problem.start(), tolerance)
+        F, history, converged = iterative.search(problem, tolerance)
         encoder, used, _ = self._lift(F @ problem.whiten)
         return Solution(encoder, used, ridge, history, try_closed_form, converged)
 
@@ -97,8 +103,7 @@ class Game:
             spent = to_host(certificate.budgets(self._on_full_moments(rows)[0]))
         else:
             # A sketch knows only the size of what it missed: take that to be isotropic.
-            coordinates = F @ self.span.coordinates.T
-            inside = to_host(certificate.budgets(self._on_subspaces(coordinates)))
+            inside = to_host(_budgets(self._on_subspaces(F @ self.span.coordinates.T)))
             spent = inside + float((F**2).sum()) * np.array([s.floor for s in self.spectra])
         if spent.max() > 1:
             rows /= float(np.sqrt(spent.max()))
@@ -108,41 +113,44 @@ class Game:
         """(bound - Q)/bound on the kept subspaces, with F scaled to meet its tightest budget."""
         if not self.reachable:
             return None
-        moments = self._on_subspaces(inner(F, self.span.vectors, np.float64))
-        spent = float(certificate.budgets(moments).max())
-        shares = self.xp.asarray(self.shares)
-        value, _ = certificate.quality(
-            moments / (spent or 1), shares, self.d, self.eps_sq, self.backend
-        )
+        value = self._quality(inner(F, self.span.vectors, np.float64))
         return max((self.bound - value) / self.bound, 0.0)
 
+    def _quality(self, encoded: Array) -> float:
+        factors = self._on_subspaces(encoded)
+        factors /= float(_budgets(factors).max()) ** 0.5 or 1
+        settings = self.d, self.eps_sq, self.backend
+        return certificate.quality_of_factors(factors, self.xp.asarray(self.shares), *settings)
+
     def decode(self, F: Array) -> tuple[Array, Array]:
-        """The class moments of F's codes, and the decoder S Fᵀ(F S Fᵀ)⁺, with d columns."""
+        """The `principal_factors` of F's codes, and the decoder S Fᵀ(F S Fᵀ)⁺, with d columns."""
         xp = self.xp
         if self.moments.width is None:
             moments, basis = self._on_full_moments(F)
-            weights = xp.eye(len(F))
+            factors = principal_factors(moments, self.d)
+            weights, pooled = xp.eye(len(F)), xp.tensordot(xp.asarray(self.shares), moments, 1)
         else:
             basis = self.span.vectors
             encoded = inner(F, basis, np.float64)
-            moments = self._on_subspaces(encoded)
-            pooled = [share * s.values for share, s in zip(self.shares, self.spectra, strict=True)]
-            weights = encoded * xp.asarray(np.concatenate(pooled))
-        values, axes = eigh_descending(xp.tensordot(xp.asarray(self.shares), moments, 1))
+            factors = self._on_subspaces(encoded)
+            variances, turns = xp.linalg.eigh(factors @ factors.transpose(0, 2, 1))
+            factors = _trimmed(turns.transpose(0, 2, 1) @ factors, variances, self.d)
+            masses = [share * s.values for share, s in zip(self.shares, self.spectra, strict=True)]
+            weights = encoded * xp.asarray(np.concatenate(masses))
+            pooled = weights @ encoded.T
+        values, axes = eigh_descending(pooled)
         rank = int((values > _NEGLIGIBLE * values[0]).sum())
         inverse = axes[:rank].T / values[:rank] @ axes[:rank]
         transposed = xp.zeros((self.d, self.n_features), self.dtype)
         combine(inverse @ weights, basis, out=transposed[: len(F)])
-        return moments, transposed.T
+        return factors, transposed.T
 
     def _on_subspaces(self, encoded: Array) -> Array:
-        """The class moments of the codes, from the codes (as columns) of the kept eigenvectors."""
-        return self.xp.stack(
-            [
-                encoded[:, rows] * self.xp.asarray(spectrum.values) @ encoded[:, rows].T
-                for rows, spectrum in zip(self.span.classes, self.spectra, strict=True)
-            ]
-        )
+        """Factors of the codes' class moments, from the kept eigenvectors' codes as columns."""
+        factors = self.xp.zeros((len(self.spectra), int(self.ranks.max()), len(encoded)))
+        for factor, rows, s in zip(factors, self.span.classes, self.spectra, strict=True):
+            factor[: s.rank] = (encoded[:, rows] * self.xp.asarray(np.sqrt(s.values))).T
+        return factors
 
     def _on_full_moments(self, F: Array) -> tuple[Array, Array]:
         """F S_j Fᵀ for each class, and F S for the pooled moment S."""
@@ -157,12 +165,21 @@ class Game:
 
 
 def principal_factors(moments: Array, d: int) -> Array:
-    """(k, q, d) orthogonal rows L_j with L_jᵀL_j = moments[j], padded with zeros."""
+    """(k, q, d) orthogonal rows L_j, longest first, with L_jᵀL_j = moments[j] padded with zeros."""
     xp = namespace(moments)
     values, vectors = xp.linalg.eigh(moments)
-    values = values * (values > _NEGLIGIBLE * values[:, -1:])
-    q = max(int((values > 0).sum(axis=1).max()), 1)
-    factors = xp.zeros((len(moments), q, d))
-    scaled = (vectors * xp.sqrt(xp.abs(values))[:, None]).transpose(0, 2, 1)
-    factors[:, :, : moments.shape[-1]] = scaled[:, ::-1][:, :q]
+    vectors *= xp.sqrt(xp.abs(values))[:, None]
+    return _trimmed(vectors.transpose(0, 2, 1), values, d)
+
+
+def _trimmed(rows: Array, variances: Array, d: int) -> Array:
+    """Rows of ascending variance reversed, less the negligible ones, and padded to length d."""
+    real = (variances > _NEGLIGIBLE * variances[:, -1:])[:, ::-1]
+    q = max(int(real.sum(axis=1).max()), 1)
+    factors = namespace(rows).zeros((len(rows), q, d))
+    factors[:, :, : rows.shape[2]] = rows[:, ::-1][:, :q] * real[:, :q, None]
     return factors
+
+
+def _budgets(factors: Array) -> Array:
+    return (factors**2).sum(axis=(1, 2))

@@ -14,9 +14,9 @@ from ctrlfast._validation import beside
 _ZERO = 1e-13
 # A spectrum that fades below this share before it ends has no edge to call a rank.
 _FADED = 1e-7
-_GAP = 4
+_GAP, _CLIFF = 4, 50
 # Full moments above this order are first searched for a gap among a few leading eigenpairs.
-_LARGE_ORDER = 1024
+_LARGE_ORDER = 400
 _SEARCH_WIDTH = 96
 _SEARCH_STEPS = 8
 
@@ -47,6 +47,9 @@ def class_spectra(moments: Moments, rank: Any, dtype: Any = np.float64) -> list[
     `rank` is "auto", None to keep every eigenpair, a number, or one number per class. Vectors
     recovered from a sketch have type `dtype`.
     """
+    products = np.finfo(np.float32 if moments.precision > 1e-10 else np.float64)
+    if moments.energies.sum() / moments.counts.sum() < products.tiny / products.eps:
+        raise ValueError("X is all zero, or so small that its squares underflow: scale X up")
     ranks = rank if np.ndim(rank) else [rank] * len(moments.counts)
     spectra = [_spectrum(moments, j, own, dtype) for j, own in enumerate(ranks)]
     # With their signs fixed, the vectors do not depend on the order in which rows were summed.
@@ -61,11 +64,14 @@ def find_gap(values: np.ndarray, trace: float, n_rows: int, n_features: int) -> 
     """The first p whose eigenvalue stands clear of a tail that looks like noise."""
     full = min(n_rows, n_features)
     p = np.arange(1, min(full // 2, len(values) - 1) + 1)
-    tail_mean = (trace - np.cumsum(values)[p - 1]) / (full - p)
+    tail = trace - np.cumsum(values)[p - 1]
     aspect = (full - p) / (max(n_rows, n_features) - p)
     # Twice the upper edge of the Marchenko-Pastur law.
-    noise_like = values[p] <= 2 * tail_mean * (1 + np.sqrt(aspect)) ** 2
-    found = p[(values[p - 1] >= _GAP * values[p]) & noise_like]
+    noise_like = values[p] <= 2 * tail / (full - p) * (1 + np.sqrt(aspect)) ** 2
+    # Noise of uneven size, as in normalised rows, passes that edge, but still has many directions.
+    # A lone large eigenvalue may be only the mean of data that has no subspace.
+    cliff = (p > 1) & (values[p - 1] >= _CLIFF * values[p]) & (2 * values[p] <= tail)
+    found = p[((values[p - 1] >= _GAP * values[p]) & noise_like) | cliff]
     return int(found[0]) if len(found) else None
 
 
@@ -83,15 +89,21 @@ def _spectrum(moments: Moments, j: int, rank: Any, dtype: Any) -> Spectrum:
         kept, *rest = cut(values, moments.width)
         vectors = combine(weights[: len(kept)], total, xp.empty((len(kept), D), dtype))
         return Spectrum(kept, vectors, *rest)  # type: ignore[arg-type]
+    if D > _LARGE_ORDER and n <= D // 4:
+        # A search wider than the class has rows is exact after one step.
+        values, vectors = _leading(total, n + 2, steps=1)
+        kept, *rest = cut(values, D)
+        return Spectrum(kept, vectors[: len(kept)].copy(), *rest)  # type: ignore[arg-type]
     if D > _LARGE_ORDER:
-        # A search as wide as the class has rows is exact after one step.
-        width, steps = (min(n + 2, D), 1) if n <= D // 4 else (_SEARCH_WIDTH, _SEARCH_STEPS)
-        values, vectors = _leading(total, width, steps)
-        kept, tail, has_gap, unfinished = cut(values, width)
-        last = float(values[-1])
-        # Subspace iteration converges for the eigenvalues well above the last one it tracks.
-        if not unfinished and (steps == 1 or not len(kept) or kept[-1] * n >= _GAP * last):
-            return Spectrum(kept, vectors[: len(kept)], tail, has_gap, False)
+        # A rough search shows whether a fine one is worth making.
+        for steps in (1, _SEARCH_STEPS):
+            values, vectors = _leading(total, _SEARCH_WIDTH, steps)
+            kept, tail, has_gap, unfinished = cut(values, _SEARCH_WIDTH)
+            # Subspace iteration converges for the eigenvalues well above the last one it tracks.
+            if unfinished or (n * kept < _GAP * float(values[-1])).any():
+                break
+        else:
+            return Spectrum(kept, vectors[: len(kept)].copy(), tail, has_gap, False)
     values, vectors = eigh_descending(total)
     kept, tail, has_gap, _ = cut(values, D)
     return Spectrum(kept, vectors[: len(kept)].copy(), tail, has_gap, False)

@@ -66,6 +66,9 @@ class LinearEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
         check_positive("ridge", getattr(self, "ridge", 0), zero=True, also=("auto",))
         gdmax.Settings.of(self)
 
+    def _check_classes(self, classes: np.ndarray) -> None:
+        """Refuse classes that cannot be fitted, before `fit` reads X."""
+
     def _code_size(self) -> int:
         """d, the number of features that the encoder produces."""
         return int(self.n_components or min(self.n_features_in_, _DEFAULT_COMPONENTS))
@@ -82,7 +85,7 @@ class LinearEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
             if self.solver == "gdmax" and is_dask(X):
                 raise TypeError("solver='gdmax' cannot take a Dask array: use solver='exact'")
             self._forget("moments_", "classes_")
-            X, labels = self._absorb(X, y, None)
+            X, labels = self._absorb(X, y, None, last=True)
             if self.solver == "gdmax":
                 vars(self).update(self._play(X, labels, self._moments()))
             else:
@@ -94,7 +97,7 @@ class LinearEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
             self._check_params()
             if "encoder_" in vars(self) and "moments_" not in vars(self):
                 raise ValueError("partial_fit cannot go on, since moments_ was deleted: call fit")
-            self._absorb(X, y, classes)
+            self._absorb(X, y, classes, last=False)
             self._forget(*self._solved)
         return self
 
@@ -112,7 +115,7 @@ class LinearEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
     def _moments(self) -> Moments:
         return Moments(**{field.name: self.moments_[field.name] for field in fields(Moments)})
 
-    def _absorb(self, X: Any, y: Any, declared: Any) -> tuple[Array, Any]:
+    def _absorb(self, X: Any, y: Any, declared: Any, last: bool) -> tuple[Array, Any]:
         """Add rows to `moments_`. Returns X as validated, and its class indices unless on Dask."""
         state = vars(self).get("moments_")
         X = check_rows(self, X, reset=state is None, large=True)
@@ -126,6 +129,8 @@ class LinearEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
             found, indices = encode_labels(y, X.shape[0])
             classes, sources = self._admit(found, declared)
             y = np.searchsorted(classes, found)[indices]
+        if last and classes is not None:
+            self._check_classes(classes)
 
         width = plan_width(self.sketch_size, len(sources), X.shape[1], self._code_size())
         if state is None:

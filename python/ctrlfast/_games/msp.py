@@ -14,7 +14,7 @@ from ctrlfast._arrays import Array, namespace, to_host
 from ctrlfast._exact.advice import advise
 from ctrlfast._exact.moments import Moments
 from ctrlfast._exact.products import spans
-from ctrlfast._exact.solve import Game, principal_factors
+from ctrlfast._exact.solve import Game
 from ctrlfast._games import gdmax
 from ctrlfast._games.linear import LinearEstimator, apply_to_rows, multiply
 from ctrlfast._validation import (
@@ -160,18 +160,18 @@ class CTRLMSP(ClassifierMixin, LinearEstimator):
             codes[rows] = draws[rows] @ factors[j]
         return codes @ decoder.T
 
+    def _check_classes(self, classes: np.ndarray) -> None:
+        if len(classes) < 2:
+            raise ValueError("y holds one class, and CTRLMSP needs two or more: use CTRLSSP")
+        if np.ndim(self.rank) and len(self.rank) != len(classes):
+            raise ValueError(f"rank has {len(self.rank)} entries for {len(classes)} classes")
+
     def _game(self, moments: Moments, dtype: np.dtype) -> Game:
         seen = np.flatnonzero(moments.counts)
         if len(seen) < 2:
-            raise NotFittedError(
-                f"CTRLMSP needs rows of two or more classes, and has only one class, "
-                f"{self.classes_[seen].tolist()[0]!r}. For a single subspace, use CTRLSSP"
-            )
-        rank = self.rank
-        if np.ndim(rank):
-            if len(rank) != len(self.classes_):
-                raise ValueError(f"rank has {len(rank)} entries for {len(self.classes_)} classes")
-            rank = np.asarray(rank)[seen]
+            raise NotFittedError("partial_fit has seen only one class: give it rows of another")
+        self._check_classes(self.classes_)
+        rank = np.asarray(self.rank)[seen] if np.ndim(self.rank) else self.rank
         settings = self._code_size(), float(self.eps_sq), rank, self.backend
         return Game(moments.select(seen), dtype, *settings)
 
@@ -180,8 +180,8 @@ class CTRLMSP(ClassifierMixin, LinearEstimator):
         solution = game.solve(self.ridge)
         attributes = _describe(game, moments.counts, solution.encoder[: solution.used])
         seen = np.flatnonzero(moments.counts)
-        spent = to_host((attributes["class_factors_"] ** 2).sum(axis=(1, 2)))[seen]
-        for line in advise(game, solution, spent, self.classes_[seen], self.ridge != "auto"):
+        variances = to_host((attributes["class_factors_"] ** 2).sum(axis=2))[seen]
+        for line in advise(game, solution, variances, self.classes_[seen], self.ridge != "auto"):
             warnings.warn(line, stacklevel=4)
         if not solution.converged:
             line = "Q was still rising when the solver stopped. A larger ridge converges faster."
@@ -208,8 +208,7 @@ class CTRLMSP(ClassifierMixin, LinearEstimator):
 
 def _describe(game: Game, counts: np.ndarray, F: Array) -> dict[str, Any]:
     """The attributes that follow from the encoder's leading rows F. Empty classes get zeros."""
-    moments, decoder = game.decode(F)
-    own = principal_factors(moments, game.d)
+    own, decoder = game.decode(F)
     factors = game.xp.zeros((len(counts), *own.shape[1:]))
     ranks = np.zeros_like(counts)
     seen = np.flatnonzero(counts)
@@ -229,5 +228,7 @@ def _classify(X: Array, encoder: Array, weights: Array, classes: np.ndarray) -> 
     flat = beside(weights, codes).reshape(k * q, d)
     best = namespace(codes).empty(len(codes), np.intp)
     for rows in spans(len(codes), max(1, _SCORES_AT_ONCE // (k * q))):
-        best[rows] = ((codes[rows] @ flat.T) ** 2).reshape(-1, k, q).sum(axis=2).argmax(axis=1)
+        scores = ((codes[rows] @ flat.T) ** 2).reshape(-1, k, q).sum(axis=2)
+        # Classes with equal code moments tie. The first one wins, whatever the rounding.
+        best[rows] = (scores >= (1 - 1e-12) * scores.max(axis=1, keepdims=True)).argmax(axis=1)
     return labels_at(classes, best)
