@@ -6,7 +6,8 @@
 namespace ctrlfast::cuda {
 
 struct Launch {
-  int device = 0;
+  int device =
+      0;  // Negative asks only for a workspace size that serves every device. Not for DecoderPhase.
   void* stream = nullptr;
   void* workspace = nullptr;  // from the caller's allocator, uninitialised, 256-byte aligned
   std::size_t workspace_bytes = 0;

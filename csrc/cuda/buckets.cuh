@@ -1,0 +1,27 @@
+// Finds the rows and the size of every class.
+#pragma once
+
+#include "cuda/terms.cuh"
+#include "cuda/workspace.h"
+
+namespace ctrlfast::cuda {
+
+// Each warp of the sort counts the classes of one segment of the rows.
+struct Segments {
+  Index count = 0, rows = 0;
+  Index* counters = nullptr;  // batch × count × (classes + 1). The last is for bad labels.
+  Index* ranks = nullptr;     // batch × n: how many rows of its class precede a row in its segment
+};
+
+class Bucketing {
+ public:
+  // Fills in `problem.buckets`, or `problem.masses` if the job has membership.
+  Bucketing(Problem& problem, const Queue& queue, Workspace& workspace);
+  void enqueue(const Problem& problem, const Queue& queue) const;
+
+ private:
+  bool one_block_;
+  Segments segments_[2];
+};
+
+}  // namespace ctrlfast::cuda

@@ -1,0 +1,117 @@
+// Poses each of the four rate jobs as a `Problem`, and picks its route.
+#include "cuda/evaluation.cuh"
+
+#include <stdexcept>
+
+namespace ctrlfast::cuda {
+namespace {
+
+Bounds bounds_of(const Problem& problem, std::optional<Index> largest_class) {
+  const auto in_class = [&](int s) {
+    return smaller(problem.rows(s), largest_class.value_or(problem.rows(s)));
+  };
+  Index rows = problem.job.joint.present() ? in_class(0) + in_class(1) : 0;
+  for (int s = 0; s < 2; ++s) {
+    if (problem.job.within[s].present()) rows = std::max(rows, in_class(s));
+    if (problem.job.pooled[s].present()) rows = std::max(rows, problem.rows(s));
+  }
+  return {smaller(rows, problem.cols()), std::max(rows, problem.cols())};
+}
+
+// Routes and splits depend on the device, and a larger device does not always need more.
+std::size_t bytes_on_any_device(const Problem& problem, const OtherArrays& other) {
+  constexpr int kMostProcessors = 512, kSharedKibibytes[] = {64, 99, 163, 227};
+  std::size_t most = 0;
+  for (int processors = 1; processors <= kMostProcessors; ++processors) {
+    for (const int shared : kSharedKibibytes) {
+      Workspace workspace({});
+      const Evaluation evaluation(problem, other, Queue(processors, shared << 10), workspace);
+      most = std::max(most, workspace.needed());
+    }
+  }
+  return most;
+}
+
+std::size_t run(const Problem& problem, const OtherArrays& other, const Launch& launch) {
+  if (problem.job.batch.size == 0) return 0;
+  if (launch.device < 0) return bytes_on_any_device(problem, other);
+  const Queue queue(launch);
+  Workspace workspace(launch);
+  const Evaluation evaluation(problem, other, queue, workspace);
+  if (workspace.fits()) {
+    evaluation.sort(queue);
+    evaluation.evaluate(queue);
+  }
+  return workspace.needed();
+}
+
+// One term per class, in double, with no factor stage.
+Problem by_class(Goal goal, const Batch& batch, const Source& source, Index classes) {
+  Problem problem;
+  problem.goal = goal;
+  problem.job.batch = batch;
+  problem.job.source[0] = source;
+  problem.job.classes = classes;
+  problem.job.within[0].alpha_scale = 1;
+  problem.job.precision = Precision::wide;
+  return problem;
+}
+
+}  // namespace
+
+Evaluation::Evaluation(const Problem& problem, const OtherArrays& other, const Queue& queue,
+                       Workspace& workspace, std::optional<Index> largest_class)
+    : problem_(problem), bucketing_(problem_, queue, workspace) {
+  if (problem_.soft() && problem.job.joint.present()) {
+    throw std::invalid_argument("membership cannot be combined with joint terms");
+  }
+  problem_.terms = problem.job.terms();
+  problem_.outcomes = workspace.take<Outcome>(problem.job.batch.size * problem_.terms);
+  const Bounds bounds = bounds_of(problem_, largest_class);
+  if (problem.goal == Goal::rates && FusedRoute::suits(problem_, bounds, queue)) {
+    fused_.emplace(problem_, bounds, workspace);
+  } else {
+    staged_.emplace(problem_, other, queue, workspace);
+  }
+}
+
+void Evaluation::evaluate(const Queue& queue) const {
+  if (fused_) fused_->enqueue(problem_, queue);
+  if (staged_) staged_->enqueue(problem_, queue);
+}
+
+std::size_t run(const Rates& job, const Launch& launch) {
+  Problem problem;
+  problem.job = job;
+  return run(problem, {}, launch);
+}
+
+std::size_t run(const Grams& job, const Launch& launch) {
+  return run(by_class(Goal::grams, job.batch, job.source, job.classes), {job.grams, job.masses},
+             launch);
+}
+
+std::size_t run(const Products& job, const Launch& launch) {
+  Problem problem = by_class(Goal::products, job.batch, job.source, job.classes);
+  problem.job.gradient[0] = job.gradient;
+  problem.job.gradient_membership = job.gradient_membership;
+  // The gradient stage writes to an operator only to fold in a pooled term, and there is none.
+  return run(problem, {const_cast<double*>(job.operators)}, launch);
+}
+
+// One pooled term, whose m rows are the matrix itself, and whose α is m/ε² or 1.
+std::size_t run(const Factors& job, const Launch& launch) {
+  Problem problem;
+  problem.goal = Goal::factors;
+  problem.matrix = job.moment ? Matrix::moment : Matrix::plain;
+  problem.job.batch = job.batch;
+  problem.job.source[0].rows = job.matrices;
+  problem.job.pooled[0].alpha_scale = job.moment ? std::max<Index>(job.matrices.rows, 1) : 1;
+  problem.job.pooled[0].constant = job.moment ? 0.5 : 1;
+  if (job.moment) problem.job.eps_sq = job.eps_sq;
+  problem.job.precision = job.precision;
+  problem.job.values = job.values;
+  return run(problem, {nullptr, nullptr, job.gradient}, launch);
+}
+
+}  // namespace ctrlfast::cuda

@@ -1,0 +1,71 @@
+// total = Σₜ weightₜ · valueₜ, in double, and output = output + Σ parts.
+//
+// Several blocks share an entry's elements. Each finds out for itself whether the entry failed, and
+// the first also writes the total and the values.
+#include "cuda/finish.cuh"
+
+namespace ctrlfast::cuda {
+namespace {
+
+template <class Result>
+__device__ void complete(const Output& output, Index batch, Index entry, Index first, Index step,
+                         bool failed) {
+  Result* data = static_cast<Result*>(output.data) + entry * output.count;
+  const Result* parts = static_cast<const Result*>(output.part_data);
+  for (Index i = first; i < output.count; i += step) {
+    double sum = failed ? NAN : output.written ? data[i] : 0;
+    for (Index part = 0; part < output.parts && !failed; ++part) {
+      sum += parts[(part * batch + entry) * output.count + i];
+    }
+    data[i] = static_cast<Result>(sum);
+  }
+}
+
+__global__ void __launch_bounds__(kBlock)
+    finish_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Outputs outputs,
+                  Index shares) {
+  const Rates& job = problem.job;
+  for (Index task = blockIdx.x; task < job.batch.size * shares; task += gridDim.x) {
+    const Index entry = task / shares, share = task % shares;
+    const Outcome* outcomes = problem.outcomes + entry * problem.terms;
+    double total = 0;
+    for (Index t = threadIdx.x; t < problem.terms; t += kBlock) {
+      total += outcomes[t].weight * outcomes[t].value;
+    }
+    total = block_sum(total);
+    const bool failed = std::isnan(total);
+
+    if (share == 0) {
+      if (job.total && threadIdx.x == 0) problem.store_result(job.total, entry, total);
+      for (Index t = threadIdx.x; job.values && t < problem.terms; t += kBlock) {
+        problem.store_result(job.values, entry * problem.terms + t,
+                             failed ? NAN : outcomes[t].value);
+      }
+    }
+    for (const Output& output : outputs.array) {
+      if (!output.data || (output.written && output.parts == 0 && !failed)) continue;
+      const Index first = share * kBlock + threadIdx.x, step = shares * kBlock;
+      if (output.wide) {
+        complete<double>(output, job.batch.size, entry, first, step, failed);
+      } else {
+        complete<float>(output, job.batch.size, entry, first, step, failed);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void launch_finish(const Problem& problem, const Outputs& outputs, const Queue& queue) {
+  const Index batch = problem.job.batch.size;
+  Index elements = 1, blocks = queue.processors();
+  for (const Output& output : outputs.array) {
+    if (!output.data) continue;
+    elements = std::max(elements, output.count);
+    if (output.parts > 0) blocks = queue.processors() * kWarps;
+  }
+  const Index shares = smaller(ceil_div(elements, kBlock), ceil_div(blocks, batch));
+  queue.launch(finish_kernel, batch * shares, kBlock, kBlockSumBytes, problem, outputs, shares);
+}
+
+}  // namespace ctrlfast::cuda

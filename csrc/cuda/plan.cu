@@ -1,0 +1,192 @@
+// Sizes the staged route on the host, from shapes alone, and plans it on the device.
+//
+// A block plans an entry: a thread per term describes it and counts its items, a warp per list
+// turns the counts into starts, and a thread per term reads its offsets from those.
+#include <vector>
+
+#include "cuda/staged.cuh"
+
+namespace ctrlfast::cuda {
+namespace {
+
+// Leaves a pooled term the rows of the short classes, which the sort puts last.
+__device__ void drop_shared_rows(const Problem& problem, Index entry, Planned& term) {
+  const Buckets& buckets = problem.buckets[term.source];
+  const Index n = problem.rows(term.source);
+  const Index shared = buckets.summary ? buckets.summary[entry].long_rows : n;
+  if (buckets.order) term.rows.part[term.source].order = buckets.order + entry * n + shared;
+  term.length = term.rows.count = n - shared;
+  term.rows.split = term.source == 0 ? n - shared : 0;
+}
+
+__device__ void count_items(const Plan& plan, const Problem& problem, Index entry, Index t) {
+  const Index task = entry * plan.terms + t;
+  Planned& term = plan.planned[task];
+  describe(problem, entry, t, term);
+  plan.outcomes[task] = {term.idle_value(), 0, false};
+
+  const bool shares = plan.shares[term.source] && term.kind != kJoint && !term.row_side;
+  if (shares && term.kind == kPooled) drop_shared_rows(problem, entry, term);
+  const bool long_class = shares && term.kind == kWithin;
+  term.pooled = long_class ? entry * plan.terms + problem.job.pooled_term(term.source) : -1;
+  const Index order = term.order, length = term.length, rows = order ? term.rows.count : 0;
+  term.pitch = plan.pitch(order);
+  term.splits = ceil_div(length, plan.split);
+
+  const int round = kRounds + (long_class ? kPooled : term.kind);
+  const Index cells = order * term.pitch;
+#pragma unroll
+  for (int list = 0; list < kWorkLists; ++list) {
+    plan.starts_of(entry, list)[t] =
+        list < kRounds || list == round ? plan.items(list, order, length, rows) : 0;
+  }
+  plan.starts_of(entry, kMatrixCells)[t] =
+      cells + (plan.callers_matrices() ? 0 : order * panel_cells(order));
+  plan.starts_of(entry, kColumnSideCells)[t] = term.row_side ? 0 : term.splits * cells;
+  plan.starts_of(entry, kRowSideCells)[t] = term.row_side ? term.splits * cells : 0;
+}
+
+// Partial Grams on the d side come first, so that those of a source's long classes are adjacent.
+__device__ void place(const Plan& plan, const Rates& job, Index entry, Index t) {
+  Planned& term = plan.planned[entry * plan.terms + t];
+  const Index* column_side = plan.starts_of(entry, kColumnSideCells);
+  const Index base = entry * plan.partial_cells;
+  term.matrix = entry * plan.matrix_cells + plan.starts_of(entry, kMatrixCells)[t];
+  term.partials = plan.in_place ? term.matrix
+                  : term.row_side
+                      ? base + column_side[plan.terms] + plan.starts_of(entry, kRowSideCells)[t]
+                      : base + column_side[t];
+  term.shared_partials = term.shared_splits = 0;
+  if (term.kind == kPooled && plan.shares[term.source]) {
+    const Index* classes = column_side + job.within_term(term.source, 0);
+    term.shared_partials = base + classes[0];
+    term.shared_splits = (classes[job.classes] - classes[0]) / (term.order * term.pitch);
+  }
+}
+
+__global__ void __launch_bounds__(kBlock)
+    plan_kernel(const __grid_constant__ Plan plan, const __grid_constant__ Problem problem,
+                double* masses) {
+  for (Index entry = blockIdx.x; entry < plan.batch; entry += gridDim.x) {
+    if (threadIdx.x == 0) plan.any_redo[entry] = false;
+    for (Index t = threadIdx.x; t < plan.terms; t += kBlock) {
+      count_items(plan, problem, entry, t);
+      const Index task = entry * plan.terms + t;
+      if (masses)
+        masses[task] = problem.soft() ? problem.masses[task] : problem.class_size(entry, 0, t);
+    }
+    __syncthreads();
+    const int lane = threadIdx.x % kWarp;
+    for (int list = threadIdx.x / kWarp; list < kLists; list += kWarps) {
+      Index* starts = plan.starts_of(entry, list);
+      Index total = 0;
+      for (Index first = 0; first <= plan.terms; first += kWarp) {
+        const Index t = first + lane, start = warp_scan(t < plan.terms ? starts[t] : 0, total);
+        if (t <= plan.terms) starts[t] = start;
+      }
+    }
+    __syncthreads();
+    for (Index t = threadIdx.x; t < plan.terms; t += kBlock) place(plan, problem.job, entry, t);
+  }
+}
+
+// What the host knows of a family: `terms` terms that divide `rows` rows among them, or that each
+// have them all.
+struct Extent {
+  Kind kind;
+  Index terms, rows;
+  bool divided, column_side;
+
+  Index order(Index size, Index d) const { return column_side ? d : smaller(size, d); }
+  Index length(Index size, Index d) const { return column_side ? size : std::max(size, d); }
+};
+
+std::vector<Extent> extents(const Problem& problem) {
+  std::vector<Extent> found;
+  for (const Kind kind : {kPooled, kWithin, kJoint}) {
+    for (int s = 0; s < (kind == kJoint ? 1 : 2); ++s) {
+      if (!problem.family(kind, s).present() || (kind != kPooled && problem.job.classes == 0))
+        continue;
+      const bool soft = kind != kPooled && problem.soft();
+      found.push_back({kind, kind == kPooled ? 1 : problem.job.classes,
+                       kind == kJoint ? problem.rows(0) + problem.rows(1) : problem.rows(s), !soft,
+                       soft || problem.goal != Goal::rates});
+    }
+  }
+  return found;
+}
+
+void choose_tile_and_split(Plan& plan, const std::vector<Extent>& families, bool any_narrow,
+                           const Queue& queue) {
+  const Index d = plan.cols;
+  constexpr int kLarge = LargeTile::kOrder;
+  Index large_tiles = 0;
+  for (const Extent& family : families) {
+    const Index rows = family.rows * (family.divided ? 1 : family.terms);
+    large_tiles = std::max(large_tiles, plan.batch * ceil_div(rows, kLarge) * ceil_div(d, kLarge));
+  }
+  const bool large = any_narrow && plan.largest_order > SmallTile::kOrder &&
+                     4 * large_tiles >= 3 * queue.processors() &&
+                     Tile<float, LargeTile>::kSharedBytes <= queue.shared_limit();
+  plan.tile = large ? kLarge : SmallTile::kOrder;
+
+  // Past kLongestSplit, a longer split keeps the partial Grams smaller than the input.
+  plan.split = kLongestSplit * std::max<Index>(1, ceil_div(plan.largest_order, kLongestSplit));
+  Index wanted = kShortestSplit;
+  for (const Extent& family : families) {
+    const Index tiles = plan.batch * (family.divided ? 1 : family.terms) *
+                        triangle(ceil_div(family.order(family.rows, d), plan.tile));
+    const Index splits =
+        std::max<Index>(1, kItemsPerProcessor * queue.processors() / std::max<Index>(tiles, 1));
+    wanted = std::max(wanted, round_up(ceil_div(family.length(family.rows, d), splits), kSumBlock));
+  }
+  plan.split = smaller(plan.split, wanted);
+}
+
+}  // namespace
+
+void measure(Plan& plan, const Problem& problem, bool any_narrow, const Queue& queue) {
+  const std::vector<Extent> families = extents(problem);
+  const Index d = plan.cols;
+  for (const Extent& family : families) {
+    plan.largest_order = std::max(plan.largest_order, family.order(family.rows, d));
+  }
+  choose_tile_and_split(plan, families, any_narrow, queue);
+  for (int s = 0; s < 2; ++s) {
+    plan.shares[s] = problem.job.pooled[s].present() && problem.job.within[s].present() &&
+                     !problem.soft() && problem.job.classes > 0 && problem.rows(s) >= d && d > 0;
+  }
+
+  plan.in_place = !plan.shares[0] && !plan.shares[1];
+  for (const Extent& family : families) {
+    const Index order = family.order(family.rows, d), length = family.length(family.rows, d);
+    const Index pitch = plan.pitch(order);
+    const Index orders =
+        family.column_side ? family.terms * d : smaller(family.terms * order, family.rows);
+    plan.matrix_cells += orders * (pitch + (plan.callers_matrices() ? 0 : panel_cells(order)));
+    // A term's Gram has at most 1 + length/split parts, and order × length is its rows × d.
+    const Index elements = family.rows * d * (family.divided ? 1 : family.terms);
+    plan.partial_cells += (orders + elements / plan.split + 1) * pitch;
+    if (length > plan.split && plan.goal != Goal::factors) plan.in_place = false;
+
+    // Enough blocks for equal classes, and for one class with every row.
+    const Index equal = family.divided ? ceil_div(family.rows, family.terms) : family.rows;
+    for (int list = 0; list < kWorkLists; ++list) {
+      if (list >= kRounds && list != kRounds + family.kind) continue;
+      const auto items = [&](Index size) {
+        return plan.items(list, family.order(size, d), family.length(size, d), size);
+      };
+      plan.width[list] += std::max(family.terms * items(equal), items(family.rows));
+    }
+  }
+  if (plan.shares[0] || plan.shares[1]) {
+    plan.width[kRounds + kPooled] =
+        std::max(plan.width[kRounds + kPooled], plan.width[kRounds + kWithin]);
+  }
+}
+
+void launch_plan(const Plan& plan, const Problem& problem, double* masses, const Queue& queue) {
+  queue.launch(plan_kernel, plan.batch, kBlock, 0, plan, problem, masses);
+}
+
+}  // namespace ctrlfast::cuda

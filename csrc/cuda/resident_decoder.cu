@@ -1,0 +1,276 @@
+// The whole decoder loop in one block, with every array in shared memory. Each step is
+//
+//   Mᵀ = GᵀFᵀ,  Ẑ = ZMᵀ                   the block: a thread per strip of the result
+//   Jⱼ and Wⱼ, the operators of [Ẑⱼ; Zⱼ]   a team per term, always on the row side. A float term
+//   and of Ẑⱼ                              that fails its test is redone in double on the spot.
+//   ∂Ẑⱼ = Jⱼ[Ẑⱼ; Zⱼ] + WⱼẐⱼ                a team per class and run of columns
+//   ∂Mᵀ = Zᵀ∂Ẑ,  ∂Gᵀ = ∂MᵀF, and Adam      the block
+//
+// G and its moments are held transposed, and Z and F both ways, so that every product reads rows.
+#include "cuda/decoder.cuh"
+#include "cuda/sweep.cuh"
+
+namespace ctrlfast::cuda {
+namespace {
+
+using S = DecoderTeam;
+constexpr int kThreads = kDecoderTeams * S::kThreads;
+
+// A matrix in shared memory.
+struct Region {
+  int offset, pitch;  // bytes, elements
+
+  template <class T>
+  __device__ Pitched<T> as() const {
+    return {shared_memory<T>(offset), pitch};
+  }
+};
+
+struct Layout {
+  Region decoded, codes, codes_t, decoded_gradient, encoder, encoder_t, square, decoder_t, first_t,
+      second_t;
+  Region operators[2];  // J, then W: a row for each row of Ẑ, with room for doubles
+  int starts, wide, scratch, adam;
+  Index bytes = 0;
+
+  template <class T>
+  static Layout of(const DecoderPhase& job) {
+    const Index n = job.rows, d = job.components, features = job.features;
+    Layout layout = {};
+    for (Region* region : {&layout.decoded, &layout.codes, &layout.decoded_gradient})
+      *region = layout.matrix<T>(n, d);
+    for (Region* region : {&layout.encoder, &layout.decoder_t, &layout.first_t, &layout.second_t}) {
+      *region = layout.matrix<T>(d, features);
+    }
+    layout.codes_t = layout.matrix<T>(d, n);
+    layout.encoder_t = layout.matrix<T>(features, d);
+    layout.square = layout.matrix<T>(d, d);
+    layout.operators[0] = layout.matrix<double>(n, 2 * job.largest_class);
+    layout.operators[1] = layout.matrix<double>(n, job.largest_class);
+    layout.starts = layout.take((job.classes + 1) * sizeof(int));
+    layout.wide = layout.take(2 * job.classes * sizeof(bool));
+    layout.scratch = layout.take(kDecoderTeams * sizeof(SweepScratch<double, S>));
+    layout.adam = layout.take(sizeof(Adam<T>));
+    return layout;
+  }
+
+ private:
+  int take(Index size) {
+    const Index offset = bytes;
+    bytes += round_up(size, 16);
+    return static_cast<int>(offset);
+  }
+
+  template <class T>
+  Region matrix(Index rows, Index cols) {
+    const int pitch = shared_pitch<T>(static_cast<int>(cols));
+    return {take(rows * pitch * sizeof(T)), pitch};
+  }
+};
+
+// The rows [Ẑⱼ; Zⱼ] of a class, and its two operators.
+template <class T>
+struct Class {
+  const Layout& layout;
+  int first, size;
+
+  __device__ Class(const Layout& layout, int j)
+      : layout(layout),
+        first(shared_memory<int>(layout.starts)[j]),
+        size(shared_memory<int>(layout.starts)[j + 1] - first) {}
+
+  __device__ const T* operator()(int r) const {
+    const int offset = r < size ? layout.decoded.offset : layout.codes.offset;
+    return shared_memory<T>(offset) + (first + (r < size ? r : r - size)) * layout.codes.pitch;
+  }
+
+  __device__ int order(int within) const { return within ? size : 2 * size; }
+
+  template <class Real>
+  __device__ Pitched<Real> operator_of(int within) const {
+    const Region& region = layout.operators[within];
+    return {reinterpret_cast<Real*>(region.as<double>()(first)),
+            static_cast<int>(region.pitch * sizeof(double) / sizeof(Real))};
+  }
+};
+
+// Writes the rows of a term's operator that belong to Ẑ, and returns whether it can be trusted.
+template <class Real, class T>
+__device__ __forceinline__ bool factor(const Team<S>& team, const DecoderPhase& job,
+                                       const Class<T>& rows, int within) {
+  const int order = rows.order(within), d = static_cast<int>(job.components);
+  const double alpha = d / (order * job.eps_sq);
+  Triangle<Real, S> matrix;
+  matrix.template add_product<true>(team, rows, rows, d, order, order);
+  matrix.for_each_held(team, [&](Real& value, int, int) { value *= static_cast<Real>(alpha); });
+  team.sync();
+  auto& scratch = *shared_memory<SweepScratch<Real, S>>(
+      rows.layout.scratch + threadIdx.x / S::kThreads * sizeof(SweepScratch<double, S>));
+  const bool holds =
+      matrix.invert(team, order, Matrix::gram, scratch).holds(Matrix::gram, alpha, true);
+  const Real scale = static_cast<Real>(!holds ? NAN : within ? alpha / 2 : -alpha);
+  const Pitched<Real> to = rows.template operator_of<Real>(within);
+  matrix.for_each_mirrored(team, order, [&](Real value, int row, int col) {
+    if (row < rows.size) to(row)[col] = scale * value;
+  });
+  return holds;
+}
+
+// Writes, or for W adds, a term's part of ∂Ẑ in one packet of columns.
+template <class Real, class T>
+__device__ __forceinline__ void apply(const Team<S>& team, const Class<T>& rows, int within,
+                                      int first_col) {
+  const Pitched<T> gradient = rows.layout.decoded_gradient.template as<T>();
+#pragma unroll 1
+  for (int col = first_col; col < first_col + kLanes<T>; col += kLanes<Real>) {
+    Strip<Real, S::kRows / 2> strip{team.y, S::kHeight, rows.size, col};
+    strip.add_product(rows.template operator_of<Real>(within), rows, rows.order(within));
+    strip.for_each([&](int row, const Packet<Real>& packet) {
+      T* to = gradient(rows.first + row) + col;
+#pragma unroll
+      for (int l = 0; l < kLanes<Real>; ++l)
+        to[l] = static_cast<T>(packet.lane[l] + (within ? to[l] : 0));
+    });
+  }
+}
+
+// Calls use(row, col, value) for each element of a·b, then meets a barrier.
+template <class T, class Use>
+__device__ __forceinline__ void multiply(Region a, Region b, int rows, int cols, int depth,
+                                         Use use) {
+  const int packets = ceil_div(cols, kLanes<T>), step = ceil_div(rows, kDecoderRowsPerThread);
+#pragma unroll 1
+  for (int item = threadIdx.x; item < packets * step; item += kThreads) {
+    Strip<T, kDecoderRowsPerThread> strip{item / packets, step, rows, item % packets * kLanes<T>};
+    strip.add_product(a.as<T>(), b.as<T>(), depth);
+    strip.for_each([&](int row, const Packet<T>& packet) {
+#pragma unroll
+      for (int l = 0; l < kLanes<T>; ++l) {
+        if (strip.col + l < cols) use(row, strip.col + l, packet.lane[l]);
+      }
+    });
+  }
+  __syncthreads();
+}
+
+// Calls f(element's number, row, col) over a C-contiguous matrix.
+template <class F>
+__device__ void for_each_element(int rows, int cols, F f) {
+  for (int i = threadIdx.x; i < rows * cols; i += kThreads) f(i, i / cols, i % cols);
+}
+
+// Returns whether the labels are as promised.
+template <class T>
+__device__ bool load(const DecoderPhase& job, const Layout& layout) {
+  const int n = static_cast<int>(job.rows), d = static_cast<int>(job.components);
+  const int features = static_cast<int>(job.features), k = static_cast<int>(job.classes);
+  // Products read whole packets, so the padding of every row must be zero.
+  for (int i = threadIdx.x; i < layout.bytes / 4; i += kThreads) shared_memory<int>()[i] = 0;
+  __syncthreads();
+  for_each_element(n, d, [&](int i, int row, int col) {
+    layout.codes.as<T>()(row)[col] = layout.codes_t.as<T>()(col)[row] =
+        static_cast<const T*>(job.codes)[i];
+  });
+  for_each_element(d, features, [&](int i, int row, int col) {
+    layout.encoder.as<T>()(row)[col] = layout.encoder_t.as<T>()(col)[row] =
+        static_cast<const T*>(job.encoder)[i];
+  });
+  for_each_element(features, d, [&](int i, int row, int col) {
+    layout.decoder_t.as<T>()(col)[row] = static_cast<const T*>(job.decoder)[i];
+    layout.first_t.as<T>()(col)[row] = static_cast<const T*>(job.first_moment)[i];
+    layout.second_t.as<T>()(col)[row] = static_cast<const T*>(job.second_moment)[i];
+  });
+
+  int* starts = shared_memory<int>(layout.starts);
+  for (int j = threadIdx.x; j <= k; j += kThreads) {
+    int below = 0;
+    for (int row = 0; row < n; ++row) below += job.labels[row] < j;
+    starts[j] = below;
+  }
+  __syncthreads();
+  bool valid = starts[0] == 0 && starts[k] == n;
+  for (int j = 0; j < k; ++j) valid = valid && starts[j + 1] - starts[j] <= job.largest_class;
+  return valid;
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, 1)
+    resident_decoder_kernel(const __grid_constant__ DecoderPhase job,
+                            const __grid_constant__ Layout layout) {
+  const int n = static_cast<int>(job.rows), d = static_cast<int>(job.components);
+  const int features = static_cast<int>(job.features), k = static_cast<int>(job.classes);
+  const Team<S> team;
+  const int team_number = threadIdx.x / S::kThreads;
+  bool* wide = shared_memory<bool>(layout.wide);
+  Adam<T>& adam = *shared_memory<Adam<T>>(layout.adam);
+  const auto into = [](Region region) {
+    return [to = region.as<T>()](int row, int col, T value) { to(row)[col] = value; };
+  };
+  const bool valid = load<T>(job, layout);
+
+  for (Index step = 0; valid && step < job.steps; ++step) {
+    if (threadIdx.x == kThreads - 1) adam = Adam<T>::at_step(job, step);
+    multiply<T>(layout.decoder_t, layout.encoder_t, d, d, features, into(layout.square));
+    multiply<T>(layout.codes, layout.square, n, d, d, into(layout.decoded));
+
+    for (int term = team_number; term < 2 * k; term += kDecoderTeams) {
+      const int within = term >= k;
+      const Class<T> rows(layout, term - within * k);
+      if (rows.size == 0) continue;
+      bool narrow = false;
+      if constexpr (sizeof(T) == 4) narrow = factor<float>(team, job, rows, within);
+      if (!narrow) factor<double>(team, job, rows, within);
+      if (team.thread == 0) wide[term] = !narrow;
+    }
+    __syncthreads();
+
+    const int runs = ceil_div(d, S::kWidth * kLanes<T>);
+    for (int item = team_number; item < k * runs; item += kDecoderTeams) {
+      const int j = item % k, col = (item / k * S::kWidth + team.x) * kLanes<T>;
+      const Class<T> rows(layout, j);
+#pragma unroll 1
+      for (int within = 0; within < 2 && col < d; ++within) {
+        if (sizeof(T) == 8 || wide[within * k + j]) {
+          apply<double>(team, rows, within, col);
+        } else {
+          apply<T>(team, rows, within, col);
+        }
+      }
+    }
+    __syncthreads();
+
+    multiply<T>(layout.codes_t, layout.decoded_gradient, d, d, n, into(layout.square));
+    multiply<T>(layout.square, layout.encoder, d, features, d, [&](int row, int col, T gradient) {
+      adam.update(gradient, layout.decoder_t.as<T>()(row)[col], layout.first_t.as<T>()(row)[col],
+                  layout.second_t.as<T>()(row)[col]);
+    });
+  }
+
+  for_each_element(features, d, [&](int i, int row, int col) {
+    const T poison = valid ? 0 : NAN;
+    static_cast<T*>(job.decoder)[i] = poison + layout.decoder_t.as<T>()(col)[row];
+    static_cast<T*>(job.first_moment)[i] = poison + layout.first_t.as<T>()(col)[row];
+    static_cast<T*>(job.second_moment)[i] = poison + layout.second_t.as<T>()(col)[row];
+  });
+}
+
+Layout layout_of(const DecoderPhase& job) {
+  return job.dtype == Dtype::f64 ? Layout::of<double>(job) : Layout::of<float>(job);
+}
+
+}  // namespace
+
+bool resident_decoder_suits(const DecoderPhase& job, const Queue& queue) {
+  const auto limit = static_cast<Index>(queue.shared_limit());
+  return !job.stiefel && 2 * job.largest_class <= S::kOrder && job.components <= kSumBlock &&
+         job.rows + job.features <= limit && layout_of(job).bytes <= limit;
+}
+
+void launch_resident_decoder(const DecoderPhase& job, const Queue& queue) {
+  const Layout layout = layout_of(job);
+  queue.launch(
+      job.dtype == Dtype::f64 ? resident_decoder_kernel<double> : resident_decoder_kernel<float>, 1,
+      kThreads, layout.bytes, job, layout);
+}
+
+}  // namespace ctrlfast::cuda

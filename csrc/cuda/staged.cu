@@ -1,0 +1,85 @@
+// The staged route's workspace, and the order of its launches.
+//
+// The redo runs the same stages in double, in the same storage, once the float pass has added its
+// gradients.
+#include "cuda/staged.cuh"
+
+namespace ctrlfast::cuda {
+
+StagedRoute::StagedRoute(const Problem& problem, const OtherArrays& other, const Queue& queue,
+                         Workspace& workspace)
+    : other_(other) {
+  const Rates& job = problem.job;
+  const Index batch = job.batch.size, n = problem.rows(0), d = problem.cols();
+  const bool wide = problem.wide_results();
+  plan_.goal = problem.goal;
+  plan_.matrix = problem.matrix;
+  plan_.batch = batch;
+  plan_.terms = problem.terms;
+  plan_.cols = d;
+  plan_.gradient =
+      job.gradient[0] || job.gradient[1] || job.gradient_membership || other.factor_gradient;
+  bool any_narrow = false, any_wide = false;
+  for_each_pass(problem,
+                [&](auto real, Pass) { (sizeof real == 4 ? any_narrow : any_wide) = true; });
+  measure(plan_, problem, any_narrow, queue);
+
+  const Index real_bytes = any_wide ? 8 : 4;
+  plan_.planned = workspace.take<Planned>(batch * problem.terms);
+  plan_.outcomes = problem.outcomes;
+  plan_.starts = workspace.take<Index>(batch * kLists * (problem.terms + 1));
+  plan_.any_redo = workspace.take<bool>(batch);
+  plan_.matrices = plan_.callers_matrices()
+                       ? static_cast<void*>(other.matrices)
+                       : workspace.take<char>(batch * plan_.matrix_cells * real_bytes);
+  plan_.partials = plan_.in_place || problem.goal == Goal::products
+                       ? plan_.matrices
+                       : workspace.take<char>(batch * plan_.partial_cells * real_bytes);
+
+  if (problem.goal == Goal::grams) {
+    outputs_ = {{{other.matrices, job.classes * d * d, true}, {other.masses, job.classes, true}}};
+    return;
+  }
+  if (problem.goal == Goal::factors) {
+    outputs_ = {{{other.factor_gradient, d * d, wide}}};
+    return;
+  }
+  for (int s = 0; s < 2; ++s) {
+    const bool by_class = (job.within[s].present() || job.joint.present()) && !problem.soft();
+    outputs_.array[s] = {job.gradient[s], problem.rows(s) * d, wide,
+                         job.pooled[s].present() || by_class};
+  }
+  const bool soft = problem.soft() && job.within[0].present() && job.classes > 0;
+  outputs_.array[2] = {job.gradient_membership, n * job.classes, wide, soft};
+  if (!soft || !plan_.gradient) return;
+
+  const Index bands = std::max<Index>(1, batch * ceil_div(n, SmallTile::kOrder));
+  soft_.groups = smaller(ceil_div(kItemsPerProcessor * queue.processors(), bands), job.classes);
+  if (job.gradient[0]) {
+    soft_.parts = workspace.take<char>(soft_.groups * batch * n * d * (wide ? 8 : 4));
+    outputs_.array[0].parts = soft_.groups;
+    outputs_.array[0].part_data = soft_.parts;
+  }
+  if (job.gradient_membership) soft_.forms = workspace.take<double>(batch * job.classes * n);
+}
+
+void StagedRoute::enqueue(const Problem& problem, const Queue& queue) const {
+  Plan plan = plan_;
+  launch_plan(plan, problem, other_.masses, queue);
+  for_each_pass(problem, [&](auto real, Pass pass) {
+    using T = decltype(real);
+    plan.pass = pass;
+    if (plan.goal != Goal::products) launch_grams<T>(plan, queue);
+    if (problem.factored()) launch_factors<T>(plan, queue);
+    if (!plan.gradient) return;
+    if (plan.goal == Goal::factors)
+      return launch_factor_gradients<T>(plan, problem, other_.factor_gradient, queue);
+    launch_gradients<T>(plan, problem, queue);
+    if (soft_.groups > 0) launch_soft_gradients<T>(plan, problem, soft_, queue);
+  });
+  if (soft_.groups > 0 && problem.job.gradient_membership)
+    launch_membership_gradient(plan, problem, soft_, queue);
+  launch_finish(problem, outputs_, queue);
+}
+
+}  // namespace ctrlfast::cuda

@@ -1,0 +1,81 @@
+// The route for long or large terms: Gram, factor and gradient are each spread over the grid.
+#pragma once
+
+#include "cuda/finish.cuh"
+#include "cuda/plan.cuh"
+#include "cuda/workspace.h"
+
+namespace ctrlfast::cuda {
+
+// The gradient of soft classes. Groups of classes work apart, and the last launch adds them up.
+struct SoftGradient {
+  Index groups = 0;
+  void* parts = nullptr;    // groups × batch × n × d, result type
+  double* forms = nullptr;  // batch × classes × n: zᵢMⱼzᵢᵀ
+};
+
+// The arrays of a job that `Rates` has no place for.
+struct OtherArrays {
+  double* matrices = nullptr;  // the result of Grams, or the operators of Products
+  double* masses = nullptr;
+  void* factor_gradient = nullptr;
+};
+
+class StagedRoute {
+ public:
+  StagedRoute(const Problem& problem, const OtherArrays& other, const Queue& queue,
+              Workspace& workspace);
+  void enqueue(const Problem& problem, const Queue& queue) const;
+
+ private:
+  Plan plan_ = {};
+  OtherArrays other_;
+  SoftGradient soft_;
+  Outputs outputs_;
+};
+
+// Fills in every size of the plan.
+void measure(Plan& plan, const Problem& problem, bool any_narrow, const Queue& queue);
+void launch_plan(const Plan& plan, const Problem& problem, double* masses, const Queue& queue);
+
+// Each stage exists for float and double.
+template <class T>
+void launch_grams(const Plan& plan, const Queue& queue);
+template <class T>
+void launch_factors(const Plan& plan, const Queue& queue);
+template <class T>
+void launch_factor_gradients(const Plan& plan, const Problem& problem, void* gradient,
+                             const Queue& queue);
+template <class T>
+void launch_gradients(const Plan& plan, const Problem& problem, const Queue& queue);
+template <class T>
+void launch_soft_gradients(const Plan& plan, const Problem& problem, const SoftGradient& soft,
+                           const Queue& queue);
+
+void launch_membership_gradient(const Plan& plan, const Problem& problem, const SoftGradient& soft,
+                                const Queue& queue);
+
+// Calls f(S{}) with the tile that kernels of type T use. A small tile covers a large item in turns.
+template <class T, class F>
+void with_tile(const Plan& plan, F f) {
+  if constexpr (sizeof(T) == 4) {
+    if (plan.tile == LargeTile::kOrder) return f(LargeTile{});
+  }
+  f(SmallTile{});
+}
+
+// Calls f(rows, cols) for the tiles of a kernel that make up an item of a rows × cols matrix.
+template <class S, class F>
+__device__ __forceinline__ void for_each_tile(const Plan& plan, Cell item, Index rows, Index cols,
+                                              F f) {
+  const Index row_end = smaller(rows, (item.row + 1) * plan.tile);
+  const Index col_end = smaller(cols, (item.col + 1) * plan.tile);
+  for (Index row = item.row * plan.tile; row < row_end; row += S::kOrder) {
+    for (Index col = item.col * plan.tile; col < col_end; col += S::kOrder) {
+      f(clip(row, rows, S::kOrder), clip(col, cols, S::kOrder));
+      if constexpr (S::kOrder == LargeTile::kOrder) return;
+    }
+  }
+}
+
+}  // namespace ctrlfast::cuda

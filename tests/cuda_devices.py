@@ -1,0 +1,141 @@
+"""Places to run the CUDA kernels: the host shim, posing as several GPUs, and a real one."""
+
+import ctypes
+import functools
+import importlib.util
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ctrlfast import _native
+from ctrlfast._arrays import to_host
+from ctrlfast._arrays.base import DTYPE_CODES
+from ctrlfast._arrays.cupy import CUPY
+from ctrlfast._arrays.numpy import NUMPY, NumPy
+from ctrlfast._rates import native, reference
+from ctrlfast._rates.terms import Request, Wanted
+
+SHIM_FOLDER = Path(os.environ.get("CTRLFAST_SHIM_FOLDER", Path(__file__).parents[1] / "build/shim"))
+EVERYTHING = Wanted(True, True, True, True)
+
+# Thread order, multiprocessors and shared KiB. With two multiprocessors, small inputs take the
+# routes of large ones: a warp per term, large tiles, and blocks that loop over their work.
+SHIMS = {
+    "h100": ("forward", 132, 227),
+    "crowded": ("reverse", 2, 227),
+    "h100-reverse": ("reverse", 132, 227),
+    "crowded-forward": ("forward", 2, 227),
+    "sm_75": ("forward", 2, 64),
+    "sm_86": ("reverse", 2, 99),
+}
+GPU = pytest.param("gpu", marks=pytest.mark.gpu)
+
+
+def on(*names):
+    """Run a test on each of these devices, through the `device` fixture."""
+    return pytest.mark.parametrize("device", names, indirect=True)
+
+
+@functools.cache
+def load_shim():
+    built = sorted(SHIM_FOLDER.glob("_shim*.so"))
+    if not built:
+        pytest.skip(f"the host shim is not built in {SHIM_FOLDER}; `make test` builds it")
+    spec = importlib.util.spec_from_file_location("_shim", built[0])
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def load_cupy():
+    if not _native.cuda_device_count():
+        pytest.skip("needs a CUDA device, and a build with CUDA")
+    return pytest.importorskip("cupy")
+
+
+class ShimMemory(NumPy):
+    """NumPy arrays as device memory. Fresh memory is NaN, and uint16 stands for bfloat16."""
+
+    def empty(self, shape, like, dtype=None):
+        array = super().empty(shape, like, dtype)
+        array.reshape(-1).view(np.uint8).fill(0xFF)
+        return array
+
+    def view(self, x):
+        code = DTYPE_CODES["bfloat16" if x.dtype == np.uint16 else x.dtype.name]
+        return x.ctypes.data, code, x.shape, tuple(s // x.itemsize for s in x.strides)
+
+    def stream(self, like):
+        return 0, 0
+
+
+class Device:
+    """Runs a function of `ctrlfast._rates.native` on host arrays, by way of a device."""
+
+    def __init__(self, library, module, upload):
+        self.library, self.module, self._upload = library, module, upload
+
+    def put(self, x):
+        return self._upload(x) if isinstance(x, np.ndarray) else x
+
+    def run(self, job, *arguments):
+        results = getattr(native, job)(self.library, *map(self.put, arguments))
+        return [None if x is None else to_host(x) for x in results]
+
+    def rates(self, request, wanted=EVERYTHING):
+        return self.run("rates", Request(*map(self.put, request)), wanted)
+
+    def launches(self):
+        """How many kernels the shim has run so far."""
+        return ctypes.CDLL(self.module.__file__).shim_launches()
+
+
+@pytest.fixture
+def device(request, monkeypatch):
+    if request.param == "gpu":
+        return Device(CUPY, _native, load_cupy().asarray)
+    order, processors, kibibytes = SHIMS[request.param]
+    monkeypatch.setenv("CTRLFAST_SHIM_ORDER", order)
+    monkeypatch.setenv("CTRLFAST_SHIM_PROCESSORS", str(processors))
+    monkeypatch.setenv("CTRLFAST_SHIM_SHARED_BYTES", str(kibibytes << 10))
+    library = ShimMemory()
+    monkeypatch.setattr(native, "_native", load_shim())
+    monkeypatch.setattr(native, "library_of", lambda _: library)
+    return Device(library, load_shim(), lambda x: x)
+
+
+def unit_rows(*shape, dtype=np.float32, rank=None, seed=0):
+    random = np.random.default_rng([seed, *shape])
+    Z = random.standard_normal(shape)
+    if rank is not None:
+        Z = Z[..., :rank] @ random.standard_normal((rank, shape[-1]))
+    return (Z / np.linalg.norm(Z, axis=-1, keepdims=True)).astype(dtype)
+
+
+def shuffled_labels(*sizes):
+    return np.random.default_rng(sizes).permutation(np.repeat(np.arange(len(sizes)), sizes))
+
+
+def request_of(terms, Z1, y1=None, Z2=None, y2=None, *, k=1, membership=None, **changes):
+    request = Request(terms, Z1, Z2, y1, y2, membership, k, 0.5, "auto", "native")
+    return request._replace(**changes)
+
+
+def assert_close(actual, expected, tolerance):
+    """Each array within `tolerance` of its counterpart, relative to that one's norm."""
+    for position, (a, e) in enumerate(zip(actual, expected, strict=True)):
+        if e is None:
+            assert a is None
+            continue
+        assert (a.shape, a.dtype) == (e.shape, e.dtype)
+        error, size = (np.linalg.norm(np.ravel(x).astype(float)) for x in (a - e, e))
+        assert error <= tolerance * size, f"output {position}: error {error:.3g} in {size:.3g}"
+
+
+def check_rates(device, request, wanted=EVERYTHING, tolerance=None):
+    tolerance = tolerance or (1e-11 if request.rows1.dtype == np.float64 else 5e-5)
+    actual = device.rates(request, wanted)
+    assert_close(actual, reference.rates(NUMPY, request, wanted), tolerance)
+    return actual
