@@ -27,7 +27,7 @@ _SIZE_ONLY = (-1, 0, 0, 0)
 
 
 def _view(x: Any, address: int) -> tuple[Any, ...]:
-    strides = tuple(math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim))
+    strides = tuple(math.prod(x.shape[axis + 1 :]) for axis in range(len(x.shape)))
     return address, DTYPE_CODES[x.dtype.name], tuple(x.shape), strides
 
 

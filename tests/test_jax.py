@@ -1,0 +1,211 @@
+"""The rates and the losses on JAX arrays, against NumPy and finite differences."""
+
+import functools
+import types
+
+import numpy as np
+import pytest
+
+import ctrlfast as cf
+from ctrlfast import _native
+
+jax = pytest.importorskip("jax")
+
+import jax.numpy as jnp  # noqa: E402
+
+from ctrlfast._arrays.jax import JAX  # noqa: E402
+from ctrlfast._rates import terms  # noqa: E402
+from ctrlfast.jax import _callback, ctrl_loss, mcr2_loss, total_coding_rate_loss  # noqa: E402
+
+Y = np.array([2, 0, 2, 2, 0, 3, 2])
+K = 4
+_rng = np.random.default_rng(0)
+ARRAYS = *_rng.normal(size=(2, 2, 7, 3)), _rng.uniform(size=(7, 2)), np.array(0.7)
+DIRECTIONS = [_rng.normal(size=x.shape) for x in ARRAYS]
+
+RATES = {
+    "coding_rate": lambda Z, W, M, **o: cf.coding_rate(Z, **o),
+    "class_rates": lambda Z, W, M, **o: cf.class_rates(Z, Y, **o),
+    "soft_class_rates": lambda Z, W, M, **o: cf.class_rates(Z, membership=M, **o),
+    "rate_reduction": lambda Z, W, M, **o: cf.rate_reduction(Z, Y, n_classes=K, **o),
+    "soft_reduction": lambda Z, W, M, **o: cf.rate_reduction(Z, membership=M, **o),
+    "rate_distance": lambda Z, W, M, **o: cf.rate_distance(Z, W[..., :4, :], **o),
+    "ctrl_objective": lambda Z, W, M, **o: cf.ctrl_objective(Z, W, Y, n_classes=K, **o),
+    "rate_from_moment": lambda Z, W, M, **o: cf.rate_from_moment(Z.mT @ Z, **o),
+    "logdet": lambda Z, W, M, eps_sq, **o: cf.logdet(eps_sq * Z.mT @ Z, **o),
+}
+
+
+def assert_near(actual, expected, tolerance):
+    actual, expected = (np.asarray(x, np.float64) for x in (actual, expected))
+    assert actual.shape == expected.shape
+    assert np.linalg.norm(actual - expected) <= tolerance * np.linalg.norm(expected)
+
+
+def squared(rate, backend):
+    return lambda Z, W, M, eps_sq: (rate(Z, W, M, eps_sq=eps_sq, backend=backend) ** 2).sum()
+
+
+def assert_right_slopes(rate, gradients, arrays, tolerance):
+    function = squared(rate, "reference")
+    for i, (gradient, direction) in enumerate(zip(gradients, DIRECTIONS, strict=True)):
+        ends = [[*arrays[:i], arrays[i] + h * direction, *arrays[i + 1 :]] for h in (1e-5, -1e-5)]
+        slope = (function(*ends[0]) - function(*ends[1])) / 2e-5
+        assert_near(np.vdot(np.asarray(gradient), direction), slope, tolerance)
+
+
+@pytest.mark.parametrize("rate", RATES.values(), ids=RATES)
+def test_jit_of_vmap_of_grad(rate):
+    function = jax.value_and_grad(squared(rate, "native"), (0, 1, 2, 3))
+    Z, W, M, eps_sq = ARRAYS
+    mapped = jax.jit(jax.vmap(function, (1, None, 0, None)))
+    values, gradients = mapped(np.stack([2 * Z, Z], 1), W, np.stack([M**2, M]), eps_sq)
+    assert values.dtype == jnp.float32
+    assert_near(values[0], squared(rate, "reference")(2 * Z, W, M**2, eps_sq), 1e-4)
+    assert_right_slopes(rate, [x[1] for x in gradients], ARRAYS, 1e-3)
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+@pytest.mark.parametrize("name", ["soft_class_rates", "ctrl_objective", "rate_from_moment"])
+def test_float64_outside_jit(name, backend):
+    with jax.enable_x64(True):
+        function = jax.value_and_grad(squared(RATES[name], backend), (0, 1, 2, 3))
+        value, gradients = function(*map(jnp.asarray, ARRAYS))
+        assert isinstance(value, jax.Array)
+        assert value.dtype == jnp.float64
+        assert_near(value, squared(RATES[name], "reference")(*ARRAYS), 1e-9)
+        assert_right_slopes(RATES[name], gradients, ARRAYS, 1e-6)
+
+
+def test_vmap_over_labels_inside_vmap_over_eps_sq():
+    Z, labels, scales = ARRAYS[0], np.stack([Y, Y[::-1], Y % 2]), np.array([0.5, 2.0])
+
+    def rates(Z, y, eps_sq):
+        return cf.class_rates(Z, y, n_classes=K, eps_sq=eps_sq)
+
+    mapped = jax.vmap(jax.vmap(rates, (None, 0, None)), (None, None, 0))
+    expected = [[rates(Z, y, eps_sq) for y in labels] for eps_sq in scales]
+    assert_near(mapped(jnp.asarray(Z), labels, scales), expected, 1e-4)
+
+
+def test_grad_around_vmap_scan_and_checkpoint():
+    Z = jnp.asarray(ARRAYS[0])
+    rate = functools.partial(cf.coding_rate, eps_sq=0.5)
+    _, expected = rate(ARRAYS[0], return_grad=True)
+    assert_near(jax.grad(lambda Z: jax.vmap(rate)(Z).sum())(Z), expected, 1e-3)
+    assert_near(jax.grad(lambda Z: jax.lax.map(jax.checkpoint(rate), Z).sum())(Z), expected, 1e-3)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_half_precision_reaches_the_kernels_as_it_is(dtype, monkeypatch):
+    codes, real = [], _native.rates
+    monkeypatch.setattr(_native, "rates", lambda *a: codes.append(a[0][0][1]) or real(*a))
+    Z = jnp.asarray(np.ones(256) / 16 + 1e-3 * _rng.normal(size=(64, 256)), dtype)
+    value, gradient = jax.value_and_grad(lambda Z: cf.coding_rate(Z, eps_sq=0.05))(Z)
+    assert (value.dtype, gradient.dtype) == (jnp.float32, Z.dtype)
+    expected = cf.coding_rate(
+        np.asarray(Z, float), eps_sq=0.05, return_grad=True, backend="reference"
+    )
+    assert_near(value, expected[0], 1e-4)
+    assert_near(gradient, expected[1], 5e-3)
+    assert set(codes) == {["float16", "bfloat16"].index(dtype)}
+
+
+def test_a_nan_spoils_its_own_entry_under_vmap():
+    Z = jnp.asarray(ARRAYS[0]).at[1, 0, 0].set(jnp.nan)
+    values, gradients = jax.vmap(jax.value_and_grad(lambda Z: cf.coding_rate(Z, eps_sq=0.5)))(Z)
+    assert np.isnan(values).tolist() == [False, True]
+    assert np.isfinite(gradients[0]).all()
+    assert np.isnan(gradients[1]).all()
+
+
+def test_a_new_eps_sq_compiles_nothing():
+    Z = jnp.asarray(ARRAYS[0])
+    cf.coding_rate(Z, eps_sq=0.5)
+    with jax.no_tracing():
+        value = cf.coding_rate(Z, eps_sq=0.25)
+    assert_near(value, cf.coding_rate(ARRAYS[0], eps_sq=0.25), 1e-4)
+
+
+def test_second_derivatives_and_forward_mode_are_refused():
+    Z = jnp.asarray(ARRAYS[0][0])
+    rate = functools.partial(cf.coding_rate, eps_sq=0.5)
+    for penalty in (jax.grad(rate), lambda Z: rate(Z, return_grad=True)[1]):
+        with pytest.raises(RuntimeError, match="no second derivatives"):
+            jax.grad(lambda Z, penalty=penalty: (penalty(Z) ** 2).sum())(Z)
+    with pytest.raises(TypeError, match="forward-mode"):
+        jax.hessian(rate)(Z)
+    gradient, returned = jax.grad(functools.partial(rate, return_grad=True), has_aux=True)(Z)
+    assert_near(gradient, returned, 1e-7)
+
+
+def test_bad_input_names_its_cause():
+    Z, y = jnp.asarray(ARRAYS[0]), jnp.asarray(Y)
+    with pytest.raises(ValueError, match="pass n_classes"):
+        jax.jit(lambda y: cf.class_rates(Z, y, eps_sq=0.5))(y)
+    for bad in (y, y + 0.5, Y + 2**32):
+        with pytest.raises(ValueError, match="label outside"):
+            cf.class_rates(Z, bad, n_classes=3, eps_sq=0.5)
+    with pytest.raises(ValueError, match="membership"):
+        cf.class_rates(Z, membership=-jnp.abs(Z), eps_sq=0.5)
+    with pytest.raises(ValueError, match="eps_sq must be positive"):
+        cf.coding_rate(Z, eps_sq=jnp.array(0.0))
+    with pytest.raises(TypeError, match="real numbers"):
+        cf.coding_rate(Z + 1j, eps_sq=0.5)
+
+
+def test_the_losses_and_their_parts():
+    Z, W, M, _ = ARRAYS
+    options = {"eps_sq": 0.5, "return_parts": True}
+
+    @jax.jit
+    def losses(Z, W, M, y):
+        hard = functools.partial(mcr2_loss, n_classes=K, expansion_weight=2, **options)
+        return (
+            jax.value_and_grad(hard, has_aux=True)(Z, y),
+            mcr2_loss(Z, membership=M, **options),
+            total_coding_rate_loss(Z, balance=True, **options),
+            ctrl_loss(Z, W, y, n_classes=K, **options),
+        )
+
+    (hard, gradient), soft, total, ctrl = losses(Z, W, M, np.stack([Y, Y]))
+    rate, by_rate = cf.coding_rate(Z, eps_sq=0.5, return_grad=True)
+    reduction, by_reduction = cf.rate_reduction(Z, Y, eps_sq=0.5, return_grad=True)
+    assert_near(hard[0], -(rate + reduction).mean(), 1e-4)
+    assert_near(gradient, -(by_rate + by_reduction) / 2, 1e-3)
+    assert_near(hard[1]["compression"], rate - reduction, 1e-4)
+    assert_near(soft[1]["compression"], rate - cf.rate_reduction(Z, membership=M, eps_sq=0.5), 1e-4)
+    assert_near(total[0], -rate.mean() * (3 + 7) / (3 * 7), 1e-4)
+    assert_near(ctrl[0], -cf.ctrl_objective(Z, W, Y, eps_sq=0.5).mean(), 1e-4)
+    assert_near(ctrl[1]["distance"], cf.rate_distance(Z, W, Y, eps_sq=0.5), 1e-4)
+
+
+def test_a_device_with_no_kernels_uses_the_reference(monkeypatch):
+    monkeypatch.setattr(JAX, "missing_kernels", lambda like: "there are no kernels for this XPU")
+    Z = jnp.asarray(ARRAYS[0], jnp.bfloat16)
+    with pytest.raises(RuntimeError, match="no kernels for this XPU"):
+        cf.coding_rate(Z, eps_sq=0.5, backend="native")
+    with pytest.warns(RuntimeWarning, match="no kernels for this XPU"):
+        value = cf.coding_rate(Z, eps_sq=0.5)
+    assert_near(value, cf.coding_rate(np.asarray(Z, float), eps_sq=0.5), 1e-4)
+
+
+def test_gpu_buffers_are_launched_on_the_stream_of_xla(monkeypatch):
+    class Buffer:
+        def __init__(self, address, shape, dtype):
+            self.shape, self.dtype = shape, np.dtype(dtype)
+            self.__cuda_array_interface__ = {"data": (address, False)}
+
+        def __dlpack_device__(self):
+            return 2, 1
+
+    calls = []
+    monkeypatch.setattr(_native, "rates", lambda *arguments: calls.append(arguments) or 1000)
+    settings = terms.Request(terms.CODING_RATE, *[None] * 5, 1, None, "auto", "native")
+    result = terms.Result(Buffer(8, (), "float32"), None, None, None, None)
+    outputs = result, Buffer(272, (1256,), "uint8")
+    arrays = {"rows1": Buffer(16, (7, 3), "float16"), "eps_sq": Buffer(32, (), "float32")}
+    _callback._on_buffers(settings, types.SimpleNamespace(stream=99), outputs, arrays)
+    ((views, *_, launch),) = calls
+    assert views[0] == (16, 0, (7, 3), (3, 1))
+    assert launch == (1, 99, 512, 1000)

@@ -1,0 +1,141 @@
+"""The rates and the losses under torch.compile and in CUDA graphs."""
+
+import pytest
+
+import ctrlfast as cf
+
+torch = pytest.importorskip("torch")
+
+from ctrlfast.torch import CTRLLoss, MCR2Loss, TotalCodingRateLoss  # noqa: E402
+from loss_oracle import assert_near, differentiate, labels, needs_gpu, unit_rows  # noqa: E402
+from test_torch_operator import every_rate, inputs  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def compiled(function, backend="aot_eager", **options):
+    return torch.compile(function, fullgraph=True, backend=backend, **options)
+
+
+def assert_same(function, other, *arrays):
+    results = zip(differentiate(function, *arrays), differentiate(other, *arrays), strict=True)
+    for ours, theirs in results:
+        assert ours.dtype == theirs.dtype
+        assert_near(ours, theirs, 1e-5)
+
+
+@every_rate
+def test_each_rate_compiles_whole(rate):
+    def function(Z, W, M, eps_sq):
+        return rate(Z, W, M, eps_sq=eps_sq, backend="native") + W.sum() + M.sum()
+
+    assert_same(compiled(function), function, *inputs())
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_the_losses_compile_whole_with_their_parts(backend):
+    y = labels(12, 3)
+    mcr2, ctrl = MCR2Loss(eps_sq=0.5, n_classes=3), CTRLLoss(eps_sq=0.3, n_classes=3)
+    total = TotalCodingRateLoss(eps_sq=0.2, balance=True)
+
+    def function(Z, W):
+        loss, parts = mcr2(Z.T, y, return_parts=True)
+        loss = loss + mcr2(W, membership=W[:, :3].abs()) + ctrl(Z.T, W, y) + total(W)
+        return loss + parts["compression"]
+
+    assert_same(compiled(function, backend), function, unit_rows(5, 12), unit_rows(12, 5, seed=1))
+
+
+def test_eps_sq_changes_without_a_recompile():
+    loss, Z, y = MCR2Loss(eps_sq=torch.tensor(0.5), n_classes=3), unit_rows(12, 5), labels(12, 3)
+    step = compiled(lambda Z: loss(Z, y))
+    differentiate(step, Z)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        loss.eps_sq.fill_(0.25)
+        assert_same(step, lambda Z: -cf.rate_reduction(Z, y, eps_sq=0.25), Z)
+        loss.eps_sq = torch.tensor(2.0)
+        assert_same(step, lambda Z: -cf.rate_reduction(Z, y, eps_sq=2.0), Z)
+
+
+def test_the_number_of_rows_changes_without_a_recompile():
+    loss = MCR2Loss(eps_sq=0.5, n_classes=3)
+    step = compiled(loss, dynamic=True)
+    step(unit_rows(12, 5), labels(12, 3))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for n in (4, 9, 20):
+            Z, y = unit_rows(n, 5), labels(n, 3)
+            assert_near(step(Z, y), loss(Z, y), 1e-6)
+
+
+def test_half_precision_gradients_under_compiled_autocast():
+    def function(Z):
+        with torch.autocast("cpu", torch.bfloat16):
+            return cf.coding_rate(Z, eps_sq=0.5)
+
+    assert_same(compiled(function), function, unit_rows(12, 5).bfloat16())
+
+
+def test_a_full_graph_needs_n_classes_and_a_broken_one_does_not():
+    loss, Z, y = MCR2Loss(eps_sq=0.5), unit_rows(12, 5), labels(12, 3)
+    with pytest.raises(Exception, match="pass n_classes"):
+        compiled(loss)(Z, y)
+    torch.compiler.reset()
+    assert_near(torch.compile(loss, backend="aot_eager")(Z, y), loss(Z, y), 1e-6)
+
+
+def test_a_compiled_second_derivative_is_refused():
+    function = compiled(lambda Z: cf.coding_rate(Z, eps_sq=0.5, return_grad=True))
+    Z = unit_rows(12, 5).requires_grad_()
+    value, gradient = function(Z)
+    value.backward()
+    assert_near(Z.grad, gradient, 1e-7)
+    with pytest.raises(RuntimeError, match="no second derivatives"):
+        function(Z)[1].norm().backward()
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_a_cuda_graph_replays_with_new_labels_and_an_absent_class():
+    Z, y = unit_rows(200, 32).cuda().requires_grad_(), labels(200, 5).cuda()
+    loss = MCR2Loss(eps_sq=torch.tensor(0.5).cuda(), n_classes=5, backend="native")
+
+    def step():
+        value, parts = loss(Z, y, return_parts=True)
+        return value.detach(), parts["class_rates"], *torch.autograd.grad(value, Z)
+
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step()
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(graph):
+        captured = step()
+
+    Z.detach().copy_(unit_rows(200, 32, seed=1))
+    y.copy_(labels(200, 4, seed=1))
+    loss.eps_sq.fill_(0.25)
+    graph.replay()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        eager = step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert captured[1][4] == 0
+    for ours, theirs in zip(captured, eager, strict=True):
+        assert torch.equal(ours, theirs)
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_work_goes_on_the_current_stream():
+    source, stream = unit_rows(200, 32).cuda(), torch.cuda.Stream()
+    Z, expected = torch.zeros_like(source), cf.coding_rate(source, eps_sq=0.5)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(100_000_000)
+        value = cf.coding_rate(Z.copy_(source), eps_sq=0.5, backend="native")
+    stream.synchronize()
+    assert torch.equal(value, expected)
