@@ -5,6 +5,7 @@ the framework gives: the smaller Gram side, equal classes already sorted, batche
 analytic gradient, by whichever of `METHODS` is fastest on the shape.
 """
 
+import itertools
 from collections.abc import Callable
 
 import torch
@@ -120,6 +121,31 @@ def tuned_reduction(
         return values[0] - values[1:].mean(), (blocks @ operators).view(n, d)
 
     return folded
+
+
+def tuned_ragged_reduction(
+    Z: Tensor, sizes: list[int], eps_sq: float, method: str
+) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+    """`tuned_reduction` for sorted classes of any sizes. Neighbours of one size go as a batch."""
+    n, d = Z.shape
+    if len(set(sizes)) == 1:
+        return tuned_reduction(Z, len(sizes), eps_sq, method)
+    pooled, groups, start = tuned_rate(Z[None], eps_sq, method), [], 0
+    for size, same in itertools.groupby(sizes):
+        rows = slice(start, start := start + size * len(list(same)))
+        groups.append(
+            (rows, size, tuned_rate(Z[rows].view(-1, size, d), eps_sq, method, -size / n))
+        )
+
+    def run(Z: Tensor) -> tuple[Tensor, Tensor]:
+        (value,), (gradient,) = pooled(Z[None])
+        for rows, size, rate in groups:
+            parts, by_class = rate(Z[rows].view(-1, size, d))
+            value = value.sub(parts.sum(), alpha=size / n)
+            gradient[rows] += by_class.reshape(-1, d)
+        return value, gradient
+
+    return run
 
 
 def tuned_decoder_step(

@@ -1,0 +1,1 @@
+"""The kernels against their baselines: `python -m bench.kernels`."""
