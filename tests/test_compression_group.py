@@ -43,6 +43,13 @@ def test_validated_radius_removes_outliers(scale):
     assert relative_error(CLEAN, make_coder().denoise(scale * (X + outliers)) / scale) < 0.08
 
 
+def test_gross_outliers_do_no_more_harm():
+    rows = np.where(np.random.default_rng(1).random(X.shape) < 0.03, -9999, X)
+    coder = make_coder().fit(rows)
+    assert relative_error(CLEAN, coder.denoise(rows)) < 0.1
+    assert relative_error(CLEAN, coder.inverse_transform(coder.transform(rows))) < 0.1
+
+
 def test_groups_stay_on_the_device(cupy):
     coder, rows = make_coder(smoothing=0.3), X[:30, :12].astype(np.float32)
     code = coder.encode(cupy.asarray(rows))

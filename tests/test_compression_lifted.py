@@ -49,6 +49,11 @@ def test_decoding_finds_the_top_eigenvector(X):
         assert abs(top @ decoded) == pytest.approx(1, abs=1e-10)
 
 
+def test_equal_eigenvalues_still_give_every_component():
+    for n in range(2, 60):
+        assert TensorPowerPCA(2).fit_transform(np.eye(n) + 1).shape == (n, 2)
+
+
 def test_softmax_gradient_matches_finite_differences():
     rng = np.random.default_rng(0)
     M, direction = (part + part.swapaxes(1, 2) for part in 0.1 * rng.standard_normal((2, 3, 5, 5)))

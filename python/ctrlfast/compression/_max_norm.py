@@ -15,7 +15,9 @@ from ctrlfast.compression._coder import row_norms
 
 STAGE_STEPS = 300
 SEARCH_STEPS = 60
-SEARCH_RADII = 16
+SEARCH_RADII = 40
+# In medians. Gross outliers would otherwise raise the thresholds until the loss is a square.
+SCALE_CAP = 3.0
 
 
 def thresholds(last: float) -> list[float]:
@@ -28,13 +30,19 @@ def clip_rows(factor: Array, limit: float | Array) -> Array:
     return factor * (limit / namespace(factor).maximum(row_norms(factor), limit))
 
 
+def typical_entry(X: Array) -> float:
+    """The median size of the entries that are not zero. There must be some."""
+    return float(namespace(X).median(abs(X[X != 0])))
+
+
 def observed_scale(X: Array, mask: Array | None) -> float:
     """The root mean square of the observed entries of X, whose other entries are zero."""
     largest = float(abs(X).max())
     if largest == 0:
         return 0.0
     count = X.size if mask is None else int(mask.sum())
-    return largest * math.sqrt(float(((X / largest) ** 2).sum()) / count)
+    scale = largest * math.sqrt(float(((X / largest) ** 2).sum()) / count)
+    return min(scale, SCALE_CAP * typical_entry(X))
 
 
 def fit_factors(
@@ -108,7 +116,8 @@ def fit_rows(X: Array, V: Array, radius: float, stages: Sequence[float]) -> Arra
     curvature = float(xp.linalg.eigvalsh(V.T @ V)[-1])
     if curvature <= 0:
         return U
-    scales = row_norms(X) / math.sqrt(X.shape[1])
+    # No entry of the ball exceeds the radius, so a larger scale comes from outliers.
+    scales = xp.minimum(row_norms(X) / math.sqrt(X.shape[1]), radius)
     descent = V / curvature
     for threshold in stages:
         ahead, age, high = U, xp.zeros((len(X), 1)), threshold * scales
@@ -124,21 +133,25 @@ def fit_rows(X: Array, V: Array, radius: float, stages: Sequence[float]) -> Arra
 def choose_radius(X: Array, width: int, rng: np.random.Generator) -> float:
     """The radius that best predicts a withheld tenth of the entries.
 
-    Radii rise by factors of √2 from the typical entry, until two in a row gain less than 2%.
+    Radii rise by factors of √2 from the typical entry. The search ends after two that do worse than
+    the best, or that exceed every entry and do no better.
     """
     xp = namespace(X)
     if not X.any():
         return 1.0
     mask = xp.asarray(rng.permutation(X.size).reshape(X.shape) >= -(-X.size // 10))
-    best_radius = radius = float(xp.median(abs(X[X != 0])))
-    best_error, misses = math.inf, 0
-    for _ in range(SEARCH_RADII):
+    typical, largest = typical_entry(X), float(abs(X).max())
+    best_radius, best_error, misses = typical, math.inf, 0
+    for step in range(SEARCH_RADII):
+        radius = typical * 2 ** (step / 2)
         U, V = fit_factors(X * mask, mask, radius, width, thresholds(0.1), SEARCH_STEPS)
         error = float(abs(U @ V.T - X)[~mask].mean())
-        misses += 1
-        if error < 0.98 * best_error:
+        # Outliers swell every error alike, and must not hide a gain on the other entries.
+        margin = 0.02 * min(error, typical)
+        if error < best_error - margin:
             best_radius, best_error, misses = radius, error, 0
+        elif error > best_error + margin or radius > largest:
+            misses += 1
         if misses == 2:
             break
-        radius *= math.sqrt(2)
     return best_radius

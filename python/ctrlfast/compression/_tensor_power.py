@@ -117,15 +117,13 @@ def kernel_components(X: Array, count: int, degree: int) -> tuple[Array, Array]:
 
 
 def top_eigenpairs(matrix: Array, count: int) -> tuple[Array, Array]:
-    """The largest eigenpairs, in falling order and with fixed signs. `matrix` is overwritten."""
+    """The largest eigenpairs, in falling order and with fixed signs."""
     xp, order = namespace(matrix), len(matrix)
-    if on_device(matrix):
+    if not on_device(matrix):
+        values, vectors = scipy.linalg.eigh(matrix, subset_by_index=(order - count, order - 1))
+    # LAPACK's partial solver comes back short when its range cuts through equal eigenvalues.
+    if on_device(matrix) or len(values) < count:
         values, vectors = xp.linalg.eigh(matrix)
-    else:
-        subset = (order - count, order - 1)
-        values, vectors = scipy.linalg.eigh(
-            matrix.T, subset_by_index=subset, overwrite_a=True, check_finite=False
-        )
     values, vectors = values[::-1][:count], vectors[:, ::-1][:, :count]
     peaks = xp.take_along_axis(vectors, abs(vectors).argmax(axis=0)[None], axis=0)
     return values.copy(), vectors * xp.sign(peaks)
