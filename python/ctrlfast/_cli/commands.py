@@ -84,8 +84,9 @@ def evaluate(args: argparse.Namespace) -> None:
             stacklevel=1,
         )
     text, pictures = reports.measure(model, files.to_gpu(X) if args.gpu else X, y, sample_shape)
-    print(text, flush=True)
-    reports.write_report(args.out, text, pictures)
+    # Files first: a reader such as `head` may close the pipe.
+    written = reports.write_report(args.out, text, pictures)
+    print(f"{text}\n\n{written}")
 
 
 def info(args: argparse.Namespace) -> None:

@@ -44,4 +44,4 @@ def run(args: argparse.Namespace) -> None:
         parts.append(f"## {title}: fitted in {seconds:.2g} s\n\n{text}")
         print(f"\n{parts[-1]}", flush=True)
         pictures |= {f"{name}-{kind}": draw for kind, draw in drawn.items()}
-    reports.write_report(args.out, "\n\n".join(parts), pictures)
+    print("\n" + reports.write_report(args.out, "\n\n".join(parts), pictures))

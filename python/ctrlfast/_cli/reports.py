@@ -69,8 +69,8 @@ def _measure_compression(model: Any, X: Array) -> tuple[str, Pictures]:
     return format_table(("measure", "value"), figures), {"rate-distortion": beside_pca}
 
 
-def write_report(folder: Path, text: str, pictures: Mapping[str, Callable[[], Any]]) -> None:
-    """Write report.md and the pictures. No file is replaced until all are drawn and written."""
+def write_report(folder: Path, text: str, pictures: Mapping[str, Callable[[], Any]]) -> str:
+    """Write report.md and the pictures, and say so. No file is replaced until all are complete."""
     contents = {"report.md": f"{text}\n".encode()}
     try:
         require("matplotlib.figure", "plot", "Drawing the plots")
@@ -86,4 +86,4 @@ def write_report(folder: Path, text: str, pictures: Mapping[str, Callable[[], An
             file = drafts.enter_context(atomic_write(folder / name))
             file.write(content)
             file.flush()
-    print(f"\nWrote {', '.join(contents)} to {folder}")
+    return f"Wrote {', '.join(contents)} to {folder}"
