@@ -68,6 +68,22 @@ def test_classes_around_the_long_threshold(cpu_place, dtype, d, sizes):
     assert_contract(cpu_place(cf.ctrl_objective, Z, Z_hat, y, **OPTIONS), expected)
 
 
+@DTYPES
+@pytest.mark.parametrize("d", [23, 24, 300])
+def test_soft_classes_around_the_span(cpu_place, dtype, d):
+    rng = np.random.default_rng(d)
+    Z, weights = unit_rows(rng, 3, 12, d, dtype=dtype), rng.random((3, 12, 4))
+    Z[1] = oracle.low_rank(rng, 12, d, 2, 30)
+    Z[0, :2], Z[0, 5], Z[2, 3, 1] = 0, Z[0, 4], np.inf
+    weights[:, 7], weights[..., 3] = 0, 0
+    options = {"membership": weights, **OPTIONS}
+    value, gradients = cpu_place(cf.rate_reduction, Z, **options)
+    expected, by_each = cf.rate_reduction(Z, backend="reference", **options)
+    for found, wanted in zip((value, *gradients), (expected, *by_each), strict=True):
+        assert_close(found[:2], wanted[:2], 1e-4 if dtype == np.float32 else 1e-9)
+        assert np.isnan(found[2]).all()
+
+
 def test_every_float16_is_read_exactly(cpu_place):
     halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
     halves = halves[np.isfinite(halves)].reshape(-1, 1, 1)

@@ -7,13 +7,11 @@
 
 #include "cpu/backend.h"
 #include "cpu/lanes.h"
+#include "cpu/span.h"
 #include "cpu/term.h"
 
 namespace ctrlfast::cpu {
 namespace {
-
-// The shortest long class, which keeps the padding of small Grams from outgrowing their rows.
-constexpr Index kShortestLongClass = 16;
 
 class Entry {
  public:
@@ -283,7 +281,10 @@ void run(const Rates& job) {
   const Scratch keeps_blocks_between_entries;
   share_out(
       job.batch.size, threads(), [&](Index) { return work; },
-      [&](Index entry, int threads) { Entry(job, entry, threads).run(); });
+      [&](Index entry, int threads) {
+        if (!suits_span(job)) return Entry(job, entry, threads).run();
+        run_in_span(job, entry, [&](const Rates& small) { Entry(small, 0, threads).run(); });
+      });
 }
 
 }  // namespace ctrlfast::cpu

@@ -22,6 +22,14 @@ constexpr Index kWidePanelOrder = 192, kWidePanel = 64;
 // lane.
 constexpr Index kLaneBatch = 8, kLaneOrder = 16, kLaneElements = 1024;
 
+// Soft classes are solved in the span of their rows if these are this many times fewer than
+// columns.
+constexpr Index kSpanAspect = 2;
+
+// A class shares its Gram with other terms from this many rows on, and d at least. Below that, the
+// padding of a kept Gram would outgrow its rows.
+constexpr Index kShortestLongClass = 16;
+
 // The least work, in floating-point operations, that is worth handing to another thread.
 constexpr double kWorkPerThread = 4e6;
 
