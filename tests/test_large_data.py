@@ -1,5 +1,6 @@
 """Sketches, memory maps, sparse matrices and streams give the model of a plain fit."""
 
+import copy
 import pickle
 
 import numpy as np
@@ -147,8 +148,11 @@ def test_declared_classes():
 
 def test_an_interrupted_chunk_adds_nothing(monkeypatch):
     X, y = subspaces()
-    model = cf.CTRLMSP(40, sketch_size=20).fit(X, y)
-    before, original = pickle.dumps(model), moments._add_product
+    model, twin = (cf.CTRLMSP(40, sketch_size=20) for _ in range(2))
+    for _ in range(3):
+        model.partial_fit(X, y)
+        twin.partial_fit(X, y)
+    original = moments._add_product
 
     def add_then_interrupt(*args):
         original(*args)
@@ -157,7 +161,16 @@ def test_an_interrupted_chunk_adds_nothing(monkeypatch):
     monkeypatch.setattr(moments, "_add_product", add_then_interrupt)
     with pytest.raises(KeyboardInterrupt):
         model.partial_fit(X, y)
-    assert pickle.dumps(model) == before
+    assert pickle.dumps(model) == pickle.dumps(twin)
+
+
+def test_a_copy_of_a_stream_is_not_overwritten():
+    X, y = subspaces(noise=0.01)
+    model = cf.CTRLMSP(40).partial_fit(X[::2], y[::2])
+    snapshot = copy.copy(model)
+    for _ in range(3):
+        model.partial_fit(X, y)
+    assert_same_model(snapshot, cf.CTRLMSP(40).fit(X[::2], y[::2]))
 
 
 def test_a_model_without_its_sums_does_all_but_continue():

@@ -13,7 +13,6 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import ctrlfast as cf
 from ctrlfast._exact import solve
-from device_standin import cupy  # noqa: F401
 from planted import assert_close, assert_same_model, feasible_quality, subspaces
 
 QUICK_GDMAX = {"solver": "gdmax", "epochs": 1, "decoder_steps": 2, "random_state": 0}
@@ -204,7 +203,7 @@ def test_an_interrupted_fit_changes_nothing(monkeypatch):
     ],
     ids=["moments", "sketch", "leading", "overlap", "ridge"],
 )
-def test_cupy_input_stays_on_the_device(cupy, data, options):  # noqa: F811
+def test_cupy_input_stays_on_the_device(cupy, data, options):
     X, y = subspaces(noise=0.01, **data)
     options = {"n_components": 40, "backend": "reference", **options}
     host = cf.CTRLMSP(**options).fit(X, y)
@@ -218,3 +217,11 @@ def test_cupy_input_stays_on_the_device(cupy, data, options):  # noqa: F811
     assert model.score(rows, labels) == pytest.approx(host.score(X, y), abs=0.02)
     assert_close(model.transform(X), Z.get())
     assert_close(host.transform(rows).get(), expected)
+
+
+def test_device_kernels_serve_the_iterative_solver(device_place):
+    X, y = subspaces(D=12, dims=(2, 3), noise=0.01)
+    model = cf.CTRLMSP(8, eps_sq=0.2, ridge=0.5, backend="native")
+    Z = device_place.get(model.fit_transform(device_place.put(X), y))
+    expected = model.set_params(backend="reference").fit_transform(X, y)
+    assert_close(Z @ Z.T, expected @ expected.T, 1e-3)

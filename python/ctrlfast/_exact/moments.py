@@ -27,7 +27,7 @@ _DENSE_ENOUGH = 0.02
 
 @dataclass(frozen=True)
 class Moments:
-    """Per-class sums. Instances and their arrays are never changed. The fields are saved."""
+    """Per-class sums. No method changes an instance or its arrays. The fields are saved."""
 
     width: int | None  # rows of Ω, or None for full moments
     seed: int  # of Ω
@@ -79,8 +79,12 @@ class Moments:
                 sums[j], cores[j] = total[:width].copy(), core[:width, :width].copy()
         return replace(self, width=width, sums=sums, cores=cores)
 
-    def add_rows(self, X: Array, labels: np.ndarray) -> "Moments":
-        """These sums plus the rows of X, whose class indices are `labels`, beside X."""
+    def add_rows(self, X: Array, labels: np.ndarray, buffers: list | None = None) -> "Moments":
+        """These sums plus the rows of X, whose class indices are `labels`, beside X.
+
+        A stream passes the same list as `buffers` each time, and keeps only the latest sums. The
+        arrays of earlier ones are then reused, since fresh pages can cost more than the products.
+        """
         k = len(self.counts)
         counts = np.bincount(labels, minlength=k)
         dtype = np.dtype(np.float64) if self.width is None else float_type(X)
@@ -92,7 +96,7 @@ class Moments:
             sums=[None if part is None else beside(part, X) for part in self.sums],
             cores=[None if part is None else beside(part, X) for part in self.cores],
         )
-        result._allocate(X, np.flatnonzero(counts), dtype)
+        result._allocate(X, np.flatnonzero(counts), dtype, [] if buffers is None else buffers)
         with np.errstate(over="ignore", invalid="ignore"):
             if self.width is None:
                 result._sum_moments(X, labels)
@@ -103,7 +107,7 @@ class Moments:
         check_finite(result.energies, X)
         return result
 
-    def _allocate(self, X: Array, classes: np.ndarray, dtype: np.dtype) -> None:
+    def _allocate(self, X: Array, classes: np.ndarray, dtype: np.dtype, buffers: list) -> None:
         """Give `classes` arrays of their own, so that a failure leaves the old sums intact."""
         xp = namespace(X)
         shape = (self.width or X.shape[1], X.shape[1])
@@ -114,9 +118,16 @@ class Moments:
             f"the sums of {len(self.counts)} classes with {X.shape[1]} features",
             "pass a smaller sketch_size or n_components",
         )
+        buffers[:] = [b for b in buffers if (b.shape, b.dtype, namespace(b)) == (shape, stored, xp)]
+        in_use = set(map(id, self.sums))
+        spare = [buffer for buffer in buffers if id(buffer) not in in_use]
         for j in classes:
-            total, core = self.sums[j], self.cores[j]
-            self.sums[j] = xp.zeros(shape, stored) if total is None else total.astype(stored)
+            if not spare:
+                spare.append(xp.empty(shape, stored))
+                buffers.append(spare[0])
+            total, core = spare.pop(), self.cores[j]
+            total[...] = 0 if self.sums[j] is None else self.sums[j]
+            self.sums[j] = total
             if self.width is not None:
                 self.cores[j] = xp.zeros((self.width, self.width)) if core is None else core.copy()
 
@@ -135,7 +146,7 @@ class Moments:
             self.energies[j] = float(total.trace())
 
     def _sum_sketches(self, X: Array, labels: np.ndarray, width: int, dtype: np.dtype) -> None:
-        omega = beside(probes(self.seed, width, X.shape[1]), X).astype(dtype)
+        omega = beside(probes(self.seed, width, X.shape[1]), X)
         row_bytes = width * 64 + (0 if sparse.issparse(X) else X.shape[1] * X.dtype.itemsize)
         for slab in spans(len(labels), max(1, _SLAB_BYTES // row_bytes)):
             rows = X if slab.stop - slab.start >= len(labels) else X[slab]

@@ -10,6 +10,7 @@ from ctrlfast._arrays import Array, namespace, on_device
 _HOST_TILE = 2**18
 _DEVICE_TILE = 2**25
 _MIN_COLUMNS = 512
+_CONVERT_WHOLE = 2**22
 TILE_ROWS = 2048
 
 
@@ -27,12 +28,14 @@ def inner(A: Array, B: Array, dtype: Any) -> Array:
     """A Bᵀ, computed in `dtype`. A may be sparse."""
     if sparse.issparse(A):
         return (A @ B.T.astype(dtype, order="C")).astype(dtype, copy=False)
-    if A.dtype == dtype and (A.flags.c_contiguous or A.flags.f_contiguous):
+    ready = A.dtype == dtype and (A.flags.c_contiguous or A.flags.f_contiguous)
+    if ready and (B.dtype == dtype or B.size <= _CONVERT_WHOLE):
         return A @ B.astype(dtype, copy=False).T
     product = namespace(A).zeros((len(A), len(B)), dtype)
     for rows in spans(len(A), TILE_ROWS):
         for columns in column_tiles(A, min(len(A), TILE_ROWS) + len(B)):
-            product[rows] += A[rows, columns].astype(dtype) @ B[:, columns].astype(dtype).T
+            tile = A[rows, columns] if ready else A[rows, columns].astype(dtype)
+            product[rows] += tile @ B[:, columns].astype(dtype).T
     return product
 
 

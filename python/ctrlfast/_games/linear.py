@@ -84,12 +84,12 @@ class LinearEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
             self._check_params()
             if self.solver == "gdmax" and is_dask(X):
                 raise TypeError("solver='gdmax' cannot take a Dask array: use solver='exact'")
-            self._forget("moments_", "classes_")
+            self._forget("moments_", "classes_", "_buffers")
             X, labels = self._absorb(X, y, None, last=True)
             if self.solver == "gdmax":
-                vars(self).update(self._play(X, labels, self._moments()))
+                self.__dict__.update(self._play(X, labels, self._moments()))
             else:
-                vars(self).update(self._solve(self._moments(), float_type(X)))
+                self.__dict__.update(self._solve(self._moments(), float_type(X)))
         return self
 
     def _partial_fit(self, X: Any, y: Any = None, classes: Any = None) -> Self:
@@ -105,12 +105,18 @@ class LinearEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
         # A stream pays for one solve, when its result is first wanted, and not for one per chunk.
         if name in self._solved and "moments_" in vars(self):
             self._check_params()
-            vars(self).update(self._solve(self._moments(), np.dtype(self.moments_["dtype"])))
+            self._forget("_buffers")
+            self.__dict__.update(self._solve(self._moments(), np.dtype(self.moments_["dtype"])))
         return object.__getattribute__(self, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A shallow copy shares the sums, so their arrays may no longer be reused.
+        self._forget("_buffers")
+        return super().__getstate__()
 
     def _forget(self, *names: str) -> None:
         for name in names:
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
 
     def _moments(self) -> Moments:
         return Moments(**{field.name: self.moments_[field.name] for field in fields(Moments)})
@@ -143,7 +149,9 @@ class LinearEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
             empty = Moments.empty(len(sources), moments.width, moments.seed)
             moments += cluster.sum_moments(empty, X, y, classes)
         else:
-            moments = moments.add_rows(X, y)
+            moments = moments.add_rows(
+                X, y, None if last else self.__dict__.setdefault("_buffers", [])
+            )
 
         self.moments_: dict[str, Any] = {
             **vars(moments),
