@@ -1,10 +1,6 @@
 """Places to run the CUDA kernels: the host shim, posing as several GPUs, and a real one."""
 
 import ctypes
-import functools
-import importlib.util
-import os
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,8 +12,8 @@ from ctrlfast._arrays.cupy import CUPY
 from ctrlfast._arrays.numpy import NUMPY, NumPy
 from ctrlfast._rates import native, reference
 from ctrlfast._rates.terms import Request, Wanted
+from places import enter, shim_module
 
-SHIM_FOLDER = Path(os.environ.get("CTRLFAST_SHIM_FOLDER", Path(__file__).parents[1] / "build/shim"))
 EVERYTHING = Wanted(True, True, True, True)
 
 # Thread order, multiprocessors and shared KiB. With two multiprocessors, small inputs take the
@@ -36,23 +32,6 @@ GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 def on(*names):
     """Run a test on each of these devices, through the `device` fixture."""
     return pytest.mark.parametrize("device", names, indirect=True)
-
-
-@functools.cache
-def load_shim():
-    built = sorted(SHIM_FOLDER.glob("_shim*.so"))
-    if not built:
-        pytest.skip(f"the host shim is not built in {SHIM_FOLDER}; `make test` builds it")
-    spec = importlib.util.spec_from_file_location("_shim", built[0])
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def load_cupy():
-    if not _native.cuda_device_count():
-        pytest.skip("needs a CUDA device, and a build with CUDA")
-    return pytest.importorskip("cupy")
 
 
 class ShimMemory(NumPy):
@@ -95,15 +74,15 @@ class Device:
 @pytest.fixture
 def device(request, monkeypatch):
     if request.param == "gpu":
-        return Device(CUPY, _native, load_cupy().asarray)
+        return Device(CUPY, _native, enter("cuda", monkeypatch, request).xp.asarray)
     order, processors, kibibytes = SHIMS[request.param]
     monkeypatch.setenv("CTRLFAST_SHIM_ORDER", order)
     monkeypatch.setenv("CTRLFAST_SHIM_PROCESSORS", str(processors))
     monkeypatch.setenv("CTRLFAST_SHIM_SHARED_BYTES", str(kibibytes << 10))
     library = ShimMemory()
-    monkeypatch.setattr(native, "_native", load_shim())
+    monkeypatch.setattr(native, "_native", shim_module())
     monkeypatch.setattr(native, "library_of", lambda _: library)
-    return Device(library, load_shim(), lambda x: x)
+    return Device(library, shim_module(), lambda x: x)
 
 
 def unit_rows(*shape, dtype=np.float32, rank=None, seed=0):

@@ -4,6 +4,8 @@ import mmap
 
 import numpy as np
 import pytest
+
+from ctrlfast._rates.terms import CODING_RATE, CTRL_OBJECTIVE, RATE_REDUCTION
 from cuda_devices import (
     GPU,
     assert_close,
@@ -13,8 +15,6 @@ from cuda_devices import (
     shuffled_labels,
     unit_rows,
 )
-
-from ctrlfast._rates.terms import CODING_RATE, CTRL_OBJECTIVE, RATE_REDUCTION
 
 # ruff: noqa: F811
 everywhere = on("h100", "crowded", GPU)

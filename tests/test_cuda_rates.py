@@ -2,16 +2,6 @@
 
 import numpy as np
 import pytest
-from cuda_devices import (
-    GPU,
-    assert_close,
-    check_rates,
-    device,  # noqa: F401
-    on,
-    request_of,
-    shuffled_labels,
-    unit_rows,
-)
 
 from ctrlfast._rates.terms import (
     CLASS_RATES,
@@ -22,6 +12,16 @@ from ctrlfast._rates.terms import (
     Family,
     Terms,
     Wanted,
+)
+from cuda_devices import (
+    GPU,
+    assert_close,
+    check_rates,
+    device,  # noqa: F401
+    on,
+    request_of,
+    shuffled_labels,
+    unit_rows,
 )
 
 # ruff: noqa: F811

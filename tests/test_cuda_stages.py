@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from cuda_devices import GPU, assert_close, device, on, shuffled_labels, unit_rows  # noqa: F401
 
 from ctrlfast._arrays import to_host
 from ctrlfast._arrays.numpy import NUMPY
 from ctrlfast._games import decoder
 from ctrlfast._rates import native, reference
+from cuda_devices import GPU, assert_close, device, on, shuffled_labels, unit_rows  # noqa: F401
 
 # ruff: noqa: F811
 both_types = pytest.mark.parametrize("dtype", [np.float32, np.float64])
