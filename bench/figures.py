@@ -5,7 +5,10 @@ import io
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from matplotlib import colormaps
 from PIL import Image
+from scipy.spatial import KDTree
 
 from bench import report
 from ctrlfast._reproduce.experiments import Experiments
@@ -17,10 +20,18 @@ EXACT_PICTURES = (1, 3)
 
 
 def save_small(picture: Any, name: str) -> None:
-    """Heat maps are mostly speckle, so a short palette makes the files several times smaller."""
+    """Heat maps are mostly speckle, so a short palette makes the files several times smaller.
+
+    The palette is fixed, since an adaptive one rounds small cosines to white.
+    """
+    scales = {"gray": 32} if name.endswith("decoded") else {"Blues": 24, "gray": 8, "tab10": 10}
+    colours = np.vstack([colormaps[m](np.linspace(0, 1, n), bytes=True) for m, n in scales.items()])
     full = io.BytesIO()
-    picture.savefig(full, format="png", dpi=72)
-    small = Image.open(full).convert("RGB").quantize(48, Image.Quantize.FASTOCTREE)
+    picture.savefig(full, format="png", dpi=64 if picture.get_figheight() > 10 else 90)
+    pixels = np.asarray(Image.open(full).convert("RGB"))
+    nearest = KDTree(colours[:, :3]).query(pixels)[1]
+    small = Image.fromarray(nearest.astype(np.uint8))
+    small.putpalette(colours[:, :3].tobytes())
     small.save(report.DOCS / "images" / f"{name}.png", optimize=True)
 
 

@@ -123,10 +123,11 @@ def test_backends_follow_one_trajectory(game, d):
 
 
 @pytest.mark.parametrize("game", GAMES)
-def test_cupy_input_stays_on_its_device(game, cupy):
+@pytest.mark.parametrize("backend", ["reference", pytest.param("native", marks=pytest.mark.gpu)])
+def test_cupy_input_stays_on_its_device(game, backend, cupy):
     X, y = small_data()
     host = game(7, **SHORT, backend="reference").fit(X, y)
-    device = game(7, **SHORT, backend="reference").fit(cupy.asarray(X), cupy.asarray(y))
+    device = game(7, **SHORT, backend=backend).fit(cupy.asarray(X), cupy.asarray(y))
     assert_close(device.encoder_.get(), host.encoder_, 1e-7)
     assert_close(device.decoder_.get(), host.decoder_, 1e-7)
 

@@ -91,7 +91,7 @@ def test_mnist_comes_from_openml_without_a_folder(tmp_path, openml, monkeypatch)
     monkeypatch.setattr(experiments, "_MNIST_TRAINING_ROWS", 90)
     training, test = experiments.Experiments().mnist
     assert (len(training.X), test.y.tolist()) == (90, y[90:].tolist())
-    assert test.X == pytest.approx(X[90:] / 255)
+    np.testing.assert_allclose(test.X, X[90:] / 255, rtol=1e-6, equal_nan=False)
     reproduce(3, "--solver", "exact", "--out", tmp_path)
     assert float(table(tmp_path / "figure-3.md")[0]["accuracy"]) == 1
 

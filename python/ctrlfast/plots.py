@@ -130,8 +130,8 @@ def _draw_report(measured: Report, axes: Any, note: str = "") -> None:
         heatmap(measured.data_cosine_map, ax=axes[0], title=f"Data{note}")
         heatmap(measured.cosine_map, ax=axes[1], title=f"Codes{note}")
     else:
-        spectra(measured.data_spectra, count=count, ax=axes[0], title=f"Data spectrum{note}")
-    spectra(measured.spectra, count=count, ax=axes[-2], title=f"Code spectra{note}")
+        spectra(measured.data_spectra, count=count, ax=axes[0], title=f"Spectrum of data{note}")
+    spectra(measured.spectra, count=count, ax=axes[-2], title=f"Spectra of codes{note}")
     residuals(measured.residuals, ax=axes[-1], title=f"Residuals{note}")
     if len(measured.ranks) == 1:
         top = max(ax.get_ylim()[1] for ax in axes[:2])

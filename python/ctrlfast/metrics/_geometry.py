@@ -82,6 +82,7 @@ def _unit_sample(
     n, width = Z.shape
     share = 1 if max_rows is None else min(max_rows, _SAMPLE_ENTRIES // width, n) / n
     counts = np.array([max(1, round(share * len(rows))) for rows in members])
+    check_memory(8 * counts.sum() * width, "the rows to compare", "pass fewer rows or classes")
     rng = np.random.default_rng(0)
     chosen = [
         np.sort(rng.choice(rows, count, replace=False))
