@@ -11,6 +11,7 @@ from ctrlfast._games import decoder as reference
 from ctrlfast._games import gdmax
 from ctrlfast._games.loop import Checkpoint, Schedule, play
 from ctrlfast._rates import native
+from device_standin import real_cupy
 
 GAMES = [cf.CTRLMSP, cf.CTRLSSP]
 PLAYERS = [gdmax.MultipleSubspaces, gdmax.SingleSubspace]
@@ -125,6 +126,8 @@ def test_backends_follow_one_trajectory(game, d):
 @pytest.mark.parametrize("game", GAMES)
 @pytest.mark.parametrize("backend", ["reference", pytest.param("native", marks=pytest.mark.gpu)])
 def test_cupy_input_stays_on_its_device(game, backend, cupy):
+    if backend == "native" and real_cupy() is None:
+        pytest.skip("needs CuPy and a CUDA device")
     X, y = small_data()
     host = game(7, **SHORT, backend="reference").fit(X, y)
     device = game(7, **SHORT, backend=backend).fit(cupy.asarray(X), cupy.asarray(y))

@@ -89,7 +89,7 @@ class Experiments:
     def network_mnist(self) -> Any:
         """Section 5.5. Figures 4 and 5 share this fit."""
         settings = self._settings(**_MNIST_SCHEDULE, encoder_lr=1e-2, decoder_lr=1e-3)
-        return cf.CTRLSG(150, **settings).fit(*self.mnist[0])
+        return cf.CTRLSG(150, warmup_epochs=0, **settings).fit(*self.mnist[0])
 
     @cached_property
     def mnist(self) -> tuple[Split, Split]:

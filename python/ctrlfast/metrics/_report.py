@@ -203,8 +203,10 @@ def _check_assumptions(
     eps_sq: float,
 ) -> list[Assumption]:
     if ranks is None:
-        sequential = hasattr(m, "decoder_steps") and not hasattr(m, "ranks_")
-        return _assumptions.constant_consistency(m.history_) if sequential else []
+        if hasattr(m, "ranks_") or not hasattr(m, "decoder_steps"):
+            return []
+        start = getattr(m, "warmup_steps_", 0)
+        return _assumptions.constant_consistency({k: v[start:] for k, v in m.history_.items()})
     if hasattr(m, "classes_"):
         return _assumptions.multiple_subspaces(data, ranks, sizes, d, eps_sq)
     return _assumptions.single_subspace(data[0], int(ranks[0]), data[0].vectors.shape[1], d)
