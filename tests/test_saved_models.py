@@ -1,0 +1,28 @@
+"""Files from earlier releases still open, and compute what they did."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ctrlfast as cf
+from ctrlfast._saving import ESTIMATORS
+from saved_models import outputs, skip_without_extra
+
+FILES = sorted(Path(__file__).with_name("saved_models").glob("*/*.ctrl"))
+
+
+def test_every_class_has_a_file():
+    assert {path.stem for path in FILES} == set(ESTIMATORS)
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_earlier_file_gives_its_earlier_outputs(path):
+    skip_without_extra(path.stem)
+    with np.load(path.with_suffix(".npz")) as archive:
+        expected = dict(archive)
+    results = outputs(cf.load(path), expected.pop("rows"))
+    assert results.keys() == expected.keys()
+    assert np.array_equal(results.pop("labels", []), expected.get("labels", []))
+    for name, result in results.items():
+        np.testing.assert_allclose(result, expected[name], atol=1e-6, equal_nan=False)
