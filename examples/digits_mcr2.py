@@ -1,4 +1,4 @@
-"""Train a small network on scikit-learn's digits with MCR2Loss, and classify by nearest subspace."""
+"""Train a small network on scikit-learn's digits with MCR2Loss; classify by nearest subspace."""
 
 import torch
 from sklearn.datasets import load_digits

@@ -1,6 +1,9 @@
 """The rates and the losses on JAX arrays, against NumPy and finite differences."""
 
 import functools
+import os
+import subprocess
+import sys
 import types
 
 import numpy as np
@@ -209,3 +212,46 @@ def test_gpu_buffers_are_launched_on_the_stream_of_xla(monkeypatch):
     ((views, *_, launch),) = calls
     assert views[0] == (16, 0, (7, 3), (3, 1))
     assert launch == (1, 99, 512, 1000)
+
+
+def test_a_gpu_workspace_is_sized_at_trace_time(monkeypatch):
+    launches = []
+    monkeypatch.setattr(JAX, "stream", lambda like: (0, 0))
+    monkeypatch.setattr(_native, "rates", lambda *a: launches.append(a[-1]) or 1000)
+    settings = terms.Request(terms.CODING_RATE, *[None] * 5, 1, None, "auto", "native")
+    call = functools.partial(_callback.call, settings, terms.Wanted())
+    assert "u8[1256]" in str(jax.make_jaxpr(call)({"rows1": jnp.ones((7, 3)), "eps_sq": 0.5}))
+    assert launches == [(-1, 0, 0, 0)]
+
+
+def test_rows_spread_over_two_devices():
+    """In a new process, since the number of devices is fixed when JAX starts."""
+    env = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    subprocess.run([sys.executable, __file__], env=env, check=True)
+
+
+def check_two_devices():
+    Z, y, spec = ARRAYS[0].reshape(14, 3), np.tile(Y, 2), jax.P("rows")
+    options = {"n_classes": K, "eps_sq": 0.5}
+    expected, by_rows = cf.rate_reduction(Z, y, return_grad=True, **options)
+    loss = functools.partial(mcr2_loss, return_parts=True, **options)
+    for kind in (jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto):
+        with jax.set_mesh(jax.make_mesh((2,), ("rows",), axis_types=(kind,))):
+            sharded = jax.device_put((Z, y), spec)
+            (value, _), gradient = jax.jit(jax.value_and_grad(loss, has_aux=True))(*sharded)
+        assert_near(value, -expected, 1e-4)
+        assert_near(gradient, -by_rows, 1e-3)
+
+    def mean_over_shards(eps_sq):
+        def own_loss(Z, eps_sq):
+            return jax.lax.pmean(mcr2_loss(Z, Y, n_classes=K, eps_sq=eps_sq), "rows")
+
+        return jax.shard_map(own_loss, in_specs=(spec, jax.P()), out_specs=jax.P())(Z, eps_sq)
+
+    expected = jax.value_and_grad(lambda e: mcr2_loss(ARRAYS[0], Y, n_classes=K, eps_sq=e))(0.5)
+    with jax.set_mesh(jax.make_mesh((2,), ("rows",), axis_types=(kind,))):
+        assert_near(jax.value_and_grad(mean_over_shards)(0.5), expected, 1e-4)
+
+
+if __name__ == "__main__":
+    check_two_devices()

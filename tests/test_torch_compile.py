@@ -6,6 +6,9 @@ import ctrlfast as cf
 
 torch = pytest.importorskip("torch")
 
+from torch._functorch import config as autograd_config  # noqa: E402
+from torch._inductor import config as inductor_config  # noqa: E402
+
 from ctrlfast.torch import CTRLLoss, MCR2Loss, TotalCodingRateLoss  # noqa: E402
 from loss_oracle import assert_near, differentiate, labels, needs_gpu, unit_rows  # noqa: E402
 from test_torch_operator import every_rate, inputs  # noqa: E402
@@ -14,6 +17,11 @@ from test_torch_operator import every_rate, inputs  # noqa: E402
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch.compiler.reset()
+    # A graph cached on disk would hide a change to the backward pass.
+    uncached = autograd_config.patch(enable_autograd_cache=False)
+    # Probing each vector instruction set would take most of Inductor's time.
+    with uncached, inductor_config.patch({"cpp.vec_isa_ok": False}):
+        yield
 
 
 def compiled(function, backend="aot_eager", **options):
@@ -60,6 +68,15 @@ def test_eps_sq_changes_without_a_recompile():
         assert_same(step, lambda Z: -cf.rate_reduction(Z, y, eps_sq=2.0), Z)
 
 
+def test_eps_sq_as_a_number_recompiles_once():
+    loss, Z = TotalCodingRateLoss(eps_sq=0.5), unit_rows(12, 5)
+    step = compiled(loss)
+    for stance, eps_sq in [("default", 0.5), ("default", 0.4), ("fail_on_recompile", 0.3)]:
+        loss.eps_sq = eps_sq
+        with torch.compiler.set_stance(stance):
+            assert_near(step(Z), loss(Z), 1e-6)
+
+
 def test_the_number_of_rows_changes_without_a_recompile():
     loss = MCR2Loss(eps_sq=0.5, n_classes=3)
     step = compiled(loss, dynamic=True)
@@ -89,11 +106,20 @@ def test_a_full_graph_needs_n_classes_and_a_broken_one_does_not():
 def test_a_compiled_second_derivative_is_refused():
     function = compiled(lambda Z: cf.coding_rate(Z, eps_sq=0.5, return_grad=True))
     Z = unit_rows(12, 5).requires_grad_()
-    value, gradient = function(Z)
-    value.backward()
-    assert_near(Z.grad, gradient, 1e-7)
+    (gradient,) = torch.autograd.grad(function(Z)[0], Z, create_graph=True)
+    assert_near(gradient, function(Z)[1], 1e-7)
+    with pytest.raises(RuntimeError, match="double backward"):
+        (gradient.norm() + Z.sum()).backward()
     with pytest.raises(RuntimeError, match="no second derivatives"):
         function(Z)[1].norm().backward()
+
+
+def test_compiled_transforms_are_right_or_refused():
+    rate, Z = TotalCodingRateLoss(eps_sq=0.5), unit_rows(2, 12, 5)
+    gradients = compiled(torch.vmap(torch.func.grad(rate)))(Z)
+    assert_near(gradients, -cf.coding_rate(Z, eps_sq=0.5, return_grad=True)[1], 1e-6)
+    with pytest.raises(Exception, match="reverse mode only"):
+        compiled(lambda Z: torch.func.jvp(rate, (Z,), (Z,)))(Z)
 
 
 @pytest.mark.gpu

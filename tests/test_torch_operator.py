@@ -10,7 +10,7 @@ torch = pytest.importorskip("torch")
 import loss_oracle as oracle  # noqa: E402
 from ctrlfast import _native  # noqa: E402
 from ctrlfast._rates import execute, terms  # noqa: E402
-from ctrlfast.torch import _operator  # noqa: E402
+from ctrlfast.torch import _forward, _operator  # noqa: E402
 from loss_oracle import DEVICES, assert_agrees, assert_near, differentiate, randn  # noqa: E402
 
 Y = torch.tensor([2, 0, 2, 2, 0, 3, 2])
@@ -220,6 +220,40 @@ def test_jacobians_of_class_rates(name):
     assert_near(torch.autograd.functional.jacobian(function, Z, vectorize=True), expected, 1e-12)
 
 
+class Apple(torch.Tensor):
+    """A tensor on a device that, like Apple's, has no kernels and no float64."""
+
+    is_mps = True
+
+    def __new__(cls, data):
+        assert data.dtype != torch.float64
+        tensor = cls._make_wrapper_subclass(cls, data.shape, dtype=data.dtype, device="meta")
+        tensor.host = data
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, operator, types, arguments, named):
+        if operator is torch.ops.ctrlfast.rates.default:
+            return _forward.compute(*arguments)
+        named = dict(named)
+        to_host = named.pop("device", None) == torch.device("cpu")
+        result = operator(*(x.host if isinstance(x, cls) else x for x in arguments), **named)
+        return result if to_host else cls(result)
+
+
+def test_a_device_without_kernels_or_float64_keeps_the_contract():
+    Z = 1000 * randn(20, 2) @ randn(2, 8, seed=1)
+    with pytest.raises(RuntimeError, match=r"backend='native'.*no kernels"):
+        cf.coding_rate(Apple(Z), eps_sq=0.5, backend="native")
+    execute._warn_once.cache_clear()
+    with pytest.warns(RuntimeWarning, match="no kernels"):
+        value = cf.coding_rate(rows := Apple(Z).requires_grad_(), eps_sq=0.5)
+    value.backward(Apple(torch.tensor(0.5)))
+    expected = differentiate(lambda Z: oracle.rate(Z, 0.5), Z.double())
+    assert_near(value.host, expected[0], 1e-4)
+    assert_near(rows.grad.host, expected[1], 1e-3)
+
+
 def test_tracing_records_the_operator():
     from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -245,5 +279,5 @@ def test_opcheck(case, device):
         "native",
     )
     wanted = _operator.with_gradients(request, terms.Wanted(values=case == "labels"))
-    results = torch.library.opcheck(torch.ops.ctrlfast.rates, _operator.flatten(request, wanted))
+    results = torch.library.opcheck(torch.ops.ctrlfast.rates, _forward.flatten(request, wanted))
     assert set(results.values()) == {"SUCCESS"}

@@ -98,8 +98,15 @@ class Torch(Library):
         return x if has_float64(x) else x.cpu()
 
     def count_classes(self, y: Array) -> int:
-        if torch.compiler.is_compiling() or is_capturing(y):
-            raise ValueError("pass n_classes: compiled or captured code cannot count the classes")
+        if (
+            torch.compiler.is_compiling()
+            or y.is_meta
+            or is_capturing(y)
+            or torch._C._functorch.is_batchedtensor(y)
+        ):
+            raise ValueError(
+                "pass n_classes: under compile, vmap or graph capture the classes cannot be counted"
+            )
         return super().count_classes(y)
 
     def result_dtype(self, like: Array) -> Any:

@@ -66,7 +66,7 @@ def rates(
     for family, (per_class, members) in zip(request.terms, _KINDS, strict=True):
         if not family.alpha_scale:
             continue
-        gram = sum(grams[s] for s in members)
+        gram: Array = sum(grams[s] for s in members)
         mass, weight = masses * len(members), family.constant
         if per_class:
             weight += family.per_source * mass / n_rows + family.per_pair / len(sources)

@@ -53,9 +53,10 @@ class Options(NamedTuple):
 def check_weight(weight: Any, name: str, positive: bool = False) -> float:
     if type(weight) is not float and not isinstance(weight, numbers.Real):
         raise TypeError(f"{name} must be a plain number, not a {type(weight).__name__}")
-    if not (0 if positive else -math.inf) < weight < math.inf:
+    number = float(weight)
+    if not (0 if positive else -math.inf) < number < math.inf:
         raise ValueError(f"{name} must be {'positive and ' * positive}finite, not {weight}")
-    return float(weight)
+    return number
 
 
 def _evaluate(

@@ -47,7 +47,7 @@ def run(library: Library, request: Request, wanted: Wanted) -> Result:
 def result_shapes(request: Request, wanted: Wanted) -> list[Any]:
     """The shape of each field of the `Result`, or None for one that is left out."""
     batch = tuple(request.rows1.shape[:-2])
-    inputs = request.rows1, request.rows2, request.membership
+    inputs: Any = request.rows1, request.rows2, request.membership
     return [
         batch,
         (*batch, request.terms.size(request.n_classes)) if wanted.values else None,

@@ -92,13 +92,13 @@ def check_classes(library: Library, y: Array, membership: Array, k: int, like: A
 def _row_sets(request: Request) -> Iterator[tuple[Family, list[tuple[int, Any]], float]]:
     """For each term with hard classes: its family, its rows by source, and its weight."""
     terms, everything = request.terms, slice(None)
-    sources = [(request.rows1, request.labels1), (request.rows2, request.labels2)]
+    sources: list[Any] = [(request.rows1, request.labels1), (request.rows2, request.labels2)]
     for s, family in enumerate(terms[:2]):
         if family.alpha_scale:
             yield family, [(s, everything)], family.constant
     for family, members in zip(terms[2:], [(0,), (1,), (0, 1)], strict=True):
         for j in range(request.n_classes if family.alpha_scale else 0):
-            picks = [everything if y is None else y == j for _, y in sources]
+            picks: list[Any] = [everything if y is None else y == j for _, y in sources]
             sizes = [
                 0 if Z is None else Z.shape[-2] if y is None else int(pick.sum())
                 for (Z, y), pick in zip(sources, picks, strict=True)
@@ -111,7 +111,8 @@ def _row_sets(request: Request) -> Iterator[tuple[Family, list[tuple[int, Any]],
 
 def _accumulate(library: Library, request: Request, out: Result) -> None:
     """Add every term to `out`, for entries that share their labels."""
-    xp, rows, gradients = library.xp, (request.rows1, request.rows2), (out.gradient1, out.gradient2)
+    xp, gradients = library.xp, (out.gradient1, out.gradient2)
+    rows: tuple[Array, Array] = request.rows1, request.rows2
     n, d = request.rows1.shape[-2:]
     soft, values, by_weight = request.membership, out.values, out.gradient_membership
     assert values is not None

@@ -26,6 +26,24 @@ _ALIGNMENT = 256
 _SIZE_ONLY = (-1, 0, 0, 0)
 
 
+def unsharded(x: Any) -> Any:
+    """The kernels need whole arrays. XLA gathers them, but an explicit mesh must be told to."""
+    sharding = jax.typeof(x).sharding
+    if not sharding.mesh.explicit_axes:
+        return x
+    return jax.sharding.reshard(x, sharding.update(spec=jax.sharding.PartitionSpec()))
+
+
+def varying_like(tree: Any, arrays: dict[str, Any]) -> Any:
+    """Under shard_map, `tree` marked as differing between devices wherever any of `arrays` does."""
+
+    def axes(x: Any) -> frozenset[Any]:
+        return jax.typeof(x).manual_axis_type.varying
+
+    varying = frozenset().union(*map(axes, arrays.values()))
+    return jax.tree.map(lambda x: jax.lax.pcast(x, tuple(varying - axes(x)), to="varying"), tree)
+
+
 def _view(x: Any, address: int) -> tuple[Any, ...]:
     strides = tuple(math.prod(x.shape[axis + 1 :]) for axis in range(len(x.shape)))
     return address, DTYPE_CODES[x.dtype.name], tuple(x.shape), strides
@@ -68,7 +86,6 @@ def _on_host(settings: Request, wanted: Wanted, arrays: Any) -> Result:
     return operators.run(NUMPY, settings._replace(**arrays), wanted)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
 def call(settings: Request, wanted: Wanted, arrays: dict[str, Any]) -> Result:
     """`settings` is a request less its `arrays`, and its backend is "native" or "reference"."""
     request = settings._replace(**arrays)

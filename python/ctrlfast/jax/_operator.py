@@ -30,7 +30,7 @@ def _mapped(settings: Request, wanted: Wanted, arrays: Arrays) -> Result:
 
     @jax.custom_batching.custom_vmap
     def call(arrays: Arrays) -> Result:
-        return _callback.call(settings, wanted, arrays)
+        return _callback.varying_like(_callback.call(settings, wanted, arrays), arrays)
 
     @call.def_vmap
     def over_axis(size: int, is_mapped: Any, arrays: Arrays) -> tuple[Result, Any]:
@@ -109,9 +109,18 @@ def _eps_gradient(settings: Request, arrays: Arrays, gradients: Arrays) -> Array
     return -sum((arrays[name] * gradients[name]).sum() for name in rows) / (2 * arrays["eps_sq"])
 
 
-# Under jit, so that a call outside jit traces once for each shape and not once for each call.
-_differentiable = jax.custom_vjp(jax.jit(_mapped, static_argnums=(0, 1)), nondiff_argnums=(0, 1))
+_differentiable = jax.custom_vjp(_mapped, nondiff_argnums=(0, 1))
 _differentiable.defvjp(_forward, _backward, symbolic_zeros=True)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _call(settings: Request, wanted: Wanted, arrays: Arrays) -> Result:
+    """Under jit, so that a call outside jit is traced once for each shape and not each time."""
+    arrays = jax.tree.map(_callback.unsharded, arrays)
+    result = _differentiable(settings, wanted, _callback.varying_like(arrays, arrays))
+    if settings.terms == CLASS_RATES or result.values is None:
+        return result
+    return result._replace(values=jax.lax.stop_gradient(result.values))
 
 
 def _check_on_host(request: Request) -> None:
@@ -139,10 +148,7 @@ def rates(library: Library, request: Request, wanted: Wanted) -> Result:
         # As an array, a new value needs no new compilation.
         arrays["eps_sq"] = np.asarray(request.eps_sq, JAX.result_dtype(Z))
     blank: Any = dict.fromkeys(_ARRAYS)
-    result = _differentiable(request._replace(backend=backend, **blank), wanted, arrays)
-    if request.terms == CLASS_RATES or result.values is None:
-        return result
-    return result._replace(values=jax.lax.stop_gradient(result.values))
+    return _call(request._replace(backend=backend, **blank), wanted, arrays)
 
 
 def class_sizes(request: Request) -> Array:
@@ -150,8 +156,8 @@ def class_sizes(request: Request) -> Array:
     Z, y, k = request.rows1, request.labels1, request.n_classes
     dtype = JAX.result_dtype(Z)
     if request.membership is not None:
-        return jax.lax.stop_gradient(request.membership).sum(-2, dtype=dtype)
+        return jax.lax.stop_gradient(_callback.unsharded(request.membership)).sum(-2, dtype=dtype)
     if y is None:
         return jnp.full(1, Z.shape[-2], dtype)
     count = jnp.vectorize(functools.partial(jnp.bincount, length=k), signature="(n)->(k)")
-    return count(y).astype(dtype)
+    return count(_callback.unsharded(y)).astype(dtype)

@@ -18,7 +18,7 @@ from ctrlfast._arrays import Library
 from ctrlfast._arrays.torch import TORCH, is_capturing
 from ctrlfast._rates import checks, execute, from_grams, losses
 from ctrlfast._rates.terms import Request, Result, Wanted
-from ctrlfast.torch import _operator
+from ctrlfast.torch import _forward, _operator
 
 
 def name_of(group: Any) -> str:
@@ -79,9 +79,8 @@ def _share_rows(
     _, Z1, Z2, y, _, membership = request[:6]
     if y is not None:
         y = _gather(y.long().expand(Z1.shape[:-1])[..., None], counts, group)[..., 0]
-    Z1, Z2, membership = (
-        None if x is None else _gather(x, counts, group) for x in (Z1, Z2, membership)
-    )
+    Z1 = _gather(Z1, counts, group)
+    Z2, membership = (None if x is None else _gather(x, counts, group) for x in (Z2, membership))
     checks.check_order(min(sum(counts) * (1 if Z2 is None else 2), Z1.shape[-1]), "Z")
     y2 = None if Z2 is None else y
     request = request._replace(rows1=Z1, rows2=Z2, labels1=y, labels2=y2, membership=membership)
@@ -122,38 +121,44 @@ def _job(group: Any, library: Library, request: Request, wanted: Wanted) -> tupl
 
 def _compute(*arguments: Any) -> tuple[Any, ...]:
     job = functools.partial(_job, _group(arguments[-1]))
-    return _operator.run(job, *_operator.unflatten(arguments[:-1]))
+    return _forward.run(job, *_forward.unflatten(arguments[:-1]))
 
 
 def _allocate(*arguments: Any) -> tuple[Any, ...]:
-    request, _ = _operator.unflatten(arguments[:-1])
+    request, _ = _forward.unflatten(arguments[:-1])
     Z = request.rows1
     shares = TORCH.empty((*Z.shape[:-2], request.n_classes), Z)
-    return *_operator.allocate(*arguments[:-1]), shares, TORCH.empty((), Z)
+    return *_forward.allocate(*arguments[:-1]), shares, TORCH.empty((), Z)
 
 
 def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
-    _operator.save(ctx, _operator.unflatten(inputs[:-1])[0], output)
+    _operator.save(ctx, _forward.unflatten(inputs[:-1])[0], output)
 
 
 _NAME = "ctrlfast::global_rates"
 torch.library.define(
     _NAME,
-    f"({_operator.ARGUMENTS}, str group) -> ({', '.join(['Tensor'] * 7)})",
+    f"({_forward.ARGUMENTS}, str group) -> ({', '.join(['Tensor'] * 7)})",
     tags=[torch.Tag.cudagraph_unsafe],
 )
 torch.library.impl(_NAME, "default", _compute)
 torch.library.register_fake(_NAME, _allocate)
+# Ranks with different shapes compile apart, and must keep their collectives in the same order.
+torch.library._register_effectful_op(_NAME, torch._library.effects.EffectType.ORDERED)
 torch.library.register_autograd(_NAME, _operator.backward, setup_context=_setup_context)
 
 
 def _evaluate(
     group_name: str, library: Library, request: Request, with_parts: bool
 ) -> losses.Evaluation:
+    if not _operator.is_plain_autograd():
+        raise NotImplementedError(
+            "a loss with a group supports neither torch.func nor forward mode"
+        )
     # Parts come with every call, so that the ranks need not agree on asking for them.
     wanted = Wanted(values=True)
-    request = _operator.route_eps_gradient(request)
-    arguments = _operator.flatten(request, _operator.with_gradients(request, wanted))
+    request = _operator.prepare_eps_sq(request)
+    arguments = _forward.flatten(request, _operator.with_gradients(request, wanted))
     total, values, *_, shares, n_rows = torch.ops.ctrlfast.global_rates(*arguments, group_name)
     return losses.Evaluation(total, n_rows, values, shares)
 

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ctrlfast._arrays.torch import TORCH
 from ctrlfast._rates import checks, losses
-from ctrlfast.torch import _distributed
 
 
 class _Loss(torch.nn.Module):
@@ -28,13 +27,19 @@ class _Loss(torch.nn.Module):
         self.precision = precision
         self.backend = backend
         # The name, unlike the group, survives deepcopy and can be an argument of an operator.
-        self._group_name = None if group is None else _distributed.name_of(group)
+        self._group_name = None
+        if group is not None:
+            from ctrlfast.torch import _distributed
+
+            self._group_name = _distributed.name_of(group)
 
     def _options(self, Z: Tensor, y: Any, return_parts: bool) -> losses.Options:
         if not isinstance(Z, Tensor):
             raise TypeError(f"Z is a {type(Z).__name__}, not a tensor; pass torch.as_tensor(Z)")
         n_classes, scope = self.n_classes, losses.THIS_PROCESS
         if self._group_name is not None:
+            from ctrlfast.torch import _distributed
+
             scope = _distributed.scope(self._group_name)
             if y is not None:
                 y = TORCH.labels(y, "y", Z)

@@ -5,84 +5,31 @@ pass scales it. There are three ways in, over the same two passes:
 
 - `_Eager`, for plain tensors, calls the kernels directly and costs least.
 - The registered operator `ctrlfast::rates` is what `torch.compile` records.
-- `_Transformed` wraps that operator for `torch.func`, dispatch modes and tensor subclasses.
+- `Transformed` wraps that operator for `torch.func`, dispatch modes and tensor subclasses.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ctrlfast._arrays import Library
-from ctrlfast._arrays.torch import TORCH, has_float64
-from ctrlfast._rates import checks, execute, operators
-from ctrlfast._rates.terms import CLASS_RATES, Family, Request, Result, Terms, Wanted
+from ctrlfast._arrays.torch import TORCH
+from ctrlfast._rates import checks, operators
+from ctrlfast._rates.terms import CLASS_RATES, Request, Result, Wanted
+from ctrlfast.torch import _forward
+from ctrlfast.torch._forward import TENSORS, flatten, unflatten
 
-# The differentiable inputs come first, in the order of their gradients.
-ARGUMENTS = (
-    "Tensor rows1, Tensor? rows2, Tensor? membership, Tensor? labels1, Tensor? labels2, "
-    "Tensor? term_weights, Tensor? eps_tensor, float? eps_number, float[] terms, "
-    "SymInt n_classes, str precision, str backend, bool[] wanted"
-)
-_TENSORS = 7
 _PLAIN = (Tensor, torch.nn.Parameter, type(None), float)
 
 # Inside torch.func, `requires_grad` tells only of the innermost transform.
 _is_transformed = torch._C._are_functorch_transforms_active
 
 
-def flatten(request: Request, wanted: Wanted) -> tuple[Any, ...]:
-    """A call as the `ARGUMENTS` of a registered operator."""
-    terms, rows1, rows2, labels1, labels2, membership, k, eps_sq, precision, backend, weights = (
-        request
-    )
-    eps = (eps_sq, None) if isinstance(eps_sq, Tensor) else (None, eps_sq)
-    numbers = [number for family in terms for number in family]
-    arrays = rows1, rows2, membership, labels1, labels2, weights
-    return *arrays, *eps, numbers, k, precision, backend, list(wanted)
-
-
-def unflatten(arguments: Sequence[Any]) -> tuple[Request, Wanted]:
-    rows1, rows2, membership, labels1, labels2, weights, eps_sq = arguments[:_TENSORS]
-    eps_number, numbers, k, precision, backend, wanted = arguments[_TENSORS:]
-    width = len(Family._fields)
-    terms = Terms(*(Family(*numbers[at : at + width]) for at in range(0, len(numbers), width)))
-    if eps_sq is None:
-        eps_sq = eps_number
-    return Request(
-        terms, rows1, rows2, labels1, labels2, membership, k, eps_sq, precision, backend, weights
-    ), Wanted(*wanted)
-
-
-def _readable(x: Any) -> Any:
-    """`x` with no pending negation, which the kernels would not see in its memory."""
-    return x.resolve_neg() if isinstance(x, Tensor) else x
-
-
-def run(job: Callable[..., Sequence[Any]], request: Request, wanted: Wanted) -> tuple[Any, ...]:
-    """`job(TORCH, request, wanted)` for tensors that hold real data."""
-    Z, eps_sq = request.rows1, request.eps_sq
-    if isinstance(eps_sq, Tensor) and eps_sq.is_cpu:
-        request = request._replace(eps_sq=checks.check_eps_sq(TORCH, eps_sq.item(), Z))
-    if any(x is not None and x.is_neg() for x in (Z, request.rows2, request.membership)):
-        request = Request(*map(_readable, request))
-    if request.backend == "reference" or TORCH.missing_kernels(Z):
-        return _run_reference(job, request, wanted)
-    return tuple(job(TORCH, request, wanted))
-
-
-def _run_reference(
-    job: Callable[..., Sequence[Any]], request: Request, wanted: Wanted
-) -> tuple[Any, ...]:
-    device = request.rows1.device
-    execute.choose(TORCH, request.rows1, request.backend)  # warns, or refuses "native"
-    if not has_float64(request.rows1):
-        # The precision contract needs float64, so such a device borrows the host's.
-        request = Request(*(x.cpu() if isinstance(x, Tensor) else x for x in request))
-    with torch.autocast(request.rows1.device.type, enabled=False):
-        result = job(TORCH, request._replace(backend="reference"), wanted)
-    return tuple(None if x is None else x.to(device).contiguous() for x in result)
+def is_plain_autograd() -> bool:
+    """Whether a bare registered operator differentiates rightly here."""
+    return not _is_transformed() and torch.autograd.forward_ad._current_level < 0
 
 
 def _no_forward_mode(ctx: Any, *tangents: Any) -> Any:
@@ -119,6 +66,22 @@ def _first_order(gradients: Sequence[Any], *inputs: Any) -> Sequence[Any]:
     return [None if x is None else _FirstOrder.apply(x, *inputs) for x in gradients]
 
 
+# A compiled backward pass refuses a second derivative only if it has kept an input that requires a
+# gradient. This product cannot be seen through, so it makes the compiler keep the rows.
+torch.library.define("ctrlfast::scale", "(Tensor gradient, Tensor factor, Tensor rows) -> Tensor")
+torch.library.impl(
+    "ctrlfast::scale", "default", lambda gradient, factor, _: (gradient * factor).contiguous()
+)
+
+
+def _scaled(saved: Sequence[Any], factor: Tensor) -> list[Any]:
+    inputs, gradients = saved[1:5], saved[5:]
+    if torch._C._len_torch_dispatch_stack() and not torch.is_grad_enabled():
+        pairs = zip(gradients, inputs, strict=False)
+        return [None if g is None else torch.ops.ctrlfast.scale(g, factor, x) for g, x in pairs]
+    return [None if g is None else g * factor for g in _first_order(gradients, *inputs)]
+
+
 def save(ctx: Any, request: Request, outputs: Sequence[Any]) -> None:
     """Keep what `pull_back` needs. Only `class_rates` has differentiable term values."""
     per_class = request.terms == CLASS_RATES
@@ -127,8 +90,8 @@ def save(ctx: Any, request: Request, outputs: Sequence[Any]) -> None:
     ctx.settings = None
     if per_class and request.membership is not None:
         arguments = flatten(request, Wanted())
-        ctx.save_for_backward(*arguments[:_TENSORS])
-        ctx.settings = arguments[_TENSORS:]
+        ctx.save_for_backward(*arguments[:TENSORS])
+        ctx.settings = arguments[TENSORS:]
     else:
         labels = request.labels1 if per_class else None
         inputs = request.rows1, request.rows2, request.membership, request.term_weights
@@ -141,16 +104,14 @@ def pull_back(ctx: Any, total: Any, values: Any, *unused: Any) -> list[Any]:
         return [None, None, None]
     saved = ctx.saved_tensors
     if ctx.settings is None and saved[0] is None:
-        scale = total[..., None, None] if total.ndim else total
-        return [None if x is None else x * scale for x in _first_order(saved[5:], *saved[1:5])]
+        return _scaled(saved, total[..., None, None] if total.ndim else total)
     if total is not None:
         values = total[..., None] + (0 if values is None else values)
     if ctx.settings is not None:
         return _pull_back_soft_classes(unflatten((*saved, *ctx.settings))[0], values)
     # Each row is in one term, so the cotangents scale the rows of the sum's gradient.
-    gradient = _first_order(saved[5:], *saved[1:5])[0]
-    labels = saved[0].long().clamp(0, values.shape[-1] - 1).expand(gradient.shape[:-1])
-    return [gradient * values.gather(-1, labels)[..., None], None, None]
+    labels = saved[0].long().clamp(0, values.shape[-1] - 1).expand(saved[1].shape[:-1])
+    return _scaled(saved, values.gather(-1, labels)[..., None])
 
 
 def _pull_back_soft_classes(request: Request, cotangents: Tensor) -> list[Any]:
@@ -162,16 +123,10 @@ def _pull_back_soft_classes(request: Request, cotangents: Tensor) -> list[Any]:
     return list(rates(TORCH, request, wanted)[2:])
 
 
-def _job(library: Library, request: Request, wanted: Wanted) -> Result:
-    if request.term_weights is not None:
-        request = request._replace(term_weights=request.term_weights.double().contiguous())
-    return operators.run(library, request, wanted)
-
-
 class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, request: Request, wanted: Wanted, *inputs: Any) -> tuple[Any, ...]:
-        outputs = run(_job, request, wanted)
+        outputs = _forward.run(_forward.local, request, wanted)
         save(ctx, request, outputs)
         return outputs
 
@@ -180,15 +135,6 @@ class _Eager(torch.autograd.Function):
         return None, None, *pull_back(ctx, *cotangents)
 
     jvp = staticmethod(_no_forward_mode)
-
-
-def _compute(*arguments: Any) -> tuple[Any, ...]:
-    return run(_job, *unflatten(arguments))
-
-
-def allocate(*arguments: Any) -> tuple[Any, ...]:
-    shapes = operators.result_shapes(*unflatten(arguments))
-    return tuple(None if shape is None else TORCH.empty(shape, arguments[0]) for shape in shapes)
 
 
 def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
@@ -200,47 +146,36 @@ def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
     return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
 
 
-def _map(call: Callable[..., Any], size: int, axes: Sequence[Any], *arguments: Any) -> Any:
-    """`call` over a mapped axis, which becomes the first batch axis."""
-    tensors = [
-        x if x is None else x.expand(size, *x.shape) if axis is None else x.movedim(axis, 0)
-        for x, axis in zip(arguments[:_TENSORS], axes, strict=False)
-    ]
-    settings, eps = arguments[_TENSORS:], _TENSORS - 1
-    if axes[eps] is not None or tensors[0].ndim > checks.MAX_BATCH_AXES + 2:
-        entries = [
-            call(*(None if x is None else x[i] for x in tensors), *settings) for i in range(size)
-        ]
-        outputs = [None if x[0] is None else torch.stack(x) for x in zip(*entries, strict=True)]
-    else:
-        tensors[eps] = arguments[eps]
-        for at in (3, 4):
-            while tensors[at] is not None and tensors[at].ndim < tensors[0].ndim - 1:
-                tensors[at] = tensors[at][:, None]
-        outputs = call(*tensors, *settings)
-    return tuple(outputs), tuple(None if x is None else 0 for x in outputs)
-
-
-torch.library.define("ctrlfast::rates", f"({ARGUMENTS}) -> ({', '.join(['Tensor'] * 5)})")
-torch.library.impl("ctrlfast::rates", "default", _compute)
-torch.library.register_fake("ctrlfast::rates", allocate)
+torch.library.define("ctrlfast::rates", f"({_forward.ARGUMENTS}) -> ({', '.join(['Tensor'] * 5)})")
+torch.library.impl("ctrlfast::rates", "default", _forward.compute)
+torch.library.register_fake("ctrlfast::rates", _forward.allocate)
 torch.library.register_autograd("ctrlfast::rates", backward, setup_context=_setup_context)
-torch.library.register_vmap(
-    "ctrlfast::rates",
-    lambda info, axes, *arguments: _map(
-        torch.ops.ctrlfast.rates, info.batch_size, axes, *arguments
-    ),
-)
 
 
-class _Transformed(torch.autograd.Function):
+class Transformed(torch.autograd.Function):
     @staticmethod
     def forward(*arguments: Any) -> tuple[Any, ...]:
         return tuple(torch.ops.ctrlfast.rates(*arguments))
 
     @staticmethod
     def vmap(info: Any, axes: Sequence[Any], *arguments: Any) -> Any:
-        return _map(_Transformed.apply, info.batch_size, axes, *arguments)
+        """The mapped axis becomes the first batch axis."""
+        size, settings, eps = info.batch_size, arguments[TENSORS:], TENSORS - 1
+        tensors: list[Any] = [
+            x if x is None else x.expand(size, *x.shape) if axis is None else x.movedim(axis, 0)
+            for x, axis in zip(arguments[:TENSORS], axes, strict=False)
+        ]
+        if axes[eps] is not None or tensors[0].ndim > checks.MAX_BATCH_AXES + 2:
+            entries = ([None if x is None else x[i] for x in tensors] for i in range(size))
+            results = zip(*(Transformed.apply(*entry, *settings) for entry in entries), strict=True)
+            outputs = tuple(None if x[0] is None else torch.stack(x) for x in results)
+        else:
+            tensors[eps] = arguments[eps]
+            for labels in (3, 4):
+                while tensors[labels] is not None and tensors[labels].ndim < tensors[0].ndim - 1:
+                    tensors[labels] = tensors[labels][:, None]
+            outputs = Transformed.apply(*tensors, *settings)
+        return outputs, tuple(None if x is None else 0 for x in outputs)
 
     setup_context = staticmethod(_setup_context)
     backward = staticmethod(backward)
@@ -264,7 +199,11 @@ def with_gradients(request: Request, wanted: Wanted) -> Wanted:
 
 def _apply(request: Request, wanted: Wanted) -> tuple[Any, ...]:
     if torch.compiler.is_compiling():
-        return torch.ops.ctrlfast.rates(*flatten(request, wanted))
+        if is_plain_autograd():
+            return torch.ops.ctrlfast.rates(*flatten(request, wanted))
+        from ctrlfast.torch import _compiled
+
+        return _compiled.transformed(*flatten(request, wanted))
     _, Z1, Z2, y1, y2, membership, _, eps_sq, _, _, weights = request
     if (
         _is_transformed()
@@ -273,15 +212,19 @@ def _apply(request: Request, wanted: Wanted) -> tuple[Any, ...]:
         or weights is not None
         or not all(type(x) in _PLAIN for x in (Z1, Z2, y1, y2, membership, eps_sq))
     ):
-        return _Transformed.apply(*flatten(request, wanted))
+        return Transformed.apply(*flatten(request, wanted))
     return _Eager.apply(request, wanted, Z1, Z2, membership)
 
 
-def route_eps_gradient(request: Request) -> Request:
-    """Let a learnt ε² get its gradient through the rows, since a rate depends on Z/ε alone."""
+def prepare_eps_sq(request: Request) -> Request:
+    """A learnt ε² gets its gradient through the rows, since a rate depends on Z/ε alone."""
     eps_sq = request.eps_sq
     if not isinstance(eps_sq, Tensor):
-        return request
+        if eps_sq is None or not torch.compiler.is_compiling():
+            return request
+        from ctrlfast.torch import _compiled
+
+        return request._replace(eps_sq=_compiled.eps_sq_argument(eps_sq, request.rows1))
     if not eps_sq.requires_grad and not _is_transformed():
         return request
     one = eps_sq.detach() / eps_sq
@@ -296,7 +239,7 @@ def route_eps_gradient(request: Request) -> Request:
 
 def rates(library: Library, request: Request, wanted: Wanted) -> Result:
     """`execute.rates`, with a differentiable total."""
-    request = route_eps_gradient(request)
+    request = prepare_eps_sq(request)
     outputs = _apply(request, with_gradients(request, wanted))
     if not any(wanted[1:]):
         return Result(outputs[0], outputs[1], None, None, None)

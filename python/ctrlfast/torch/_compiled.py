@@ -1,0 +1,20 @@
+"""What only compiled code needs. Importing this loads the compiler, which is slow."""
+
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import has_static_value
+
+from ctrlfast._arrays.torch import TORCH
+from ctrlfast.torch import _operator
+
+
+def eps_sq_argument(eps_sq: float, like: torch.Tensor) -> float | torch.Tensor:
+    """A number that has been seen to change becomes a tensor, or each value would recompile."""
+    return eps_sq if has_static_value(eps_sq) else TORCH.empty((), like).fill_(1) * eps_sq
+
+
+@torch.compiler.allow_in_graph
+def transformed(*arguments: Any) -> Any:
+    """The bare operator has no rule for `func.grad`, and under `func.jvp` it would give zero."""
+    return _operator.Transformed.apply(*arguments)
