@@ -110,6 +110,15 @@ def wide(device: str) -> str:
         cosine = cross_cosines(X_test @ F.T, y_test).mean()
         cells = f"{slower:.2f} s", f"{slower / seconds:.1f}×", f"{cosine:.5f}"
         rows.append((f"`randomized_svd` per class, {name}", *cells))
+
+    for array in (X, y):
+        np.random.default_rng(0).shuffle(array)
+    placed = _place(X, device)
+    model, slower = _timed(fit, device)
+    cosine = cross_cosines(model.transform(X_test), y_test).mean()
+    require(cosine <= 0.001, "the subspaces were not found in shuffled rows")
+    cells = f"{slower:.2f} s", f"{slower / seconds:.1f}×", f"{cosine:.5f}"
+    rows.insert(1, ("`CTRLMSP.fit`, rows shuffled", *cells))
     return (
         report.table(("Method", "Time", "Relative time", "Held-out cosine"), rows)
         + f"\n\nThe data's own cosine is {cross_cosines(X_test, y_test).mean():.3f}. X takes "

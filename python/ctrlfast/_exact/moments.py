@@ -201,9 +201,12 @@ def _add_product(total: Array, left: Array, X: Array, members: np.ndarray) -> fl
     xp = namespace(X)
     energy = xp.zeros(())
     for chunk in spans(len(members), TILE_ROWS):
-        indices, weights = xp.asarray(members[chunk]), left[chunk].T
-        for columns in column_tiles(X, len(indices) + len(total)):
+        rows, weights = members[chunk], left[chunk].T
+        # BLAS reads consecutive rows where they lie. Others are gathered a tile at a time.
+        consecutive = X.flags.c_contiguous and rows[-1] - rows[0] < len(rows)
+        indices = slice(int(rows[0]), int(rows[-1]) + 1) if consecutive else xp.asarray(rows)
+        for columns in column_tiles(X, len(rows) + len(total)):
             tile = X[indices, columns].astype(left.dtype, copy=False)
             total[:, columns] += weights @ tile
-            energy += xp.vdot(tile, tile)
+            energy += (tile[:, None] @ tile[:, :, None]).sum(dtype=np.float64)
     return float(energy)
