@@ -42,11 +42,38 @@ class LinearEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
     _labelled = False
     _solved: tuple[str, ...] = ("encoder_", "decoder_", "ranks_", "history_", "optimality_gap_")
 
-    n_components: int | None
-    solver: str
-    rank: Any
-    sketch_size: Any
-    random_state: Any
+    def __init__(
+        self,
+        n_components: int | None = None,
+        *,
+        eps_sq: float = 1.0,
+        solver: str = "auto",
+        rank: Any = "auto",
+        ridge: float | str = "auto",
+        sketch_size: int | str | None = "auto",
+        batch_size: int = 50,
+        epochs: int = 2,
+        decoder_steps: int = 1000,
+        encoder_lr: float = 1e-2,
+        decoder_lr: float = 1e-3,
+        backend: str = "auto",
+        random_state: Any = None,
+        verbose: bool = False,
+    ) -> None:
+        self.n_components = n_components
+        self.eps_sq = eps_sq
+        self.solver = solver
+        self.rank = rank
+        self.ridge = ridge
+        self.sketch_size = sketch_size
+        self.batch_size = batch_size
+        self.epochs = epochs
+        self.decoder_steps = decoder_steps
+        self.encoder_lr = encoder_lr
+        self.decoder_lr = decoder_lr
+        self.backend = backend
+        self.random_state = random_state
+        self.verbose = verbose
 
     def _solve(self, moments: Moments, dtype: np.dtype) -> dict[str, Any]:
         """The attributes of the exact solution, with `encoder_` and `decoder_` in `dtype`."""
@@ -63,7 +90,7 @@ class LinearEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
         per_class = self._labelled and isinstance(self.rank, list | tuple | np.ndarray)
         for rank in self.rank if per_class else [self.rank]:
             check_integer("rank", rank, also=("auto", None))
-        check_positive("ridge", getattr(self, "ridge", 0), zero=True, also=("auto",))
+        check_positive("ridge", self.ridge, zero=True, also=("auto",))
         gdmax.Settings.of(self)
 
     def _check_classes(self, classes: np.ndarray) -> None:

@@ -72,39 +72,6 @@ class CTRLMSP(ClassifierMixin, LinearEstimator):
     _labelled = True
     _solved = (*LinearEstimator._solved, "class_count_", "class_factors_", "ridge_")
 
-    def __init__(
-        self,
-        n_components: int | None = None,
-        *,
-        eps_sq: float = 1.0,
-        solver: str = "auto",
-        rank: Any = "auto",
-        ridge: float | str = "auto",
-        sketch_size: int | str | None = "auto",
-        batch_size: int = 50,
-        epochs: int = 2,
-        decoder_steps: int = 1000,
-        encoder_lr: float = 1e-2,
-        decoder_lr: float = 1e-3,
-        backend: str = "auto",
-        random_state: Any = None,
-        verbose: bool = False,
-    ) -> None:
-        self.n_components = n_components
-        self.eps_sq = eps_sq
-        self.solver = solver
-        self.rank = rank
-        self.ridge = ridge
-        self.sketch_size = sketch_size
-        self.batch_size = batch_size
-        self.epochs = epochs
-        self.decoder_steps = decoder_steps
-        self.encoder_lr = encoder_lr
-        self.decoder_lr = decoder_lr
-        self.backend = backend
-        self.random_state = random_state
-        self.verbose = verbose
-
     def fit(self, X: Any, y: Any) -> Self:
         """Fit to rows X with labels y. If this fails, the estimator stays as it was."""
         return self._fit(X, y)
