@@ -13,6 +13,7 @@ from ctrlfast._arrays.numpy import NUMPY, NumPy
 from ctrlfast._rates import native, reference
 from ctrlfast._rates.terms import Request, Wanted
 from places import enter, shim_module
+from svd_oracle import assert_close, low_rank, unit_rows
 
 EVERYTHING = Wanted(True, True, True, True)
 
@@ -32,6 +33,10 @@ GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 def on(*names):
     """Run a test on each of these devices, through the `device` fixture."""
     return pytest.mark.parametrize("device", names, indirect=True)
+
+
+everywhere = on("h100", "crowded", GPU)
+both_types = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 
 
 class ShimMemory(NumPy):
@@ -85,12 +90,11 @@ def device(request, monkeypatch):
     return Device(library, shim_module(), lambda x: x)
 
 
-def unit_rows(*shape, dtype=np.float32, rank=None, seed=0):
+def seeded_rows(*shape, dtype=np.float32, rank=None, seed=0):
     random = np.random.default_rng([seed, *shape])
-    Z = random.standard_normal(shape)
-    if rank is not None:
-        Z = Z[..., :rank] @ random.standard_normal((rank, shape[-1]))
-    return (Z / np.linalg.norm(Z, axis=-1, keepdims=True)).astype(dtype)
+    if rank is None:
+        return unit_rows(random, *shape, dtype=dtype)
+    return low_rank(random, *shape, rank, 1, dtype)
 
 
 def shuffled_labels(*sizes):
@@ -102,19 +106,17 @@ def request_of(terms, Z1, y1=None, Z2=None, y2=None, *, k=1, membership=None, **
     return request._replace(**changes)
 
 
-def assert_close(actual, expected, tolerance):
+def assert_all_close(actual, expected, tolerance):
     """Each array within `tolerance` of its counterpart, relative to that one's norm."""
-    for position, (a, e) in enumerate(zip(actual, expected, strict=True)):
-        if e is None:
-            assert a is None
-            continue
-        assert (a.shape, a.dtype) == (e.shape, e.dtype)
-        error, size = (np.linalg.norm(np.ravel(x).astype(float)) for x in (a - e, e))
-        assert error <= tolerance * size, f"output {position}: error {error:.3g} in {size:.3g}"
+    for a, e in zip(actual, expected, strict=True):
+        assert (a is None) == (e is None)
+        if e is not None:
+            assert a.dtype == e.dtype
+            assert_close(a, e, tolerance)
 
 
 def check_rates(device, request, wanted=EVERYTHING, tolerance=None):
     tolerance = tolerance or (1e-11 if request.rows1.dtype == np.float64 else 5e-5)
     actual = device.rates(request, wanted)
-    assert_close(actual, reference.rates(NUMPY, request, wanted), tolerance)
+    assert_all_close(actual, reference.rates(NUMPY, request, wanted), tolerance)
     return actual

@@ -8,16 +8,13 @@ import pytest
 from ctrlfast._rates.terms import CODING_RATE, CTRL_OBJECTIVE, RATE_REDUCTION
 from cuda_devices import (
     GPU,
-    assert_close,
-    device,  # noqa: F401
+    assert_all_close,
+    everywhere,
     on,
     request_of,
+    seeded_rows,
     shuffled_labels,
-    unit_rows,
 )
-
-# ruff: noqa: F811
-everywhere = on("h100", "crowded", GPU)
 
 
 def assert_only_entry_is_nan(outputs, entry):
@@ -31,7 +28,7 @@ def assert_only_entry_is_nan(outputs, entry):
 @pytest.mark.parametrize(("n", "d"), [(30, 8), (140, 130), (4100, 3)])
 @pytest.mark.parametrize("label", [-1, 3, 2**32, -(2**63)])
 def test_a_bad_label_makes_its_entry_nan(device, n, d, label):
-    Z, y = unit_rows(2, n, d), np.random.default_rng(0).integers(3, size=(2, n))
+    Z, y = seeded_rows(2, n, d), np.random.default_rng(0).integers(3, size=(2, n))
     y[1, [0, n // 2]] = label
     assert_only_entry_is_nan(device.rates(request_of(RATE_REDUCTION, Z, y, k=3)), 1)
     if d < 10:
@@ -42,7 +39,7 @@ def test_a_bad_label_makes_its_entry_nan(device, n, d, label):
 @everywhere
 @pytest.mark.parametrize("weight", [-1e-30, np.inf, np.nan])
 def test_a_bad_weight_makes_its_entry_nan(device, weight):
-    Z, membership = unit_rows(3, 20, 6), np.ones((3, 20, 2), np.float32)
+    Z, membership = seeded_rows(3, 20, 6), np.ones((3, 20, 2), np.float32)
     membership[1, 7, 1] = weight
     request = request_of(RATE_REDUCTION, Z, k=2, membership=membership)
     assert_only_entry_is_nan(device.rates(request), 1)
@@ -54,7 +51,7 @@ def test_a_bad_weight_makes_its_entry_nan(device, weight):
 @pytest.mark.parametrize("shape", [(9, 32, 16), (2, 70, 90), (2, 200, 195)])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_row_that_is_not_finite_makes_its_entry_nan(device, shape, value):
-    Z = unit_rows(*shape)
+    Z = seeded_rows(*shape)
     Z[1, -1, 2] = value
     assert_only_entry_is_nan(device.rates(request_of(CODING_RATE, Z)), 1)
 
@@ -63,7 +60,7 @@ def test_a_row_that_is_not_finite_makes_its_entry_nan(device, shape, value):
 @pytest.mark.parametrize("shape", [(10, 8), (130, 140)])
 @pytest.mark.parametrize("eps_sq", [0, -1, np.inf, np.nan])
 def test_a_bad_eps_sq_on_the_device_makes_everything_nan(device, shape, eps_sq):
-    request = request_of(CODING_RATE, unit_rows(1, *shape), eps_sq=np.array(eps_sq, np.float32))
+    request = request_of(CODING_RATE, seeded_rows(1, *shape), eps_sq=np.array(eps_sq, np.float32))
     assert_only_entry_is_nan(device.rates(request), 0)
 
 
@@ -96,7 +93,7 @@ def test_the_workspace_for_any_device_is_enough_for_this_one(device, shape):
 def test_launches_depend_on_shapes_alone(device, d):
     counts = set()
     for sizes, scale in [((50, 50, 50), 1), ((0, 149, 1), 1000)]:
-        Z, y = scale * unit_rows(150, d, rank=3), shuffled_labels(*sizes)
+        Z, y = scale * seeded_rows(150, d, rank=3), shuffled_labels(*sizes)
         before = device.launches()
         device.rates(request_of(CTRL_OBJECTIVE, Z, y, Z, y, k=3))
         counts.add(device.launches() - before)
@@ -107,7 +104,7 @@ def test_launches_depend_on_shapes_alone(device, d):
 @pytest.mark.parametrize("shape", [(3, 9, 8), (3, 140, 130)])
 @pytest.mark.parametrize("axis", [0, 1, 2])
 def test_offsets_past_two_to_the_31(device, shape, axis):
-    Z = unit_rows(*shape)
+    Z = seeded_rows(*shape)
     y = shuffled_labels(4, shape[1] - 4)
     expected = device.rates(request_of(RATE_REDUCTION, Z, y, k=2))
     moved = np.moveaxis(Z, axis, 0)
@@ -123,4 +120,4 @@ def test_offsets_past_two_to_the_31(device, shape, axis):
     spread = xp.lib.stride_tricks.as_strided(memory, moved.shape, strides)
     spread[...] = device.put(moved)
     request = request_of(RATE_REDUCTION, xp.moveaxis(spread, 0, axis), y, k=2)
-    assert_close(device.rates(request), expected, 0)
+    assert_all_close(device.rates(request), expected, 0)

@@ -15,48 +15,48 @@ from ctrlfast._rates.terms import (
 )
 from cuda_devices import (
     GPU,
-    assert_close,
+    assert_all_close,
+    both_types,
     check_rates,
-    device,  # noqa: F401
+    everywhere,
     on,
     request_of,
+    seeded_rows,
     shuffled_labels,
-    unit_rows,
 )
-
-# ruff: noqa: F811
-both_types = pytest.mark.parametrize("dtype", [np.float32, np.float64])
-everywhere = on("h100", "crowded", GPU)
+from svd_oracle import assert_contract, rate
 
 # Rows, width and class sizes that reach each route.
 ROUTES = {
     "fused": (40, (17, 0, 1, 45, 9)),
     "staged": (70, (69, 0, 70, 1, 200, 71, 12)),
-    "panels": (200, (210, 3, 195)),
+    "panels": (170, (175, 3, 163)),
 }
 every_route = pytest.mark.parametrize("route", ROUTES)
 
 
 def labelled(route, dtype=np.float32, batch=()):
     d, sizes = ROUTES[route]
-    return unit_rows(*batch, sum(sizes), d, dtype=dtype), shuffled_labels(*sizes), len(sizes)
+    return seeded_rows(*batch, sum(sizes), d, dtype=dtype), shuffled_labels(*sizes), len(sizes)
 
 
 @everywhere
 @both_types
-@pytest.mark.parametrize("order", [1, 2, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129])
+@pytest.mark.parametrize(
+    "order", [1, 2, 15, 16, 17, 32, 33, 48, 49, 64, 65, 96, 97, 112, 113, 128, 129]
+)
 def test_orders_of_small_terms_on_both_sides(device, dtype, order):
     # Enough entries for a warp per term, where the order allows one.
     batch = 1 if order > 33 else 8 if device.module.__name__ == "_shim" else 1024
     for shape in [(order, order + 3), (order + 3, order)]:
-        check_rates(device, request_of(CODING_RATE, unit_rows(batch, *shape, dtype=dtype)))
+        check_rates(device, request_of(CODING_RATE, seeded_rows(batch, *shape, dtype=dtype)))
 
 
 @everywhere
 @both_types
-@pytest.mark.parametrize("shape", [(192, 193), (194, 193), (256, 256), (257, 261)])
+@pytest.mark.parametrize("shape", [(160, 161), (162, 161), (192, 192), (193, 197)])
 def test_orders_around_the_panels(device, dtype, shape):
-    check_rates(device, request_of(CODING_RATE, unit_rows(*shape, dtype=dtype)))
+    check_rates(device, request_of(CODING_RATE, seeded_rows(*shape, dtype=dtype)))
 
 
 @everywhere
@@ -65,20 +65,20 @@ def test_orders_around_the_panels(device, dtype, shape):
 def test_lengths_around_chunks_and_splits(device, dtype, length):
     batch = 8 if length < 1000 else 1
     for shape in [(5, length), (length, 12)]:
-        check_rates(device, request_of(CODING_RATE, unit_rows(batch, *shape, dtype=dtype)))
+        check_rates(device, request_of(CODING_RATE, seeded_rows(batch, *shape, dtype=dtype)))
 
 
 @everywhere
 @pytest.mark.parametrize("shape", [(256, 64), (320, 64), (384, 64), (385, 64), (100, 300)])
 def test_terms_held_on_chip_or_streamed(device, shape):
-    check_rates(device, request_of(CODING_RATE, unit_rows(*shape)))
+    check_rates(device, request_of(CODING_RATE, seeded_rows(*shape)))
 
 
 @on("h100", "crowded", "h100-reverse", "crowded-forward", "sm_75", "sm_86", GPU)
 @every_route
 def test_all_five_families(device, route):
     Z, y, k = labelled(route)
-    other = unit_rows(len(y) - 7, Z.shape[1])
+    other = seeded_rows(len(y) - 7, Z.shape[1])
     check_rates(device, request_of(CTRL_OBJECTIVE, Z, y, other, y[:6:-1].astype(np.int32), k=k))
 
 
@@ -86,7 +86,7 @@ def test_all_five_families(device, route):
 @both_types
 @pytest.mark.parametrize("shape", [(64, 256), (96, 90), (128, 130), (300, 150)])
 def test_kernels_fit_less_shared_memory(device, dtype, shape):
-    check_rates(device, request_of(CODING_RATE, unit_rows(*shape, dtype=dtype)))
+    check_rates(device, request_of(CODING_RATE, seeded_rows(*shape, dtype=dtype)))
 
 
 @everywhere
@@ -108,7 +108,7 @@ def test_batches_with_their_own_labels_and_weights(device, dtype, route):
 )
 def test_outputs_that_are_not_wanted_are_skipped(device, route, wanted):
     Z, y, k = labelled(route)
-    other = unit_rows(*Z.shape, seed=1)
+    other = seeded_rows(*Z.shape, seed=1)
     check_rates(device, request_of(RATE_DISTANCE, Z, y, other, y, k=k), wanted)
     check_rates(device, request_of(RATE_DISTANCE, Z, None, other[:50]), wanted)
 
@@ -116,7 +116,7 @@ def test_outputs_that_are_not_wanted_are_skipped(device, route, wanted):
 @everywhere
 @pytest.mark.parametrize("n", [30, 2000])
 def test_a_source_with_no_terms_gets_a_zero_gradient(device, n):
-    Z = unit_rows(n, 40)
+    Z = seeded_rows(n, 40)
     check_rates(device, request_of(Terms(pooled2=Family(1.0)), Z, None, Z[::-1]))
 
 
@@ -126,13 +126,13 @@ def test_a_source_with_no_terms_gets_a_zero_gradient(device, n):
 )
 def test_sorts_of_every_kind(device, n, k):
     y = np.random.default_rng(n).integers(k, size=n)
-    check_rates(device, request_of(CLASS_RATES, unit_rows(n, 3), y, k=k))
+    check_rates(device, request_of(CLASS_RATES, seeded_rows(n, 3), y, k=k))
 
 
 @everywhere
 def test_many_small_classes_beside_a_large_one(device):
     sizes = [2, 32, 33, 70, *[3] * 12]
-    Z = unit_rows(sum(sizes), 66)
+    Z = seeded_rows(sum(sizes), 66)
     check_rates(device, request_of(RATE_REDUCTION, Z, shuffled_labels(*sizes), k=len(sizes)))
 
 
@@ -142,7 +142,9 @@ def test_many_small_classes_beside_a_large_one(device):
 def test_terms_that_fail_in_float_are_redone(device, route, collapsed):
     Z, y, k = labelled(route)
     rows = y == np.bincount(y).argmax() if collapsed == "one class" else y >= 0
-    Z[rows] = unit_rows(rows.sum(), Z.shape[1], rank=2) * (1.8 if collapsed == "one class" else 300)
+    Z[rows] = seeded_rows(rows.sum(), Z.shape[1], rank=2) * (
+        1.8 if collapsed == "one class" else 300
+    )
     request = request_of(RATE_REDUCTION, Z, y, k=k, eps_sq=0.25)
     redone = check_rates(device, request, tolerance=2e-4)
     assert not np.array_equal(redone[2], device.rates(request._replace(precision="float32"))[2])
@@ -151,27 +153,25 @@ def test_terms_that_fail_in_float_are_redone(device, route, collapsed):
 @everywhere
 @pytest.mark.parametrize("shape", [(30, 20), (100, 128), (150, 140), (200, 260)])
 def test_the_contract_holds_up_to_its_limit(device, shape):
-    Z = unit_rows(*shape, rank=3, dtype=np.float64)
+    Z = seeded_rows(*shape, rank=3, dtype=np.float64)
     alpha = shape[1] / (shape[0] * 0.5)
     Z = (Z * np.sqrt(0.99e11 / alpha) / np.linalg.norm(Z, 2)).astype(np.float32)
-    U, s, Vt = np.linalg.svd(Z.astype(float), full_matrices=False)
     value, _, gradient, *_ = device.rates(request_of(CODING_RATE, Z))
-    assert_close([value], [np.float32(np.log1p(alpha * s**2).sum() / 2)], 1e-4)
-    assert_close([gradient], [np.float32(U * (alpha * s / (1 + alpha * s**2)) @ Vt)], 1e-3)
+    assert_contract((value, gradient), rate(Z, 0.5))
 
 
 @everywhere
 @pytest.mark.parametrize("shape", [(20, 30), (200, 200)])
 @pytest.mark.parametrize("scale", [0, 1e-5, 1e-17, 1e25])
 def test_extreme_scales_keep_their_relative_accuracy(device, shape, scale):
-    Z = np.linalg.qr(unit_rows(*shape[::-1]))[0].T * np.float32(scale)
+    Z = np.linalg.qr(seeded_rows(*shape[::-1]))[0].T * np.float32(scale)
     check_rates(device, request_of(CODING_RATE, Z))
 
 
 @everywhere
 @both_types
 def test_identical_rows_are_summed_in_blocks(device, dtype):
-    Z = np.tile(unit_rows(1, 16, dtype=dtype), (20_000, 1))
+    Z = np.tile(seeded_rows(1, 16, dtype=dtype), (20_000, 1))
     exact = np.log1p(16 / 0.5 * np.square(Z[0], dtype=float).sum()) / 2
     total = device.rates(request_of(CODING_RATE, Z), Wanted())[0]
     assert abs(total - exact) <= (2e-5 if dtype == np.float32 else 1e-13) * exact
@@ -189,16 +189,16 @@ def test_strides_and_types_do_not_change_the_result(device, route, dtype, precis
     expected = check_rates(device, request, tolerance=1e-4)
     backwards = device.put(np.repeat(Z[::-1, ::-1].T, 2, axis=0))[::2].T[::-1, ::-1]
     labels = device.put(np.repeat(y, 3))[::3]
-    assert_close(device.rates(request._replace(rows1=backwards, labels1=labels)), expected, 0)
+    assert_all_close(device.rates(request._replace(rows1=backwards, labels1=labels)), expected, 0)
 
 
 @on("h100")
 @pytest.mark.parametrize("shape", [(20, 30), (300, 140)])
 def test_bfloat16_rows_are_widened_exactly(device, shape):
-    bits = (unit_rows(*shape).view(np.uint32) >> 16).astype(np.uint16)
+    bits = (seeded_rows(*shape).view(np.uint32) >> 16).astype(np.uint16)
     widened = (bits.astype(np.uint32) << 16).view(np.float32)
     expected = device.rates(request_of(CODING_RATE, widened))
-    assert_close(device.rates(request_of(CODING_RATE, bits)), expected, 0)
+    assert_all_close(device.rates(request_of(CODING_RATE, bits)), expected, 0)
 
 
 @everywhere
@@ -207,7 +207,7 @@ def test_bfloat16_rows_are_widened_exactly(device, shape):
 def test_membership_and_its_gradient(device, dtype, n, d, k):
     membership = np.random.default_rng(n).random((2, n, k)).astype(dtype)
     membership[0, :, 1:3] *= np.array([0, 1e-12], dtype)[: k - 1]
-    Z = unit_rows(2, n, d, dtype=dtype)
+    Z = seeded_rows(2, n, d, dtype=dtype)
     request = request_of(RATE_REDUCTION, Z, k=k, membership=membership)
     check_rates(device, request)
     check_rates(device, request._replace(terms=CLASS_RATES), Wanted(gradient_membership=True))
@@ -215,7 +215,7 @@ def test_membership_and_its_gradient(device, dtype, n, d, k):
 
 @everywhere
 def test_one_soft_class_is_redone_alone(device):
-    Z, membership = unit_rows(90, 70), np.random.default_rng(0).random((90, 3), np.float32)
+    Z, membership = seeded_rows(90, 70), np.random.default_rng(0).random((90, 3), np.float32)
     membership[2:, 1] = 0
     request = request_of(RATE_REDUCTION, Z, k=3, membership=membership, eps_sq=0.05)
     check_rates(device, request)
@@ -229,4 +229,4 @@ def test_bits_do_not_depend_on_the_order_of_threads(device, route, monkeypatch):
     request = request_of(CTRL_OBJECTIVE, Z, y, Z[::-1], y, k=k)
     backwards = device.rates(request)
     monkeypatch.setenv("CTRLFAST_SHIM_ORDER", "forward")
-    assert_close(device.rates(request), backwards, 0)
+    assert_all_close(device.rates(request), backwards, 0)

@@ -7,16 +7,20 @@ from ctrlfast._arrays import to_host
 from ctrlfast._arrays.numpy import NUMPY
 from ctrlfast._games import decoder
 from ctrlfast._rates import native, reference
-from cuda_devices import GPU, assert_close, device, on, shuffled_labels, unit_rows  # noqa: F401
-
-# ruff: noqa: F811
-both_types = pytest.mark.parametrize("dtype", [np.float32, np.float64])
-everywhere = on("h100", "crowded", GPU)
+from cuda_devices import (
+    GPU,
+    assert_all_close,
+    both_types,
+    everywhere,
+    on,
+    seeded_rows,
+    shuffled_labels,
+)
 
 
 def check(device, job, *arguments, tolerance):
     actual = device.run(job, *arguments)
-    assert_close(actual, getattr(reference, job)(NUMPY, *arguments), tolerance)
+    assert_all_close(actual, getattr(reference, job)(NUMPY, *arguments), tolerance)
     return actual
 
 
@@ -26,7 +30,7 @@ def check(device, job, *arguments, tolerance):
 @pytest.mark.parametrize(("n", "d"), [(0, 3), (5, 7), (300, 65)])
 def test_grams_and_their_adjoint(device, dtype, classes, n, d):
     random, k = np.random.default_rng(0), 3
-    Z = unit_rows(2, n, d, dtype=dtype)
+    Z = seeded_rows(2, n, d, dtype=dtype)
     y = 2 * random.integers(2, size=(2, n)) if classes == "labels" else None
     membership = random.random((2, n, k)).astype(dtype) if classes == "membership" else None
     grams, _ = check(device, "grams", Z, y, membership, k, tolerance=1e-14)
@@ -38,9 +42,9 @@ def test_grams_and_their_adjoint(device, dtype, classes, n, d):
 
 @everywhere
 @both_types
-@pytest.mark.parametrize("order", [1, 32, 33, 64, 65, 128, 129, 192, 193])
+@pytest.mark.parametrize("order", [1, 32, 33, 64, 65, 128, 129, 160, 161])
 def test_factors_read_the_lower_triangle(device, dtype, order):
-    Z = unit_rows(3 * order, order, dtype=np.float64)
+    Z = seeded_rows(3 * order, order, dtype=np.float64)
     A = np.where(np.tri(order, dtype=bool), 1.5 * Z.T @ Z, np.nan).astype(dtype)
     tolerance = 2e-5 if dtype == np.float32 else 1e-12
     for eps_sq in [None, 3.0 * order]:
@@ -51,14 +55,14 @@ def test_factors_read_the_lower_triangle(device, dtype, order):
 @everywhere
 @pytest.mark.parametrize("order", [20, 200])
 def test_factors_redo_or_fail_entry_by_entry(device, order):
-    Q = np.linalg.qr(unit_rows(order, order, dtype=np.float64))[0]
+    Q = np.linalg.qr(seeded_rows(order, order, dtype=np.float64))[0]
     spectra = np.stack([np.linspace(1, 2, order), np.geomspace(1e-5, 1, order), np.ones(order)])
     spectra[2, -1] = -1e-3
     A = (Q * spectra[:, None] @ Q.T).astype(np.float32)
     value, gradient = device.run("factors", A, None, "auto", True)
     for entry in range(2):
         expected = reference.factors(NUMPY, A[entry], None, "auto", True)
-        assert_close([value[entry], gradient[entry]], expected, 1e-5)
+        assert_all_close([value[entry], gradient[entry]], expected, 1e-5)
     assert np.isnan(value[2])
     assert np.isnan(gradient[2]).all()
 
@@ -72,7 +76,7 @@ def decoder_problem(sizes, D, d, dtype, stiefel=False, scale=0.3):
     # Away from zero, a rounding error in a tiny gradient cannot flip the sign of a whole step.
     first, second = 0.01 * random.standard_normal((D, d)), np.full((D, d), 1e-3)
     F, *state = (x.astype(dtype) for x in (F, G, first, second))
-    return [unit_rows(len(y), d, dtype=dtype), y, len(sizes), max(sizes), F, *state]
+    return [seeded_rows(len(y), d, dtype=dtype), y, len(sizes), max(sizes), F, *state]
 
 
 def take_steps(device, problem, steps, steps_taken=2, stiefel=False, rate=0.01):
@@ -88,7 +92,7 @@ def take_steps(device, problem, steps, steps_taken=2, stiefel=False, rate=0.01):
 def check_steps(device, problem, steps, **settings):
     tolerance = 2e-4 if problem[0].dtype == np.float32 else 1e-10
     expected = take_steps(None, problem, steps, **settings)
-    assert_close(take_steps(device, problem, steps, **settings), expected, tolerance)
+    assert_all_close(take_steps(device, problem, steps, **settings), expected, tolerance)
 
 
 @on("h100", "crowded", "sm_75", "sm_86", GPU)
@@ -99,7 +103,7 @@ def check_steps(device, problem, steps, **settings):
         ((17, 17, 17), 50, 40),
         ((32, 0, 1, 18), 13, 7),
         ((33, 2), 13, 7),
-        ((2, 3, 1, 4, 2, 2, 5), 9, 64),
+        ((12, 13, 1, 24, 25, 2, 5), 9, 64),
         ((9, 5), 70, 65),
         ((70,), 33, 130),
     ],
@@ -111,7 +115,7 @@ def test_decoder_follows_the_reference(device, dtype, sizes, D, d):
 @on("h100", "crowded", "sm_75", GPU)
 def test_decoder_redoes_ill_conditioned_terms(device):
     problem = decoder_problem((17, 17, 17), 50, 40, np.float32)
-    problem[0][:17] = 30 * unit_rows(17, 40, rank=2)
+    problem[0][:17] = 30 * seeded_rows(17, 40, rank=2)
     check_steps(device, problem, 2)
 
 
@@ -136,14 +140,14 @@ def test_the_papers_decoder_loop_is_one_launch(device, dtype, sizes):
 def test_a_decoder_phase_can_be_cut_anywhere(device, sizes):
     problem = decoder_problem(sizes, 10, 8, np.float32)
     resumed = take_steps(device, problem[:-3] + take_steps(device, problem, 1), 2, steps_taken=3)
-    assert_close(resumed, take_steps(device, problem, 3), 0)
+    assert_all_close(resumed, take_steps(device, problem, 3), 0)
 
 
 @everywhere
 @pytest.mark.parametrize("d", [8, 70])
 @pytest.mark.parametrize("fault", ["label", "largest class", "code"])
 def test_a_decoder_phase_on_bad_input_is_nan(device, d, fault):
-    problem = decoder_problem((6, 9), 10, d, np.float32)
+    problem = decoder_problem((6, 30), 10, d, np.float32)
     if fault == "label":
         problem[1][-1] = 2
     elif fault == "largest class":

@@ -5,7 +5,7 @@ import pytest
 
 import ctrlfast as cf
 from ctrlfast._rates import native
-from cuda_devices import assert_close, shuffled_labels, unit_rows
+from cuda_devices import assert_all_close, seeded_rows, shuffled_labels
 from places import enter
 
 pytestmark = pytest.mark.gpu
@@ -43,7 +43,7 @@ def capture(cp, stream, call):
 
 @pytest.mark.parametrize(("n", "d"), SHAPES)
 def test_work_waits_for_the_callers_stream(cp, n, d):
-    rows, y = cp.asarray(unit_rows(n, d)), cp.asarray(shuffled_labels(*[n // 3] * 3))
+    rows, y = cp.asarray(seeded_rows(n, d)), cp.asarray(shuffled_labels(*[n // 3] * 3))
     expected = fetch(objective(rows, y))
     Z, ballast = cp.full_like(rows, np.nan), cp.ones(2**26, np.float32)
     cp.cuda.Device().synchronize()
@@ -53,27 +53,27 @@ def test_work_waits_for_the_callers_stream(cp, n, d):
         Z[...] = rows
         outputs = objective(Z, y)
         stream.synchronize()
-    assert_close(fetch(outputs), expected, 0)
+    assert_all_close(fetch(outputs), expected, 0)
 
 
 @pytest.mark.parametrize(("n", "d"), SHAPES)
 def test_a_graph_replays_with_new_labels_and_a_redo(cp, n, d):
-    Z, y = cp.asarray(unit_rows(n, d)), cp.asarray(shuffled_labels(*[n // 3] * 3))
+    Z, y = cp.asarray(seeded_rows(n, d)), cp.asarray(shuffled_labels(*[n // 3] * 3))
     cp.cuda.Device().synchronize()
     stream = cp.cuda.Stream(non_blocking=True)
     graph, outputs, _pool = capture(cp, stream, lambda: objective(Z, y))
-    for rows in [unit_rows(n, d, seed=1), 100 * unit_rows(n, d, rank=2)]:
+    for rows in [seeded_rows(n, d, seed=1), 100 * seeded_rows(n, d, rank=2)]:
         with stream:
             Z.set(rows)
             y.set(shuffled_labels(n - 5, 0, 5))
             graph.launch(stream)
-            assert_close(fetch(outputs), fetch(objective(Z, y)), 0)
+            assert_all_close(fetch(outputs), fetch(objective(Z, y)), 0)
 
 
 @pytest.mark.parametrize(("D", "d"), [(50, 40), (90, 70)])
 def test_a_graph_replays_the_decoder_phase(cp, D, d):
-    Z, y = cp.asarray(unit_rows(51, d)), cp.arange(51) // 17
-    F, start = cp.asarray(unit_rows(d, D)), cp.asarray(unit_rows(D, d))
+    Z, y = cp.asarray(seeded_rows(51, d)), cp.arange(51) // 17
+    F, start = cp.asarray(seeded_rows(d, D)), cp.asarray(seeded_rows(D, d))
     cp.cuda.Device().synchronize()
 
     def phase():
@@ -87,4 +87,4 @@ def test_a_graph_replays_the_decoder_phase(cp, D, d):
     with stream:
         start *= 0.5
         graph.launch(stream)
-        assert_close(fetch(outputs), fetch(phase()), 0)
+        assert_all_close(fetch(outputs), fetch(phase()), 0)

@@ -102,11 +102,12 @@ struct Sort {
 };
 
 __global__ void __launch_bounds__(kBlock)
-    sort_kernel(const __grid_constant__ Problem problem, Segments first, Segments second) {
+    sort_kernel(const __grid_constant__ Problem problem,
+                const __grid_constant__ BothSegments segments) {
   for (Index task = blockIdx.x; task < 2 * problem.job.batch.size; task += gridDim.x) {
     const int s = task % 2;
     if (!problem.buckets[s].summary) continue;
-    Sort sort(problem, s, s ? second : first, task / 2);
+    Sort sort(problem, s, segments.of[s], task / 2);
     if (sort.classes <= kOnChipSortClasses) sort.segments.counters = shared_memory<Index>();
     __syncthreads();
     if (threadIdx.x / kWarp < sort.segments.count) sort.rank(threadIdx.x / kWarp);
@@ -165,9 +166,9 @@ Bucketing::Bucketing(Problem& problem, const Queue& queue, Workspace& workspace)
     const Index wanted = one_block_ ? kWarps : smaller(ceil_div(n, kSegmentRows), kMostSegments);
     // Counters must not outgrow the rows, or many classes would make them quadratic.
     const Index count = std::max<Index>(1, smaller(wanted, 4 * n / (k + 1)));
-    segments_[s] = {count, std::max<Index>(kWarp, round_up(ceil_div(n, count), kWarp)),
-                    workspace.take<Index>(batch * count * (k + 1)),
-                    workspace.take<Index>(batch * n)};
+    segments_.of[s] = {count, std::max<Index>(kWarp, round_up(ceil_div(n, count), kWarp)),
+                       workspace.take<Index>(batch * count * (k + 1)),
+                       workspace.take<Index>(batch * n)};
     problem.buckets[s] = {workspace.take<Index>(batch * n), workspace.take<Index>(batch * k),
                           workspace.take<Index>(batch * k),
                           workspace.take<Buckets::Summary>(batch)};
@@ -177,19 +178,19 @@ Bucketing::Bucketing(Problem& problem, const Queue& queue, Workspace& workspace)
 void Bucketing::enqueue(const Problem& problem, const Queue& queue) const {
   const Index batch = problem.job.batch.size, k = problem.job.classes;
   if (problem.soft()) queue.launch(masses_kernel, batch * k, kBlock, kBlockSumBytes, problem);
-  if (segments_[0].count + segments_[1].count == 0) return;
+  if (segments_.of[0].count + segments_.of[1].count == 0) return;
   if (one_block_) {
     const std::size_t shared = k <= kOnChipSortClasses ? kWarps * (k + 1) * sizeof(Index) : 0;
-    queue.launch(sort_kernel, 2 * batch, kBlock, shared, problem, segments_[0], segments_[1]);
+    queue.launch(sort_kernel, 2 * batch, kBlock, shared, problem, segments_);
     return;
   }
   for (int s = 0; s < 2; ++s) {
-    if (segments_[s].count == 0) continue;
+    if (segments_.of[s].count == 0) continue;
     const auto launch = [&](Phase phase, Index threads) {
       queue.launch(sort_phase_kernel, ceil_div(batch * threads, kBlock), kBlock, 0, problem, s,
-                   segments_[s], phase, threads);
+                   segments_.of[s], phase, threads);
     };
-    launch(Phase::rank, segments_[s].count * kWarp);
+    launch(Phase::rank, segments_.of[s].count * kWarp);
     launch(Phase::tally, k + 1);
     launch(Phase::arrange, kWarp);
     launch(Phase::scatter, problem.rows(s));

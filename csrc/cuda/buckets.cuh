@@ -13,6 +13,10 @@ struct Segments {
   Index* ranks = nullptr;     // batch × n: how many rows of its class precede a row in its segment
 };
 
+struct BothSegments {
+  Segments of[2];
+};
+
 class Bucketing {
  public:
   // Fills in `problem.buckets`, or `problem.masses` if the job has membership.
@@ -21,7 +25,7 @@ class Bucketing {
 
  private:
   bool one_block_;
-  Segments segments_[2];
+  BothSegments segments_;
 };
 
 }  // namespace ctrlfast::cuda

@@ -37,8 +37,8 @@ __global__ void __launch_bounds__(kBlock)
       for (int right = 0; right < 2; ++right) {
         const Dense<T>& operand = right ? job.b : job.a;
         const bool by_columns = operand.col_stride != 1;
-        stage(team, right ? b : a, Product::kPitch, by_columns ? operand.transposed() : operand,
-              right ? cols : rows, depth, by_columns);
+        stage<Product::kDepth>(team, right ? b : a, by_columns ? operand.transposed() : operand,
+                               right ? cols : rows, depth, by_columns);
       }
     });
     tile.template for_each<false>([&](T value, int i, int j) {

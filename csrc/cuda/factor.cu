@@ -129,9 +129,9 @@ __global__ void __launch_bounds__(kBlock, Tile<T, SmallTile>::kResidentBlocks)
     tile.multiply(team, 0, smaller(order - first, kPanel), rows.count,
                   on_diagonal ? Product::kLowerHalfOfSquare : Product::kGeneral,
                   [&](T* a, T* b, Range depth) {
-                    stage(team, a, Product::kPitch, storage.panel, rows, depth, false);
+                    stage<Product::kDepth>(team, a, storage.panel, rows, depth, false);
                     if (!on_diagonal)
-                      stage(team, b, Product::kPitch, storage.panel, cols, depth, false);
+                      stage<Product::kDepth>(team, b, storage.panel, cols, depth, false);
                   });
     tile.template for_each<false>([&](T value, int i, int j) {
       if (!owned(i, j)) return;
@@ -159,9 +159,13 @@ __device__ Evidence<T> evidence_of_panels(const Team<S>& team, const Plan& plan,
   return evidence;
 }
 
+template <class T, class S>
+constexpr int kResidentTeams = S::kOrder * sizeof(T) <= 512 ? 2 : 1;
+
 // Sweeps the terms that fit its registers, and judges those and the ones swept by panels.
 template <class T, class S>
-__global__ void __launch_bounds__(S::kThreads) factor_kernel(const __grid_constant__ Plan plan) {
+__global__ void __launch_bounds__(S::kThreads, kResidentTeams<T, S>)
+    factor_kernel(const __grid_constant__ Plan plan) {
   const Team<S> team;
   auto& scratch = *shared_memory<SweepScratch<T, S>>();
   for (Index task = blockIdx.x; task < plan.batch * plan.terms; task += gridDim.x) {
@@ -176,13 +180,18 @@ __global__ void __launch_bounds__(S::kThreads) factor_kernel(const __grid_consta
       evidence = evidence_of_panels(team, plan, storage, order, scratch);
     } else {
       Triangle<T, S> matrix;
-      matrix.for_each_held(team, [&](T& value, int row, int col) {
-        value = symmetric(storage.matrix, order, row, col);
+      T* data = storage.matrix.data;
+      const int pitch = static_cast<int>(term.pitch);
+      matrix.template for_each<true>([&](T& value, int i, int j) {
+        const int row = team.row(i), col = team.col(j);
+        if (j < S::kRatio * i ? row < order : col <= row && row < order)
+          value = data[row * pitch + col];
+        if (j >= S::kRatio * i && row < col && col < order) value = data[col * pitch + row];
       });
-      evidence = matrix.invert(team, order, plan.matrix, scratch);
+      evidence = matrix.invert(team, order, 1, plan.matrix, scratch);
       if (plan.gradient) {
         matrix.for_each_mirrored(
-            team, order, [&](T value, int row, int col) { storage.matrix(row, col) = value; });
+            team, order, [&](T value, int row, int col) { data[row * pitch + col] = value; });
       }
     }
     if (team.thread != 0) continue;
@@ -191,12 +200,6 @@ __global__ void __launch_bounds__(S::kThreads) factor_kernel(const __grid_consta
     plan.outcomes[task].weight = outcome.weight;
     if (outcome.redo) plan.outcomes[task].redo = plan.any_redo[task / plan.terms] = true;
   }
-}
-
-template <class T, class S>
-void launch_factor_kernel(const Plan& plan, const Queue& queue) {
-  queue.launch(factor_kernel<T, S>, plan.blocks(plan.batch * plan.terms, queue), S::kThreads,
-               sizeof(SweepScratch<T, S>), plan);
 }
 
 }  // namespace
@@ -210,10 +213,11 @@ void launch_factors(const Plan& plan, const Queue& queue) {
     queue.launch(update_kernel<T>, plan.blocks_for(kUpdateTiles, queue), kBlock,
                  Tile<T, SmallTile>::kSharedBytes, plan, first);
   }
-  if (order <= Warp32::kOrder) return launch_factor_kernel<T, Warp32>(plan, queue);
-  if (order <= Block64::kOrder) return launch_factor_kernel<T, Block64>(plan, queue);
-  if (order <= Block128::kOrder) return launch_factor_kernel<T, Block128>(plan, queue);
-  launch_factor_kernel<T, Block192>(plan, queue);
+  FactorTiers::pick(order, [&](auto shape) {
+    using S = decltype(shape);
+    queue.launch(factor_kernel<T, S>, plan.blocks(plan.batch * plan.terms, queue), S::kThreads,
+                 sizeof(SweepScratch<T, S>), plan);
+  });
 }
 
 template void launch_factors<float>(const Plan&, const Queue&);

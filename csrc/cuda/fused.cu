@@ -11,45 +11,45 @@
 namespace ctrlfast::cuda {
 namespace {
 
-// The terms that one launch takes, and the shared memory that it has for each.
+// The terms that one launch takes, and the chunks that it has room for.
 struct Tier {
   int least_order, order;
   bool last;  // takes any larger term too, and fails it: the caller's bounds were wrong
-  int length = 0, slots = 0;
+  int length, slots;
 };
 
 template <class T, class S>
 struct Layout {
-  static constexpr int kChunk = kChunkBytes / sizeof(T), kPitch = shared_pitch<T>(kChunk);
+  static constexpr int kChunk = kChunkBytes / sizeof(T);
+  static constexpr int kChunkCells = S::kOrder * shared_pitch<T>(kChunk);
 
-  struct Header {
-    Term term;
-    SweepScratch<T, S> scratch;
-  };
+  Term term;
+  SweepScratch<T, S> scratch;
+  alignas(16) T inverse[S::kOrder * shared_pitch<T>(S::kOrder)];
 
-  static std::size_t bytes(int order, int slots) {
-    return sizeof(Header) + sizeof(T) * order * (shared_pitch<T>(order) + slots * kPitch);
-  }
+  static std::size_t bytes(int slots) { return sizeof(Layout) + sizeof(T) * slots * kChunkCells; }
 
-  static int slots(int order, Index length, std::size_t limit) {
-    const int chunks = static_cast<int>(ceil_div(length, kChunk));
-    const std::size_t held =
-        smaller(limit, sizeof(Header) + S::kThreads * kHeldBytesPerThread * sizeof(T) / 4);
-    return chunks <= 2 || bytes(order, chunks) <= held ? chunks : 2;
+  static int slots(int length, std::size_t limit) {
+    const int chunks = ceil_div(length, kChunk);
+    return chunks <= 2 ||
+                   bytes(chunks) <= smaller(limit, S::kThreads * kHeldCellsPerThread * sizeof(T))
+               ? chunks
+               : 2;
   }
 };
 
-// Calls use(x, columns) on each chunk of the term. `held` says that they are in place already.
+// Calls use(x, columns) on each chunk of the term. `held` says that they are in place, if they fit.
 template <class T, class S, class Use>
-__device__ __forceinline__ void for_each_chunk(const Team<S>& team, const Term& term, T* buffers,
-                                               int slots, bool held, Use use) {
-  constexpr int kChunk = Layout<T, S>::kChunk, kPitch = Layout<T, S>::kPitch;
+__device__ __forceinline__ void for_each_chunk(const Team<S>& team, const Term& term, int slots,
+                                               bool held, Use use) {
+  using L = Layout<T, S>;
   const int order = term.order, length = static_cast<int>(term.length);
-  const int chunks = ceil_div(length, kChunk);
+  const int chunks = ceil_div(length, L::kChunk);
   const bool fits = chunks <= slots;
   const auto buffer = [&](int chunk) {
-    return buffers + (fits ? chunk : chunk & 1) * order * kPitch;
+    return shared_memory<T>(sizeof(L)) + (fits ? chunk : chunk & 1) * L::kChunkCells;
   };
+  const auto columns = [&](int chunk) { return clip(chunk * L::kChunk, length, L::kChunk); };
   int staged = held && fits ? chunks : 0;
 #pragma unroll 1
   for (int chunk = -1; chunk < chunks; ++chunk) {
@@ -59,24 +59,22 @@ __device__ __forceinline__ void for_each_chunk(const Team<S>& team, const Term& 
     }
 #pragma unroll 1
     for (; staged < (fits ? chunks : smaller(chunks, chunk + 2)); ++staged) {
-      stage(team, buffer(staged), kPitch, term.rows, {0, order},
-            clip(staged * kChunk, length, kChunk), !term.row_side);
+      stage<L::kChunk>(team, buffer(staged), term.rows, {0, order}, columns(staged),
+                       !term.row_side);
     }
     __pipeline_commit();
-    if (chunk >= 0) use(Pitched<T>{buffer(chunk), kPitch}, clip(chunk * kChunk, length, kChunk));
+    if (chunk >= 0) use(Pitched<T>{buffer(chunk), shared_pitch<T>(L::kChunk)}, columns(chunk));
   }
 }
 
-// Writes a strip of the gradient with respect to X, whose first column is `col` of `count`.
-template <class Result, class T, int Height>
-__device__ __forceinline__ void store(const Strip<T, Height>& strip, const Term& term, Index d,
-                                      void* const (&targets)[2], Index col, int count) {
-  const auto output = [&](Index r) -> Result* {
-    Result* target = static_cast<Result*>(targets[term.rows.source(r)]);
-    return target ? target + term.rows.output_row(r) * d : nullptr;
-  };
-  if (term.row_side) {
-    strip.for_each([&](int row, const Packet<T>& packet) {
+// Writes a strip of the gradient with respect to X. It starts at column `col`, and `count` columns
+// exist from there. output(r) is row r of the term's gradient, or null if that is not wanted.
+template <class T, int Height, class Output>
+__device__ __forceinline__ void store(const Strip<T, Height>& strip, int order, bool row_side,
+                                      int col, int count, Output output) {
+  using Result = std::remove_pointer_t<decltype(output(0))>;
+  if (row_side) {
+    strip.for_each(order, [&](int row, const Packet<T>& packet) {
       Result* to = output(row);
       if (!to) return;
       if (sizeof(Result) == sizeof(T) && count >= kLanes<T> && packet_aligned(to + col)) {
@@ -94,30 +92,63 @@ __device__ __forceinline__ void store(const Strip<T, Height>& strip, const Term&
   for (int l = 0; l < kLanes<T>; ++l) {
     Result* to = l < count ? output(col + l) : nullptr;
     if (!to) continue;
-    strip.for_each(
-        [&](int row, const Packet<T>& packet) { to[row] = static_cast<Result>(packet.lane[l]); });
+    strip.for_each(order, [&](int row, const Packet<T>& packet) {
+      to[row] = static_cast<Result>(packet.lane[l]);
+    });
   }
 }
 
 template <class T, class S>
-constexpr int kResidentBlocks = sizeof(T) == 8 || S::kOrder > 64 ? 1 : 512 / S::kThreads;
+__device__ __forceinline__ void write_gradient(const Team<S>& team, const Problem& problem,
+                                               const Term& term, const Pitched<T>& inverse,
+                                               void* const (&targets)[2], int slots) {
+  const int order = term.order, d = static_cast<int>(problem.cols());
+  const bool row_side = term.row_side;
+  const auto output = [&](auto result, int r) {
+    auto* target = static_cast<decltype(result)*>(targets[term.rows.source(r)]);
+    return target ? target + term.rows.output_row(r) * d : nullptr;
+  };
+  // The usual term is a run of consecutive rows, whose addresses need no looking up.
+  const bool consecutive = term.kind == kPooled && problem.wide_results() == (sizeof(T) == 8);
+  T* const first_output = consecutive ? output(T{}, 0) : nullptr;
+  // Neighbouring lanes must write neighbouring features, which are X's rows on the d side.
+  const bool swap = S::kRatio == 1 && !row_side;
+  const int first_row = swap ? team.x : team.y, first_col = (swap ? team.y : team.x) * kLanes<T>;
+  for_each_chunk<T>(team, term, slots, true, [&](const Pitched<T>& x, Range cols) {
+#pragma unroll 1
+    for (int col = first_col; col < cols.count; col += S::kWidth * kLanes<T>) {
+      Strip<T, S::kRows> strip{first_row, S::kHeight, col};
+      strip.add_product(inverse, x, order);
+      const int at = static_cast<int>(cols.first) + col, count = cols.count - col;
+      if (first_output) {
+        store(strip, order, row_side, at, count, [&](int r) { return first_output + r * d; });
+      } else if (sizeof(T) == 8 && problem.wide_results()) {
+        store(strip, order, row_side, at, count, [&](int r) { return output(T{}, r); });
+      } else {
+        store(strip, order, row_side, at, count, [&](int r) { return output(float{}, r); });
+      }
+    }
+  });
+}
+
+// Float kernels of small orders are held to 128 registers, so that 16 warps fit a multiprocessor.
+template <class T, class S>
+constexpr int kResidentBlocks = sizeof(T) == 4 && S::kOrder <= 64 ? 16 * kWarp / S::kThreads : 1;
 
 template <class T, class S>
 __global__ void __launch_bounds__(S::kThreads, kResidentBlocks<T, S>)
     fused_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Targets targets,
                  Tier tier, Pass pass) {
-  using Header = typename Layout<T, S>::Header;
   const Team<S> team;
-  Header& header = *shared_memory<Header>();
-  const Term& term = header.term;
-  const Pitched<T> inverse{shared_memory<T>(sizeof(Header)), shared_pitch<T>(tier.order)};
-  T* buffers = inverse(tier.order);
+  const Rates& job = problem.job;
+  auto& shared = *shared_memory<Layout<T, S>>();
+  const Term& term = shared.term;
 
-  for (Index task = blockIdx.x; task < problem.job.batch.size * problem.terms; task += gridDim.x) {
+  for (Index task = blockIdx.x; task < job.batch.size * problem.terms; task += gridDim.x) {
     if (pass == Pass::redo && !problem.outcomes[task].redo) continue;
     team.sync();
     if (team.thread == 0)
-      describe(problem, task / problem.terms, task % problem.terms, header.term);
+      describe(problem, task / problem.terms, task % problem.terms, shared.term);
     team.sync();
     const int order = term.order;
     if (order < tier.least_order || (order > tier.order && !tier.last)) continue;
@@ -127,18 +158,16 @@ __global__ void __launch_bounds__(S::kThreads, kResidentBlocks<T, S>)
     }
 
     Triangle<T, S> matrix;
-    for_each_chunk(team, term, buffers, tier.slots, false, [&](const Pitched<T>& x, Range cols) {
+    for_each_chunk<T>(team, term, tier.slots, false, [&](const Pitched<T>& x, Range cols) {
       Fragment<T, S> block;
-      block.template add_product<true>(team, x, x, cols.count, order, order);
+      block.template add_product<true>(team, x, x, cols.count);
       block.template for_each<true>([&](T value, int i, int j) { matrix.at[i][j] += value; });
     });
-    const T alpha = static_cast<T>(term.alpha);
-    matrix.for_each_held(team, [&](T& value, int, int) { value *= alpha; });
-    const Outcome outcome =
-        judge(matrix.invert(team, order, Matrix::gram, header.scratch), term, Matrix::gram, pass);
+    const Evidence<T> evidence =
+        matrix.invert(team, order, static_cast<T>(term.alpha), Matrix::gram, shared.scratch);
+    const Outcome outcome = judge(evidence, term, Matrix::gram, pass);
     if (team.thread == 0) {
       problem.outcomes[task] = outcome;
-      const Rates& job = problem.job;
       if (targets.final && job.total)
         problem.store_result(job.total, task, outcome.weight * outcome.value);
       if (targets.final && job.values) problem.store_result(job.values, task, outcome.value);
@@ -149,66 +178,44 @@ __global__ void __launch_bounds__(S::kThreads, kResidentBlocks<T, S>)
     if (outcome.redo || !wanted) continue;
 
     const T scale = static_cast<T>(std::isnan(outcome.value) ? NAN : -term.weight * term.alpha);
+    const Pitched<T> inverse{shared.inverse, shared_pitch<T>(S::kOrder)};
     matrix.for_each_mirrored(team, order,
                              [&](T value, int row, int col) { inverse(row)[col] = scale * value; });
-    // Neighbouring lanes must write neighbouring features, which are X's rows on the d side.
-    const bool swap = S::kRatio == 1 && !term.row_side;
-    const int first_row = swap ? team.x : team.y, first_col = (swap ? team.y : team.x) * kLanes<T>;
-    for_each_chunk(team, term, buffers, tier.slots, true, [&](const Pitched<T>& x, Range cols) {
-#pragma unroll 1
-      for (int col = first_col; col < cols.count; col += S::kWidth * kLanes<T>) {
-        Strip<T, S::kRows> strip{first_row, S::kHeight, order, col};
-        strip.add_product(inverse, x, order);
-        if (problem.wide_results()) {
-          store<double>(strip, term, problem.cols(), gradient, cols.first + col, cols.count - col);
-        } else {
-          store<float>(strip, term, problem.cols(), gradient, cols.first + col, cols.count - col);
-        }
-      }
-    });
+    write_gradient(team, problem, term, inverse, gradient, tier.slots);
   }
 }
 
-// Calls f(S{}, tier) for each launch, with the tier's length and slots left to fill in.
-template <class F>
-void for_each_tier(const Problem& problem, const Bounds& bounds, const Queue& queue, F f) {
-  const Rates& job = problem.job;
-  const int order = static_cast<int>(bounds.order);
-  const bool crowded = job.batch.size * problem.terms >= kCrowdedTerms * queue.processors();
-  int least = 0;
-  if (crowded) {
-    const Index typical = smaller(
-        bounds.order, ceil_div(problem.rows(0) + problem.rows(1), std::max<Index>(job.classes, 1)));
-    if (order <= Warp16::kOrder) return f(Warp16{}, Tier{0, order, true});
-    if (order <= Warp32::kOrder) return f(Warp32{}, Tier{0, order, true});
-    if (typical <= Warp32::kOrder) {
-      f(Warp32{}, Tier{0, Warp32::kOrder, false});
-      least = Warp32::kOrder + 1;
-    }
-  }
-  if (order <= Block64::kOrder) return f(Block64{}, Tier{least, order, true});
-  f(Block128{}, Tier{least, order, true});
-}
-
-// Calls f(kernel, threads, shared bytes, tier, pass) for each launch.
+// Calls f(kernel, threads, shared bytes, tier, pass) for each launch. Many small terms get a warp
+// each. If larger ones may be among them, a second launch takes those.
 template <class F>
 void for_each_launch(const Problem& problem, const Bounds& bounds, const Queue& queue, F f) {
+  constexpr int kWarpOrder = WarpTiers::kLargestOrder;
+  const Rates& job = problem.job;
+  const int order = static_cast<int>(bounds.order), length = static_cast<int>(bounds.length);
+  const Index typical_class = (problem.rows(0) + problem.rows(1)) / std::max<Index>(job.classes, 1);
+  const bool warps = job.batch.size * problem.terms >= kCrowdedTerms * queue.processors() &&
+                     smaller(typical_class, order) <= kWarpOrder;
   for_each_pass(problem, [&](auto real, Pass pass) {
-    for_each_tier(problem, bounds, queue, [&](auto shape, Tier tier) {
-      using T = decltype(real);
+    const auto launch = [&](auto shape, int least_order) {
       using S = decltype(shape);
-      tier.length = static_cast<int>(bounds.length);
-      tier.slots = Layout<T, S>::slots(tier.order, tier.length, queue.shared_limit());
-      f(fused_kernel<T, S>, S::kThreads, Layout<T, S>::bytes(tier.order, tier.slots), tier, pass);
-    });
+      using L = Layout<decltype(real), S>;
+      const int slots = L::slots(length, queue.shared_limit());
+      const Tier tier{least_order, S::kOrder, order <= S::kOrder, length, slots};
+      f(fused_kernel<decltype(real), S>, S::kThreads, L::bytes(slots), tier, pass);
+    };
+    if (warps) WarpTiers::pick(order, [&](auto shape) { launch(shape, 0); });
+    if (warps && order <= kWarpOrder) return;
+    FusedTiers::pick(order, [&](auto shape) { launch(shape, warps ? kWarpOrder + 1 : 0); });
   });
 }
 
 }  // namespace
 
 bool FusedRoute::suits(const Problem& problem, const Bounds& bounds, const Queue& queue) {
-  if (problem.soft() || bounds.order > Block128::kOrder || bounds.length > kFusedLength)
+  if (problem.soft() || bounds.order > FusedTiers::kLargestOrder || bounds.length > kFusedLength)
     return false;
+  // Rare enough that the float kernels need not know how to write doubles.
+  if (problem.wide_results() && problem.job.precision == Precision::narrow) return false;
   const Index padded = std::max<Index>(bounds.order, Warp32::kOrder);
   bool suits = padded * padded * bounds.length <= kFusedWork ||
                2 * problem.job.batch.size >= queue.processors();

@@ -41,21 +41,32 @@ template <class Result, class T, class S>
 __device__ __forceinline__ void store(const Team<S>& team, const Tile<T, S>& tile, T scale,
                                       const Rows& from, const Round& round, Index d, Range rows,
                                       Range cols) {
+  // Every row's number is fetched before the first store, which might alias it.
+  Result* to[S::kRows];
+  bool add[S::kRows];
 #pragma unroll
   for (int i = 0; i < S::kRows; ++i) {
-    if (team.row(i) >= rows.count) break;
-    const Index row = rows.first + team.row(i);
-    const int s = from.source(row);
-    if (!round.gradient[s]) continue;
-    Result* to = static_cast<Result*>(round.gradient[s]) + from.output_row(row) * d + cols.first;
-    Result old[S::kCols];
+    const Index row = rows.first + smaller(team.row(i), rows.count - 1);
+    Result* gradient = static_cast<Result*>(round.gradient[from.source(row)]);
+    const Index offset = from.output_row(row) * d + cols.first + team.x;
+    to[i] = gradient && team.row(i) < rows.count ? gradient + offset : nullptr;
+    add[i] = round.add[from.source(row)];
+  }
+  const int width = cols.count - team.x;
 #pragma unroll
-    for (int j = 0; j < S::kCols; ++j)
-      old[j] = round.add[s] && team.col(j) < cols.count ? to[team.col(j)] : 0;
+  for (int i = 0; i < S::kRows; ++i) {
+    if (!to[i]) continue;
+    Result old[S::kCols] = {};
+    if (add[i]) {
+#pragma unroll
+      for (int j = 0; j < S::kCols; ++j) {
+        if (S::kWidth * j < width) old[j] = to[i][S::kWidth * j];
+      }
+    }
 #pragma unroll
     for (int j = 0; j < S::kCols; ++j) {
-      if (team.col(j) < cols.count)
-        to[team.col(j)] = static_cast<Result>(old[j] + scale * tile.at[i][j]);
+      if (S::kWidth * j < width)
+        to[i][S::kWidth * j] = static_cast<Result>(old[j] + scale * tile.at[i][j]);
     }
   }
 }
@@ -84,10 +95,11 @@ __global__ void __launch_bounds__(kBlock, Tile<T, S>::kResidentBlocks)
                        Product tile;
                        tile.multiply(team, 0, live ? term.order : 0, rows.count, Product::kGeneral,
                                      [&](T* a, T* b, Range depth) {
-                                       stage(team, row_side ? b : a, Product::kPitch, term.rows,
-                                             row_side ? cols : rows, depth, row_side);
-                                       stage(team, row_side ? a : b, Product::kPitch, matrix,
-                                             row_side ? rows : cols, depth, false);
+                                       stage<Product::kDepth>(team, row_side ? b : a, term.rows,
+                                                              row_side ? cols : rows, depth,
+                                                              row_side);
+                                       stage<Product::kDepth>(team, row_side ? a : b, matrix,
+                                                              row_side ? rows : cols, depth, false);
                                      });
                        if (round.wide) {
                          store<double>(team, tile, scale, term.rows, round, plan.cols, rows, cols);

@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kBlock, Tile<T, S>::kResidentBlocks)
     for_each_tile<S>(
         plan, triangle_cell(item % tiles), term.order, term.order, [&](Range rows, Range cols) {
           if (cols.first > rows.first) return;
-          const bool weighted = term.rows.weights.data, transposed = !term.row_side;
+          const bool weighted = term.rows.weights.present(), transposed = !term.row_side;
           const auto symmetry = cols.first < rows.first ? Product::kGeneral
                                 : weighted              ? Product::kLowerHalf
                                                         : Product::kLowerHalfOfSquare;
@@ -29,8 +29,8 @@ __global__ void __launch_bounds__(kBlock, Tile<T, S>::kResidentBlocks)
 #pragma unroll 1
             for (int right = 0; right < (symmetry == Product::kLowerHalfOfSquare ? 1 : 2);
                  ++right) {
-              stage(team, right ? b : a, Product::kPitch, term.rows, right ? cols : rows, depth,
-                    transposed, weighted && right);
+              stage<Product::kDepth>(team, right ? b : a, term.rows, right ? cols : rows, depth,
+                                     transposed, weighted && right ? &term.rows.weights : nullptr);
             }
           });
           const Dense<T> partial{

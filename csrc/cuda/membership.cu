@@ -43,14 +43,13 @@ __global__ void __launch_bounds__(kBlock)
         const Dense<T> matrix = plan.storage<T>(term).matrix;
         Product tile;
         tile.multiply(team, 0, d, rows.count, Product::kGeneral, [&](T* a, T* b, Range depth) {
-          stage(team, a, Product::kPitch, term.rows, rows, depth, false);
-          stage(team, b, Product::kPitch, matrix, cols, depth, false);
+          stage<Product::kDepth>(team, a, term.rows, rows, depth, false);
+          stage<Product::kDepth>(team, b, matrix, cols, depth, false);
         });
 #pragma unroll
         for (int i = 0; i < S::kRows; ++i) {
           const Index row = rows.first + team.row(i);
-          const T factor =
-              static_cast<T>(row < n ? plan.scale(term) * term.rows.row_weight(row) : 0);
+          const T factor = static_cast<T>(row < n ? plan.scale(term) * term.rows.weights[row] : 0);
           double form = 0;
 #pragma unroll
           for (int j = 0; j < S::kCols; ++j) {
@@ -92,14 +91,14 @@ __global__ void __launch_bounds__(kBlock)
     double mean = 0;
     if (problem.factored() && term.order > 0) {
       for (Index row = threadIdx.x; row < n; row += kBlock)
-        mean += term.rows.row_weight(row) * forms[row];
+        mean += term.rows.weights[row] * forms[row];
       mean = block_sum(mean);
     }
     const double offset = term.slope * plan.outcomes[task].value, scale = plan.scale(term) / 2;
     for (Index row = threadIdx.x; row < n; row += kBlock) {
       problem.store_result(
           problem.job.gradient_membership, (entry * n + row) * k + label,
-          term.order > 0 ? offset + scale * (forms[row] - mean) / term.rows.mass : 0);
+          term.order > 0 ? offset + scale * (forms[row] - mean) / term.rows.weights.mass : 0);
     }
   }
 }

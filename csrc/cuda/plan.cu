@@ -125,9 +125,11 @@ void choose_tile_and_split(Plan& plan, const std::vector<Extent>& families, bool
     const Index rows = family.rows * (family.divided ? 1 : family.terms);
     large_tiles = std::max(large_tiles, plan.batch * ceil_div(rows, kLarge) * ceil_div(d, kLarge));
   }
-  const bool large = any_narrow && plan.largest_order > SmallTile::kOrder &&
-                     4 * large_tiles >= 3 * queue.processors() &&
-                     Tile<float, LargeTile>::kSharedBytes <= queue.shared_limit();
+  const Index order = plan.largest_order;
+  const bool large =
+      any_narrow && round_up(order, kLarge) < kLargeTileGain * round_up(order, SmallTile::kOrder) &&
+      4 * large_tiles >= 3 * queue.processors() &&
+      Tile<float, LargeTile>::kSharedBytes <= queue.shared_limit();
   plan.tile = large ? kLarge : SmallTile::kOrder;
 
   // Past kLongestSplit, a longer split keeps the partial Grams smaller than the input.
@@ -153,8 +155,10 @@ void measure(Plan& plan, const Problem& problem, bool any_narrow, const Queue& q
   }
   choose_tile_and_split(plan, families, any_narrow, queue);
   for (int s = 0; s < 2; ++s) {
-    plan.shares[s] = problem.job.pooled[s].present() && problem.job.within[s].present() &&
-                     !problem.soft() && problem.job.classes > 0 && problem.rows(s) >= d && d > 0;
+    plan.shares[s] =
+        problem.job.pooled[s].present() && problem.job.within[s].present() && !problem.soft() &&
+        problem.job.classes > 0 && problem.rows(s) >= d &&
+        1.0 * plan.batch * problem.rows(s) * d * d >= kSharingWork * queue.processors();
   }
 
   plan.in_place = !plan.shares[0] && !plan.shares[1];

@@ -35,77 +35,65 @@ struct Fragment {
     }
   }
 
-  // Adds a·bᵀ over `depth` columns. Rows from `readable` on count as zero, and blocks that start
-  // at or past row `wanted` are left alone.
-  template <bool Lower, class Operand>
+  // Adds a·bᵀ over `depth` columns. All Order rows of both must be readable. With Partial, blocks
+  // that start at or past row `wanted` are left alone, at the price of branches.
+  template <bool Lower, bool Partial = false, class Operand>
   __device__ __forceinline__ void add_product(const Team<S>& team, const Operand& a,
-                                              const Operand& b, int depth, int readable,
-                                              int wanted) {
-    Packet<T> left[S::kRows] = {}, right[S::kCols] = {};
-#pragma unroll 1
+                                              const Operand& b, int depth, int wanted = 0) {
+#pragma unroll(Partial || S::kRows * S::kCols * sizeof(T) > 144 ? 1 : 2)
     for (int k = 0; k < depth; k += kLanes<T>) {
+      Packet<T> right[S::kCols];
 #pragma unroll
-      for (int j = 0; j < S::kCols; ++j) {
-        if (team.col(j) < readable) right[j] = load_packet<T>(b(team.col(j)) + k);
-      }
-#pragma unroll
-      for (int i = 0; i < S::kRows; ++i) {
-        if (team.row(i) < readable) left[i] = load_packet<T>(a(team.row(i)) + k);
-      }
+      for (int j = 0; j < S::kCols; ++j) right[j] = load_packet<T>(b(team.col(j)) + k);
 #pragma unroll
       for (int i = 0; i < S::kRows; ++i) {
-        if (S::kHeight * i >= wanted) break;
+        if (Partial && S::kHeight * i >= wanted) break;
+        const Packet<T> left = load_packet<T>(a(team.row(i)) + k);
 #pragma unroll
         for (int l = 0; l < kLanes<T>; ++l) {
 #pragma unroll
-          for (int j = 0; j < cols<Lower>(i); ++j) at[i][j] += left[i].lane[l] * right[j].lane[l];
+          for (int j = 0; j < cols<Lower>(i); ++j) at[i][j] += left.lane[l] * right[j].lane[l];
         }
       }
     }
   }
 };
 
-// One thread's share of a·b: one packet of columns, in rows first, first + step, … below `rows`.
+// One thread's share of a·b: one packet of columns, in rows first, first + step, … All of those
+// rows of `a` must be readable.
 template <class T, int Rows>
 struct Strip {
-  int first, step, rows, col;
+  int first, step, col;
   Packet<T> at[Rows] = {};
 
   __device__ int row(int i) const { return first + step * i; }
 
   template <class Left, class Right>
   __device__ __forceinline__ void add_product(const Left& a, const Right& b, int depth) {
-    Packet<T> left[Rows] = {};
-    int k = 0;
-#pragma unroll 1
-    for (; k + kLanes<T> <= depth; k += kLanes<T>) {
+    const int whole = depth / kLanes<T> * kLanes<T>;
+#pragma unroll(Rows > 4 ? 1 : 2)
+    for (int k = 0; k < whole; k += kLanes<T>) {
       Packet<T> right[kLanes<T>];
 #pragma unroll
       for (int l = 0; l < kLanes<T>; ++l) right[l] = load_packet<T>(b(k + l) + col);
 #pragma unroll
       for (int i = 0; i < Rows; ++i) {
-        if (row(i) < rows) left[i] = load_packet<T>(a(row(i)) + k);
-      }
+        const Packet<T> left = load_packet<T>(a(row(i)) + k);
 #pragma unroll
-      for (int i = 0; i < Rows; ++i) {
-        if (Rows > 4 && step * i >= rows) break;  // shorter strips would lose more than they skip
-#pragma unroll
-        for (int l = 0; l < kLanes<T>; ++l) add(i, left[i].lane[l], right[l]);
+        for (int l = 0; l < kLanes<T>; ++l) add(i, left.lane[l], right[l]);
       }
     }
 #pragma unroll 1
-    for (; k < depth; ++k) {
+    for (int k = whole; k < depth; ++k) {
       const Packet<T> right = load_packet<T>(b(k) + col);
 #pragma unroll
-      for (int i = 0; i < Rows; ++i) {
-        if (row(i) < rows) add(i, a(row(i))[k], right);
-      }
+      for (int i = 0; i < Rows; ++i) add(i, a(row(i))[k], right);
     }
   }
 
-  // Calls f(row, packet) for the rows that exist.
+  // Calls f(row, packet) for the rows below `rows`.
   template <class F>
-  __device__ __forceinline__ void for_each(F f) const {
+  __device__ __forceinline__ void for_each(int rows, F f) const {
 #pragma unroll
     for (int i = 0; i < Rows; ++i) {
       if (row(i) < rows) f(row(i), at[i]);
@@ -155,10 +143,12 @@ struct Tile : Fragment<T, S> {
       const Pitched<T> a{buffer(chunk, 0), kPitch};
       const Pitched<T> b{buffer(chunk, symmetry != kLowerHalfOfSquare), kPitch};
       const int depth = clip(next - kDepth, end, kDepth).count;
-      if (symmetry == kGeneral) {
-        block.template add_product<false>(team, a, b, depth, kSize, rows);
+      if (rows <= kSize - S::kHeight) {
+        if (symmetry == kGeneral) block.template add_product<false, true>(team, a, b, depth, rows);
+        if (symmetry != kGeneral) block.template add_product<true, true>(team, a, b, depth, rows);
       } else {
-        block.template add_product<true>(team, a, b, depth, kSize, rows);
+        if (symmetry == kGeneral) block.template add_product<false>(team, a, b, depth);
+        if (symmetry != kGeneral) block.template add_product<true>(team, a, b, depth);
       }
       if ((chunk + 1) * kDepth % kSumBlock == 0 || next >= end) {
         block.template for_each<false>([&](T& value, int i, int j) {

@@ -13,8 +13,9 @@
 namespace ctrlfast::cuda {
 namespace {
 
-using S = DecoderTeam;
-constexpr int kThreads = kDecoderTeams * S::kThreads;
+using Largest = Pair<DecoderTiers::kLargestOrder>;
+constexpr int kThreads = kDecoderTeams * Largest::kThreads;
+constexpr int kScratchBytes = sizeof(SweepScratch<double, Largest>);
 
 // A matrix in shared memory.
 struct Region {
@@ -30,7 +31,7 @@ struct Layout {
   Region decoded, codes, codes_t, decoded_gradient, encoder, encoder_t, square, decoder_t, first_t,
       second_t;
   Region operators[2];  // J, then W: a row for each row of Ẑ, with room for doubles
-  int starts, wide, scratch, adam;
+  int starts, redone, scratch, adam;
   Index bytes = 0;
 
   template <class T>
@@ -48,8 +49,8 @@ struct Layout {
     layout.operators[0] = layout.matrix<double>(n, 2 * job.largest_class);
     layout.operators[1] = layout.matrix<double>(n, job.largest_class);
     layout.starts = layout.take((job.classes + 1) * sizeof(int));
-    layout.wide = layout.take(2 * job.classes * sizeof(bool));
-    layout.scratch = layout.take(kDecoderTeams * sizeof(SweepScratch<double, S>));
+    layout.redone = layout.take(2 * job.classes * sizeof(bool));
+    layout.scratch = layout.take(kDecoderTeams * kScratchBytes);
     layout.adam = layout.take(sizeof(Adam<T>));
     return layout;
   }
@@ -67,6 +68,12 @@ struct Layout {
     return {take(rows * pitch * sizeof(T)), pitch};
   }
 };
+
+// Products read more rows than a matrix has. This gives them the last row again.
+template <class Operand>
+__device__ auto clamped(const Operand& operand, int rows) {
+  return [operand, rows](int row) { return operand(smaller(row, rows - 1)); };
+}
 
 // The rows [Ẑⱼ; Zⱼ] of a class, and its two operators.
 template <class T>
@@ -95,19 +102,18 @@ struct Class {
 };
 
 // Writes the rows of a term's operator that belong to Ẑ, and returns whether it can be trusted.
-template <class Real, class T>
-__device__ __forceinline__ bool factor(const Team<S>& team, const DecoderPhase& job,
-                                       const Class<T>& rows, int within) {
+template <class Real, class S, class T>
+__device__ __forceinline__ bool factor(const DecoderPhase& job, const Class<T>& rows, int within) {
+  const Team<S> team;
   const int order = rows.order(within), d = static_cast<int>(job.components);
   const double alpha = d / (order * job.eps_sq);
   Triangle<Real, S> matrix;
-  matrix.template add_product<true>(team, rows, rows, d, order, order);
-  matrix.for_each_held(team, [&](Real& value, int, int) { value *= static_cast<Real>(alpha); });
+  matrix.template add_product<true>(team, clamped(rows, order), clamped(rows, order), d);
   team.sync();
-  auto& scratch = *shared_memory<SweepScratch<Real, S>>(
-      rows.layout.scratch + threadIdx.x / S::kThreads * sizeof(SweepScratch<double, S>));
-  const bool holds =
-      matrix.invert(team, order, Matrix::gram, scratch).holds(Matrix::gram, alpha, true);
+  auto& scratch = *shared_memory<SweepScratch<Real, S>>(rows.layout.scratch +
+                                                        threadIdx.x / S::kThreads * kScratchBytes);
+  const bool holds = matrix.invert(team, order, static_cast<Real>(alpha), Matrix::gram, scratch)
+                         .holds(Matrix::gram, alpha, true);
   const Real scale = static_cast<Real>(!holds ? NAN : within ? alpha / 2 : -alpha);
   const Pitched<Real> to = rows.template operator_of<Real>(within);
   matrix.for_each_mirrored(team, order, [&](Real value, int row, int col) {
@@ -118,14 +124,15 @@ __device__ __forceinline__ bool factor(const Team<S>& team, const DecoderPhase& 
 
 // Writes, or for W adds, a term's part of ∂Ẑ in one packet of columns.
 template <class Real, class T>
-__device__ __forceinline__ void apply(const Team<S>& team, const Class<T>& rows, int within,
+__device__ __forceinline__ void apply(const Team<Largest>& team, const Class<T>& rows, int within,
                                       int first_col) {
   const Pitched<T> gradient = rows.layout.decoded_gradient.template as<T>();
 #pragma unroll 1
   for (int col = first_col; col < first_col + kLanes<T>; col += kLanes<Real>) {
-    Strip<Real, S::kRows / 2> strip{team.y, S::kHeight, rows.size, col};
-    strip.add_product(rows.template operator_of<Real>(within), rows, rows.order(within));
-    strip.for_each([&](int row, const Packet<Real>& packet) {
+    Strip<Real, Largest::kRows / 2> strip{team.y, Largest::kHeight, col};
+    strip.add_product(clamped(rows.template operator_of<Real>(within), rows.size), rows,
+                      rows.order(within));
+    strip.for_each(rows.size, [&](int row, const Packet<Real>& packet) {
       T* to = gradient(rows.first + row) + col;
 #pragma unroll
       for (int l = 0; l < kLanes<Real>; ++l)
@@ -141,9 +148,9 @@ __device__ __forceinline__ void multiply(Region a, Region b, int rows, int cols,
   const int packets = ceil_div(cols, kLanes<T>), step = ceil_div(rows, kDecoderRowsPerThread);
 #pragma unroll 1
   for (int item = threadIdx.x; item < packets * step; item += kThreads) {
-    Strip<T, kDecoderRowsPerThread> strip{item / packets, step, rows, item % packets * kLanes<T>};
-    strip.add_product(a.as<T>(), b.as<T>(), depth);
-    strip.for_each([&](int row, const Packet<T>& packet) {
+    Strip<T, kDecoderRowsPerThread> strip{item / packets, step, item % packets * kLanes<T>};
+    strip.add_product(clamped(a.as<T>(), rows), b.as<T>(), depth);
+    strip.for_each(rows, [&](int row, const Packet<T>& packet) {
 #pragma unroll
       for (int l = 0; l < kLanes<T>; ++l) {
         if (strip.col + l < cols) use(row, strip.col + l, packet.lane[l]);
@@ -199,9 +206,9 @@ __global__ void __launch_bounds__(kThreads, 1)
                             const __grid_constant__ Layout layout) {
   const int n = static_cast<int>(job.rows), d = static_cast<int>(job.components);
   const int features = static_cast<int>(job.features), k = static_cast<int>(job.classes);
-  const Team<S> team;
-  const int team_number = threadIdx.x / S::kThreads;
-  bool* wide = shared_memory<bool>(layout.wide);
+  const Team<Largest> team;
+  const int team_number = threadIdx.x / Largest::kThreads;
+  bool* redone = shared_memory<bool>(layout.redone);
   Adam<T>& adam = *shared_memory<Adam<T>>(layout.adam);
   const auto into = [](Region region) {
     return [to = region.as<T>()](int row, int col, T value) { to(row)[col] = value; };
@@ -217,20 +224,23 @@ __global__ void __launch_bounds__(kThreads, 1)
       const int within = term >= k;
       const Class<T> rows(layout, term - within * k);
       if (rows.size == 0) continue;
-      bool narrow = false;
-      if constexpr (sizeof(T) == 4) narrow = factor<float>(team, job, rows, within);
-      if (!narrow) factor<double>(team, job, rows, within);
-      if (team.thread == 0) wide[term] = !narrow;
+      bool holds = false;
+      DecoderTiers::pick(rows.order(within), [&](auto shape) {
+        holds = factor<T, decltype(shape)>(job, rows, within);
+      });
+      const bool redo = sizeof(T) == 4 && !holds;
+      if (redo) factor<double, Largest>(job, rows, within);
+      if (team.thread == 0) redone[term] = redo;
     }
     __syncthreads();
 
-    const int runs = ceil_div(d, S::kWidth * kLanes<T>);
+    const int runs = ceil_div(d, Largest::kWidth * kLanes<T>);
     for (int item = team_number; item < k * runs; item += kDecoderTeams) {
-      const int j = item % k, col = (item / k * S::kWidth + team.x) * kLanes<T>;
+      const int j = item % k, col = (item / k * Largest::kWidth + team.x) * kLanes<T>;
       const Class<T> rows(layout, j);
 #pragma unroll 1
-      for (int within = 0; within < 2 && col < d; ++within) {
-        if (sizeof(T) == 8 || wide[within * k + j]) {
+      for (int within = 0; within < 2 && col < d && rows.size > 0; ++within) {
+        if (sizeof(T) == 4 && redone[within * k + j]) {
           apply<double>(team, rows, within, col);
         } else {
           apply<T>(team, rows, within, col);
@@ -262,7 +272,7 @@ Layout layout_of(const DecoderPhase& job) {
 
 bool resident_decoder_suits(const DecoderPhase& job, const Queue& queue) {
   const auto limit = static_cast<Index>(queue.shared_limit());
-  return !job.stiefel && 2 * job.largest_class <= S::kOrder && job.components <= kSumBlock &&
+  return !job.stiefel && 2 * job.largest_class <= Largest::kOrder && job.components <= kSumBlock &&
          job.rows + job.features <= limit && layout_of(job).bytes <= limit;
 }
 

@@ -1,25 +1,22 @@
 // Copies from device memory into shared memory, whatever the input's type and strides.
 //
 // Every product reads operands staged as tile[index][k], with the summed index k contiguous and
-// zero-padded to a 16-byte packet. Eight threads share each row of the input. Rows of the tile's
-// own type are copied asynchronously: the caller commits, waits, and then meets a barrier.
+// zero-padded to a 16-byte packet. Rows of the tile's own type are copied asynchronously: the
+// caller commits, waits, and then meets a barrier.
 #pragma once
 
 #include <cuda_pipeline_primitives.h>
 
-#include "common/half.h"
 #include "cuda/team.cuh"
+#include "cuda/views.cuh"
 
 namespace ctrlfast::cuda {
-
-template <class T>
-constexpr Dtype kDtype = sizeof(T) == 8 ? Dtype::f64 : Dtype::f32;
 
 template <class T>
 constexpr int kLanes = 16 / sizeof(T);
 
 template <class T, int Lanes = kLanes<T>>
-struct alignas(Lanes * sizeof(T)) Packet {
+struct alignas(smaller(Lanes * sizeof(T), 16)) Packet {
   T lane[Lanes];
 };
 
@@ -39,139 +36,126 @@ CF_SHARED constexpr int shared_pitch(int cols) {
   return (ceil_div(cols, kLanes<T>) | 1) * kLanes<T>;
 }
 
-CF_SHARED constexpr int size_of(Dtype dtype) {
-  if (dtype == Dtype::f64 || dtype == Dtype::i64) return 8;
-  return dtype == Dtype::f32 || dtype == Dtype::i32 ? 4 : 2;
-}
-
-__device__ inline bool packet_aligned(const void* address) {
-  return reinterpret_cast<std::uintptr_t>(address) % 16 == 0;
-}
-
-// One row or column of an input.
-struct Line {
-  const char* data;
-  Index step;  // bytes
-  Dtype dtype;
-
-  __device__ Line from(Index i) const { return {data + i * step, step, dtype}; }
-
-  template <class Stored>
-  __device__ Stored raw(Index i) const {
-    return *reinterpret_cast<const Stored*>(data + i * step);
-  }
-
-  __device__ double operator[](Index i) const {
-    if (dtype == Dtype::f64) return raw<double>(i);
-    if (dtype == Dtype::f32) return raw<float>(i);
-    const auto bits = raw<std::uint16_t>(i);
-    return dtype == Dtype::f16 ? f16_to_float(bits) : bf16_to_float(bits);
-  }
-};
-
-__device__ inline Line column_of(const Strided& array, const Batch& batch, Index entry, Index col) {
-  const int size = size_of(array.dtype);
-  const Index first = batch.offset(array, entry) + col * array.col_stride;
-  return {static_cast<const char*>(array.data) + first * size, array.row_stride * size,
-          array.dtype};
-}
-
-// A matrix of the working type, as a source of lines.
+// One thread's part in copying rows × cols elements to shared memory. Eight threads share a row.
 template <class T>
-struct Dense {
-  T* data;
-  Index row_stride, col_stride = 1;
+struct Copy {
+  static constexpr int kAcross = 8;
 
-  CF_SHARED T& operator()(Index r, Index c) const { return data[r * row_stride + c * col_stride]; }
-  CF_SHARED Dense transposed() const { return {data, col_stride, row_stride}; }
-  __device__ double row_weight(Index) const { return 1; }
-  __device__ Line line(Index r) const {
-    return {reinterpret_cast<const char*>(data + r * row_stride), col_stride * Index{sizeof(T)},
-            kDtype<T>};
+  Lines from;
+  T* to;
+  int rows, cols, thread;
+
+  __device__ bool contiguous() const {
+    return from.dtype == kDtype<T> && from.col_step == sizeof(T);
   }
-};
 
-struct Range {
-  Index first;
-  int count;
-};
+  __device__ bool in_packets() const {
+    return contiguous() && cols % kLanes<T> == 0 && from.row_step % 16 == 0 &&
+           packet_aligned(from.data);
+  }
 
-// The part of [0, end) that a tile of `size` covers from `first`.
-__device__ inline Range clip(Index first, Index end, int size) {
-  return {first, static_cast<int>(smaller(end - first, size))};
-}
-
-constexpr int kThreadsPerLine = 8;
-
-// Copies elements first, first + 8, … below `count` of a line, `stride` apart. The loads of a round
-// are all issued before the first is used.
-template <class Stored, class T, class Widen>
-__device__ __forceinline__ void convert_line(T* to, int stride, const Line& line, int first,
-                                             int count, Widen widen) {
-  constexpr int kRound = 4;
+  // Contiguous rows, `Elements` at a time. The numbers of several rows are fetched before any is
+  // used.
+  template <int Threads, int Elements, int RowStride, int ColStride, int MostRows, int MostCols>
+  __device__ __forceinline__ void unrolled() const {
+    constexpr int kDown = Threads / kAcross, kRound = smaller(ceil_div(MostRows, kDown), 4);
+    const int first = thread % kAcross * Elements;
 #pragma unroll 1
-  for (; first < count; first += kRound * kThreadsPerLine) {
-    Stored stored[kRound] = {};
+    for (int r = thread / kAcross; r < rows; r += kRound * kDown) {
+      const T* source[kRound];
 #pragma unroll
-    for (int i = 0; i < kRound; ++i) {
-      const int c = first + i * kThreadsPerLine;
-      if (c < count) stored[i] = line.raw<Stored>(c);
-    }
+      for (int i = 0; i < kRound; ++i) {
+        source[i] = reinterpret_cast<const T*>(from[smaller(r + i * kDown, rows - 1)].data) + first;
+      }
 #pragma unroll
-    for (int i = 0; i < kRound; ++i) {
-      const int c = first + i * kThreadsPerLine;
-      if (c < count) to[c * stride] = static_cast<T>(widen(stored[i]));
+      for (int i = 0; i < kRound; ++i) {
+        T* target = to + (r + i * kDown) * RowStride + first * ColStride;
+        const int left = r + i * kDown < rows ? cols - first : 0;
+#pragma unroll
+        for (int c = 0; c < MostCols; c += kAcross * Elements) {
+          if (c < left)
+            __pipeline_memcpy_async(target + c * ColStride, source[i] + c, Elements * sizeof(T));
+        }
+      }
     }
   }
-}
 
+  // One row, through registers, with several loads in flight.
+  template <class Stored, class Widen>
+  __device__ __forceinline__ void convert(const Line& line, T* target, int stride, T weight,
+                                          Widen widen) const {
+    constexpr int kRound = 8;
+#pragma unroll 1
+    for (int first = thread % kAcross; first < cols; first += kRound * kAcross) {
+      Stored stored[kRound];
+#pragma unroll
+      for (int i = 0; i < kRound; ++i)
+        stored[i] = line.raw<Stored>(smaller(first + i * kAcross, cols - 1));
+#pragma unroll
+      for (int i = 0; i < kRound; ++i) {
+        const int c = first + i * kAcross;
+        if (c < cols) target[c * stride] = weight * static_cast<T>(widen(stored[i]));
+      }
+    }
+  }
+};
+
+// Any type, strides and weights. Out of line: one copy of it serves every kernel.
 template <class T>
-__device__ __forceinline__ void copy_line(T* to, int stride, const Line& line, int first, int count,
-                                          double weight) {
-  if (weight != 1 || (line.dtype != kDtype<T> && line.dtype == Dtype::f64)) {
+__device__ __noinline__ void copy_any(Copy<T> copy, int threads, int row_stride, int col_stride,
+                                      Weights weights) {
+  constexpr int kAcross = Copy<T>::kAcross;
 #pragma unroll 1
-    for (int c = first; c < count; c += kThreadsPerLine) {
-      to[c * stride] = static_cast<T>(weight * line[c]);
+  for (int r = copy.thread / kAcross; r < copy.rows; r += threads / kAcross) {
+    const Line line = copy.from[r];
+    T* target = copy.to + r * row_stride;
+    if (line.dtype == kDtype<T> && !weights.present()) {
+#pragma unroll 2
+      for (int c = copy.thread % kAcross; c < copy.cols; c += kAcross) {
+        __pipeline_memcpy_async(target + c * col_stride, line.from(c).data, sizeof(T));
+      }
+      continue;
     }
-  } else if (size_of(line.dtype) == 2) {
-    convert_line<std::uint16_t>(to, stride, line, first, count, [&](std::uint16_t bits) {
-      return line.dtype == Dtype::f16 ? f16_to_float(bits) : bf16_to_float(bits);
-    });
-  } else if (sizeof(T) == 8 && line.dtype == Dtype::f32) {
-    convert_line<float>(to, stride, line, first, count, [](float value) { return value; });
-  } else if (stride == 1 && line.step == sizeof(T) && count % kLanes<T> == 0 &&
-             packet_aligned(line.data)) {
-#pragma unroll 1
-    for (int c = first * kLanes<T>; c < count; c += kThreadsPerLine * kLanes<T>) {
-      __pipeline_memcpy_async(to + c, line.data + c * sizeof(T), 16);
-    }
-  } else {
-    const char* from = line.from(first).data;
-#pragma unroll 4
-    for (int c = first; c < count; c += kThreadsPerLine, from += kThreadsPerLine * line.step) {
-      __pipeline_memcpy_async(to + c * stride, from, sizeof(T));
-    }
+    const T weight = static_cast<T>(weights.present() ? weights[r] : 1);
+    const auto convert = [&](auto stored, auto widen) {
+      copy.template convert<decltype(stored)>(line, target, col_stride, weight, widen);
+    };
+    const auto same = [](auto value) { return value; };
+    if (line.dtype == Dtype::f64) convert(double{}, same);
+    if (line.dtype == Dtype::f32) convert(float{}, same);
+    if (line.dtype == Dtype::f16)
+      convert(std::uint16_t{}, [](auto bits) { return f16_to_float(bits); });
+    if (line.dtype == Dtype::bf16)
+      convert(std::uint16_t{}, [](auto bits) { return bf16_to_float(bits); });
   }
 }
 
-// tile[i][k] = source(indices.first + i, depth.first + k), or of its transpose. A line of the
-// source is multiplied by its weight if `weighted`.
-template <class S, class T, class Source>
-__device__ __forceinline__ void stage(const Team<S>& team, T* tile, int pitch, const Source& source,
+// tile[i][k] = source(indices.first + i, depth.first + k), or the same of its transpose, for up to
+// Depth values of k. Each row of the source is multiplied by its weight, if there are `weights`.
+template <int Depth, class S, class T, class Source>
+__device__ __forceinline__ void stage(const Team<S>& team, T* tile, const Source& source,
                                       Range indices, Range depth, bool transposed,
-                                      bool weighted = false) {
-  const Range lines = transposed ? depth : indices, cols = transposed ? indices : depth;
-#pragma unroll 1
-  for (int r = team.thread / kThreadsPerLine; r < lines.count; r += S::kThreads / kThreadsPerLine) {
-    copy_line(tile + r * (transposed ? 1 : pitch), transposed ? pitch : 1,
-              source.line(lines.first + r).from(cols.first), team.thread % kThreadsPerLine,
-              cols.count, weighted ? source.row_weight(lines.first + r) : 1.0);
-  }
+                                      const Weights* weights = nullptr) {
+  constexpr int kPitch = shared_pitch<T>(Depth);
+  const Range rows = transposed ? depth : indices, cols = transposed ? indices : depth;
+  const int row_stride = transposed ? 1 : kPitch, col_stride = transposed ? kPitch : 1;
+  source.for_each_run(rows, [&](const Lines& lines, Range run, int done) {
+    const Copy<T> copy{lines.from(run.first, cols.first), tile + done * row_stride, run.count,
+                       cols.count, team.thread};
+    if (!weights && transposed && copy.contiguous()) {
+      copy.template unrolled<S::kThreads, 1, 1, kPitch, Depth, S::kOrder>();
+    } else if (!weights && !transposed && copy.in_packets()) {
+      copy.template unrolled<S::kThreads, kLanes<T>, kPitch, 1, S::kOrder, Depth>();
+    } else {
+      copy_any(copy, S::kThreads, row_stride, col_stride,
+               weights ? weights->from(run.first) : Weights{});
+    }
+  });
+  static_assert(S::kThreads >= S::kOrder);
 #pragma unroll 1
   for (int k = depth.count; k % kLanes<T> != 0; ++k) {
-    if (team.thread < indices.count) tile[team.thread * pitch + k] = 0;
+    if (team.thread < indices.count) tile[team.thread * kPitch + k] = 0;
   }
-  static_assert(S::kThreads >= S::kOrder);
 }
 
 }  // namespace ctrlfast::cuda

@@ -1,8 +1,11 @@
 // Inverts a small positive definite matrix in registers, and judges the result.
 //
-// Sweeping pivot p of a symmetric A: take v = column p with v[p] = −1, zero row and column p, and
-// subtract v·vᵀ/A[p][p]. After every pivot the matrix is −A⁻¹, and the pivots are Cholesky's. That
-// is factorisation, triangular inverse and product in one pass, with one barrier per pivot.
+// Sweeping pivot p of a symmetric A: take u = column p with u[p] = −1, zero row and column p, and
+// subtract u·uᵀ/A[p][p]. After every pivot the matrix is −A⁻¹, and the pivots are Cholesky's. That
+// is factorisation, triangular inverse and product in one pass.
+//
+// A step takes two pivots for one barrier. Their columns go through shared memory with the 2 × 2
+// block replaced by −I, and each thread eliminates the first from what it needs of the second.
 //
 // The team holds the lower blocks of A − shift·I. With shift 1, a pivot's excess over 1 keeps its
 // relative accuracy for log1p, however small the input.
@@ -75,7 +78,7 @@ struct Evidence {
     if (sizeof(T) == 8) return matrix != Matrix::gram || wide_holds(conditioning);
     if (!strict) return smallest_excess >= kPivotAlarm;
     constexpr double kLargestAlpha = 1e30;  // float kernels scale by α in float
-    return alpha < kLargestAlpha && alpha * kLargestAlpha > 1 && narrow_holds(conditioning, alpha);
+    return alpha < kLargestAlpha && narrow_holds(conditioning, alpha);
   }
 };
 
@@ -85,106 +88,133 @@ __device__ __forceinline__ float reciprocal(float value) { return __fdividef(1, 
 __device__ __forceinline__ double reciprocal(double value) { return 1 / value; }
 
 template <class T, class S>
-struct alignas(16) SweepScratch {
-  T vector[2][S::kOrder];  // v, alternating, so that one barrier per pivot is enough
-  T excess[S::kOrder];
+struct SweepScratch {
+  static constexpr int kPackets = ceil_div(S::kCols, kLanes<T>);
+
+  struct Step {
+    alignas(16) T column[2][kPackets * kLanes<T> * S::kWidth];
+    Packet<T, 4> pivots;  // the 2 × 2 block on the diagonal
+  };
+  Step step[2];  // alternating, so that one barrier per step is enough
   Evidence<T> evidence[S::kThreads / kWarp];
 };
 
 template <class T, class S>
 struct Triangle : Fragment<T, S> {
   using Fragment<T, S>::at;
-
-  // Calls f(value, row, col) for the elements held, including those past the order.
-  template <class F>
-  __device__ __forceinline__ void for_each_held(const Team<S>& team, F f) {
-    this->template for_each<true>(
-        [&](T& value, int i, int j) { f(value, team.row(i), team.col(j)); });
-  }
+  using Scratch = SweepScratch<T, S>;
 
   // Calls f(value, row, col) for both triangles, so that they agree to the bit.
   template <class F>
   __device__ __forceinline__ void for_each_mirrored(const Team<S>& team, int order, F f) {
-    for_each_held(team, [&](T value, int row, int col) {
-      if (row >= order || col > row) return;
+    this->template for_each<true>([&](T value, int i, int j) {
+      const int row = team.row(i), col = team.col(j);
+      if (row >= order || (j >= S::kRatio * i && col > row)) return;
       f(value, row, col);
-      if (col < row) f(value, col, row);
+      f(value, col, row);
     });
   }
 
-  // Replaces A − shift·I by −A⁻¹. Elements past `order` must be zero. The team must meet a barrier
-  // before it uses `scratch` again.
-  __device__ __forceinline__ Evidence<T> invert(const Team<S>& team, int order, Matrix matrix,
-                                                SweepScratch<T, S>& scratch) {
-    Evidence<T> evidence;
-    for_each_held(team, [&](T value, int row, int col) { evidence.add_element(value, row, col); });
+  // Replaces G by −(shift·I + scale·G)⁻¹. Elements past `order` are ignored. The team must meet a
+  // barrier before it uses `scratch` again.
+  __device__ __forceinline__ Evidence<T> invert(const Team<S>& team, int order, T scale,
+                                                Matrix matrix, Scratch& scratch) {
     const T shift = shift_of(matrix);
+    Evidence<T> evidence;
+    this->template for_each<true>([&](T& value, int i, int j) {
+      const int row = team.row(i), col = team.col(j);
+      const bool below = j < S::kRatio * i;  // known at compile time, unlike row > col
+      value = row < order && (below || col < order) ? scale * value : 0;
+      evidence.add_element(value, below ? 1 : row, below ? 0 : col);
+      // An odd order sweeps one pivot of padding.
+      if (!below && row == order && col == order) value = 1 - shift;
+    });
+
+    T own_excess = 0;  // of the pivot with this thread's number
 #pragma unroll
     for (int block = 0; block < S::kCols; ++block) {
       const int end = smaller(order, S::kWidth * (block + 1));
 #pragma unroll 1
-      for (int p = S::kWidth * block; p < end; ++p) {
-        T* v = scratch.vector[p & 1];
-        extract(team, block, p, v, scratch.excess[p]);
+      for (int p = S::kWidth * block; p < end; p += 2) {
+        Step& step = scratch.step[p / 2 & 1];
+        extract(team, block, p, step);
         team.sync();
-        subtract(team, v, reciprocal(shift + scratch.excess[p]));
+        const Packet<T, 4> pivots = step.pivots;
+        const T first = reciprocal(shift + pivots.lane[0]), multiplier = pivots.lane[2] * first;
+        const T second_excess = pivots.lane[3] - multiplier * pivots.lane[2];
+        subtract(team, step, first, multiplier, reciprocal(shift + second_excess));
+        if (team.thread == p) own_excess = pivots.lane[0];
+        if (team.thread == p + 1) own_excess = second_excess;
       }
     }
-    for_each_held(team, [&](T value, int row, int col) {
-      if (row == col) evidence.add_inverse(-value);
+
+    this->template for_each<true>([&](T value, int i, int j) {
+      if (j >= S::kRatio * i && team.row(i) == team.col(j) && team.row(i) < order)
+        evidence.add_inverse(-value);
     });
-    if (team.thread < order) evidence.add_pivot(scratch.excess[team.thread], matrix);
+    if (team.thread < order) evidence.add_pivot(own_excess, matrix);
     evidence.merge_team(team, scratch.evidence);
     return evidence;
   }
 
  private:
-  // Where v[offset + Width·block] is kept: a thread's columns make up whole packets, and those of
-  // neighbouring threads are neighbours.
+  using Step = typename Scratch::Step;
+
+  // Where element offset + Width·block of a column is kept: what a thread reads makes up whole
+  // packets, and those of neighbouring threads are neighbours.
   static __device__ __forceinline__ int slot(unsigned offset, int block) {
     return (block / kLanes<T> * S::kWidth + offset % S::kWidth) * kLanes<T> + block % kLanes<T> +
            offset / S::kWidth;
   }
 
-  // Moves row and column p, which lies in column block `block`, from the registers to v.
-  __device__ __forceinline__ void extract(const Team<S>& team, int block, int p, T* v, T& excess) {
+  // Moves rows and columns p and p + 1, in column block `block`, out of the registers.
+  __device__ __forceinline__ void extract(const Team<S>& team, int block, int p, Step& step) {
     const int pivot_row = block / S::kRatio;
-    const bool in_row = team.row(pivot_row) == p;
-    if (team.col(block) == p) {
-      if (in_row) {
-        excess = at[pivot_row][block];
-        at[pivot_row][block] = -1;
+    const bool in_rows = (team.row(pivot_row) & ~1) == p;
+    if ((team.col(block) & ~1) == p) {
+      if (in_rows) {
+        step.pivots.lane[2 * (team.y & 1) + (team.x & 1)] = at[pivot_row][block];
+        at[pivot_row][block] = (team.y ^ team.x) & 1 ? 0 : -1;
       }
 #pragma unroll
       for (int i = pivot_row; i < S::kRows; ++i) {
-        v[slot(team.y, S::kRatio * i)] = at[i][block];
+        step.column[team.x & 1][slot(team.y, S::kRatio * i)] = at[i][block];
         at[i][block] = 0;
       }
     }
-    if (in_row) {
+    if (in_rows) {
 #pragma unroll
       for (int j = 0; j < S::kRatio * (pivot_row + 1); ++j) {
-        if (j < S::kRatio * pivot_row) v[slot(team.x, j)] = at[pivot_row][j];
+        if (j < S::kRatio * pivot_row) step.column[team.y & 1][slot(team.x, j)] = at[pivot_row][j];
         at[pivot_row][j] = 0;
       }
     }
   }
 
-  __device__ __forceinline__ void subtract(const Team<S>& team, const T* v, T inverse_pivot) {
-    constexpr int kPackets = S::kCols / kLanes<T>;
-    Packet<T> cols[kPackets], rows[kPackets];
+  // Element j of a thread's part of a column, by way of its whole packet.
+  static __device__ __forceinline__ T element(const T* column, int offset, int j) {
+    return load_packet<T>(column + slot(offset, j - j % kLanes<T>)).lane[j % kLanes<T>];
+  }
+
+  __device__ __forceinline__ void subtract(const Team<S>& team, const Step& step, T first,
+                                           T multiplier, T second) {
+    T u[S::kCols], v[S::kCols];
 #pragma unroll
-    for (int q = 0; q < kPackets; ++q) {
-      cols[q] = load_packet<T>(v + slot(team.x, q * kLanes<T>));
-      if constexpr (S::kRatio == 1) rows[q] = load_packet<T>(v + slot(team.y, q * kLanes<T>));
+    for (int j = 0; j < S::kCols; ++j) {
+      u[j] = element(step.column[0], team.x, j);
+      v[j] = element(step.column[1], team.x, j) - multiplier * u[j];
     }
+    const auto down = [&](int which, int i) {
+      return S::kRatio == 1 ? element(step.column[which], team.y, i)
+                            : step.column[which][slot(team.y, S::kRatio * i)];
+    };
 #pragma unroll
     for (int i = 0; i < S::kRows; ++i) {
-      const T factor = inverse_pivot * (S::kRatio == 1 ? rows[i / kLanes<T>].lane[i % kLanes<T>]
-                                                       : v[slot(team.y, S::kRatio * i)]);
+      const T ui = down(0, i), vi = down(1, i) - multiplier * ui;
 #pragma unroll
       for (int j = 0; j < S::kRatio * (i + 1); ++j) {
-        at[i][j] -= factor * cols[j / kLanes<T>].lane[j % kLanes<T>];
+        at[i][j] -= first * ui * u[j];
+        at[i][j] -= second * vi * v[j];
       }
     }
   }

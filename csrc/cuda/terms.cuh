@@ -71,32 +71,30 @@ struct Problem {
 
 // A term's rows: `split` of them from the first source, then the rest from the second.
 struct Rows {
-  struct Part {
-    Line first_column;
-    Index col_step;      // bytes
-    const Index* order;  // null where rows come as they are
-    Index first_output;  // the entry's first row in the source's gradient
-  };
-  Part part[2];
+  Lines part[2];
+  Index first_output[2];  // the entry's first row in each source's gradient
   Index split, count;
-  Line weights;  // null without membership
-  double mass;   // weights are divided by it
+  Weights weights;
 
   __device__ int source(Index r) const { return r >= split; }
+  __device__ Index position(Index r) const { return r < split ? r : r - split; }
+  __device__ Line line(Index r) const { return part[source(r)][position(r)]; }
 
-  __device__ Index index(Index r) const {
-    const Index* order = part[source(r)].order;
-    const Index position = r < split ? r : r - split;
-    return order ? order[position] : position;
+  __device__ Index output_row(Index r) const {
+    return first_output[source(r)] + part[source(r)].index(position(r));
   }
 
-  __device__ Line line(Index r) const {
-    const Part& from = part[source(r)];
-    return {from.first_column.from(index(r)).data, from.col_step, from.first_column.dtype};
+  // Calls f(lines, range within them, rows done so far) for each source that `rows` draws on.
+  template <class F>
+  __device__ __forceinline__ void for_each_run(Range rows, F f) const {
+#pragma unroll 1
+    for (int done = 0; done < rows.count;) {
+      const Index r = rows.first + done;
+      const int run = clip(r, r < split ? split : count, rows.count - done).count;
+      f(part[source(r)], Range{position(r), run}, done);
+      done += run;
+    }
   }
-
-  __device__ double row_weight(Index r) const { return weights[r] / mass; }
-  __device__ Index output_row(Index r) const { return part[source(r)].first_output + index(r); }
 };
 
 struct Term {
@@ -137,15 +135,16 @@ __device__ inline void describe(const Problem& problem, Index entry, Index t, Te
       const Index* order = kind != kPooled && buckets.order
                                ? buckets.order + entry * n + buckets.first[entry * job.classes + j]
                                : nullptr;
-      term.rows.part[s] = {column_of(rows, job.batch, entry, 0),
-                           rows.col_stride * size_of(rows.dtype), order, entry * n};
+      const Line first = column_of(rows, job.batch, entry, 0);
+      term.rows.part[s] = {first.data, first.step, rows.col_stride * size_of(rows.dtype), order,
+                           rows.dtype};
+      term.rows.first_output[s] = entry * n;
       count += size;
     }
     if (s == 0) term.rows.split = count;
   }
   term.rows.count = count;
-  term.rows.weights = {};
-  term.rows.mass = 1;
+  term.rows.weights = {{}, 1};
 
   const Index d = problem.cols();
   const bool soft = problem.soft() && kind != kPooled;
@@ -153,8 +152,8 @@ __device__ inline void describe(const Problem& problem, Index entry, Index t, Te
   if (soft) {
     size = problem.masses[entry * job.classes + j];
     if (std::isnan(size)) valid = false;
-    term.rows.weights = column_of(job.source[0].membership, job.batch, entry, j);
-    if (problem.factored()) term.rows.mass = size;
+    term.rows.weights.column = column_of(job.source[0].membership, job.batch, entry, j);
+    if (problem.factored()) term.rows.weights.mass = size;
   }
 
   term.kind = kind;

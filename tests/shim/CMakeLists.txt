@@ -14,8 +14,6 @@ target_compile_definitions(shim_bindings PRIVATE CTRLFAST_MODULE=_shim)
 target_compile_options(shim_bindings PRIVATE -O0)
 target_link_libraries(shim_bindings PRIVATE pybind11::module)
 
-add_custom_target(shims)
-
 function(add_shim target folder)
   pybind11_add_module(${target} NO_EXTRAS shim.cpp ${sources})
   target_include_directories(${target} PRIVATE include)
@@ -25,7 +23,6 @@ function(add_shim target folder)
   target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
   target_link_libraries(${target} PRIVATE shim_bindings ctrlfast_cpu)
   set_target_properties(${target} PROPERTIES OUTPUT_NAME _shim LIBRARY_OUTPUT_DIRECTORY ${folder})
-  add_dependencies(shims ${target})
 endfunction()
 
 add_shim(_shim ${PROJECT_BINARY_DIR} -O2)

@@ -1,0 +1,114 @@
+// Arrays in device memory, of any type and strides. Every offset has 64 bits.
+#pragma once
+
+#include "common/half.h"
+#include "cuda/queue.cuh"
+
+namespace ctrlfast::cuda {
+
+template <class T>
+constexpr Dtype kDtype = sizeof(T) == 8 ? Dtype::f64 : Dtype::f32;
+
+CF_SHARED constexpr int size_of(Dtype dtype) {
+  if (dtype == Dtype::f64 || dtype == Dtype::i64) return 8;
+  return dtype == Dtype::f32 || dtype == Dtype::i32 ? 4 : 2;
+}
+
+__device__ inline bool packet_aligned(const void* address) {
+  return reinterpret_cast<std::uintptr_t>(address) % 16 == 0;
+}
+
+// One row or column of an input.
+struct Line {
+  const char* data;
+  Index step;  // bytes
+  Dtype dtype;
+
+  __device__ Line from(Index i) const { return {data + i * step, step, dtype}; }
+
+  template <class Stored>
+  __device__ Stored raw(Index i) const {
+    return *reinterpret_cast<const Stored*>(data + i * step);
+  }
+
+  __device__ double operator[](Index i) const {
+    if (dtype == Dtype::f64) return raw<double>(i);
+    if (dtype == Dtype::f32) return raw<float>(i);
+    const auto bits = raw<std::uint16_t>(i);
+    return dtype == Dtype::f16 ? f16_to_float(bits) : bf16_to_float(bits);
+  }
+};
+
+// Out of line, because its 64-bit divisions would be most of a small kernel's code.
+__device__ __noinline__ inline Index offset_in_many_axes(const Batch& batch, const Strided& array,
+                                                         Index entry) {
+  return batch.offset(array, entry);
+}
+
+__device__ inline Line column_of(const Strided& array, const Batch& batch, Index entry, Index col) {
+  const int size = size_of(array.dtype);
+  const Index offset =
+      batch.rank > 1 ? offset_in_many_axes(batch, array, entry) : entry * array.batch_strides[0];
+  return {static_cast<const char*>(array.data) + (offset + col * array.col_stride) * size,
+          array.row_stride * size, array.dtype};
+}
+
+// A class's membership, divided by `mass`.
+struct Weights {
+  Line column;
+  double mass;
+
+  __device__ bool present() const { return column.data != nullptr; }
+  __device__ double operator[](Index r) const { return column[r] / mass; }
+  __device__ Weights from(Index r) const { return {column.from(r), mass}; }
+};
+
+// Rows of one array.
+struct Lines {
+  const char* data;
+  Index row_step, col_step;  // bytes
+  const Index* order;        // null where rows come as they are
+  Dtype dtype;
+
+  __device__ Index index(Index r) const { return order ? order[r] : r; }
+  __device__ Line operator[](Index r) const {
+    return {data + index(r) * row_step, col_step, dtype};
+  }
+
+  // The same rows, from row `r` and column `c` on.
+  __device__ Lines from(Index r, Index c) const {
+    return {data + (order ? 0 : r * row_step) + c * col_step, row_step, col_step,
+            order ? order + r : nullptr, dtype};
+  }
+};
+
+struct Range {
+  Index first;
+  int count;
+};
+
+// The part of [0, end) that a tile of `size` covers from `first`.
+__device__ inline Range clip(Index first, Index end, int size) {
+  return {first, static_cast<int>(smaller(end - first, size))};
+}
+
+// A matrix of the working type.
+template <class T>
+struct Dense {
+  T* data;
+  Index row_stride, col_stride = 1;
+
+  CF_SHARED T& operator()(Index r, Index c) const { return data[r * row_stride + c * col_stride]; }
+  CF_SHARED Dense transposed() const { return {data, col_stride, row_stride}; }
+
+  // As a source for `stage`: see `Rows` in terms.cuh.
+  template <class F>
+  __device__ __forceinline__ void for_each_run(Range rows, F f) const {
+    constexpr Index kSize = sizeof(T);
+    f(Lines{reinterpret_cast<const char*>(data), row_stride * kSize, col_stride * kSize, nullptr,
+            kDtype<T>},
+      rows, 0);
+  }
+};
+
+}  // namespace ctrlfast::cuda
