@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._higher_order_ops import effects
 
 from ctrlfast._arrays import Library
 from ctrlfast._arrays.torch import TORCH, is_capturing
@@ -139,12 +140,13 @@ _NAME = "ctrlfast::global_rates"
 torch.library.define(
     _NAME,
     f"({_forward.ARGUMENTS}, str group) -> ({', '.join(['Tensor'] * 7)})",
+    # A compiler's own CUDA graphs would be captured on each rank at a different step.
     tags=[torch.Tag.cudagraph_unsafe],
 )
 torch.library.impl(_NAME, "default", _compute)
 torch.library.register_fake(_NAME, _allocate)
 # Ranks with different shapes compile apart, and must keep their collectives in the same order.
-torch.library._register_effectful_op(_NAME, torch._library.effects.EffectType.ORDERED)
+effects._register_effectful_op(torch.ops.ctrlfast.global_rates.default, effects._EffectType.ORDERED)
 torch.library.register_autograd(_NAME, _operator.backward, setup_context=_setup_context)
 
 

@@ -3,7 +3,7 @@
 The forward pass computes the gradient from the same factorisation as the value, and the backward
 pass scales it. There are three ways in, over the same two passes:
 
-- `_Eager`, for plain tensors, calls the kernels directly and costs least.
+- `_Eager`, for plain tensors, calls the kernels directly. `_EagerTotal` is its commonest case.
 - The registered operator `ctrlfast::rates` is what `torch.compile` records.
 - `Transformed` wraps that operator for `torch.func`, dispatch modes and tensor subclasses.
 """
@@ -21,7 +21,8 @@ from ctrlfast._rates.terms import CLASS_RATES, Request, Result, Wanted
 from ctrlfast.torch import _forward
 from ctrlfast.torch._forward import TENSORS, flatten, unflatten
 
-_PLAIN = (Tensor, torch.nn.Parameter, type(None), float)
+_PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None), float})
+_TOTAL_ALONE = Wanted()
 
 # Inside torch.func, `requires_grad` tells only of the innermost transform.
 _is_transformed = torch._C._are_functorch_transforms_active
@@ -74,12 +75,13 @@ torch.library.impl(
 )
 
 
-def _scaled(saved: Sequence[Any], factor: Tensor) -> list[Any]:
-    inputs, gradients = saved[1:5], saved[5:]
-    if torch._C._len_torch_dispatch_stack() and not torch.is_grad_enabled():
+def _scaled(inputs: Sequence[Any], gradients: Sequence[Any], factor: Tensor) -> list[Any]:
+    if torch.is_grad_enabled():
+        gradients = _first_order(gradients, *inputs)
+    elif torch._C._len_torch_dispatch_stack():
         pairs = zip(gradients, inputs, strict=False)
         return [None if g is None else torch.ops.ctrlfast.scale(g, factor, x) for g, x in pairs]
-    return [None if g is None else g * factor for g in _first_order(gradients, *inputs)]
+    return [None if g is None else g * factor for g in gradients]
 
 
 def save(ctx: Any, request: Request, outputs: Sequence[Any]) -> None:
@@ -104,14 +106,14 @@ def pull_back(ctx: Any, total: Any, values: Any, *unused: Any) -> list[Any]:
         return [None, None, None]
     saved = ctx.saved_tensors
     if ctx.settings is None and saved[0] is None:
-        return _scaled(saved, total[..., None, None] if total.ndim else total)
+        return _scaled(saved[1:5], saved[5:], total[..., None, None] if total.ndim else total)
     if total is not None:
         values = total[..., None] + (0 if values is None else values)
     if ctx.settings is not None:
         return _pull_back_soft_classes(unflatten((*saved, *ctx.settings))[0], values)
     # Each row is in one term, so the cotangents scale the rows of the sum's gradient.
     labels = saved[0].long().clamp(0, values.shape[-1] - 1).expand(saved[1].shape[:-1])
-    return _scaled(saved, values.gather(-1, labels)[..., None])
+    return _scaled(saved[1:5], saved[5:], values.gather(-1, labels)[..., None])
 
 
 def _pull_back_soft_classes(request: Request, cotangents: Tensor) -> list[Any]:
@@ -133,6 +135,23 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
         return None, None, *pull_back(ctx, *cotangents)
+
+    jvp = staticmethod(_no_forward_mode)
+
+
+class _EagerTotal(torch.autograd.Function):
+    """Autograd's cost grows with the outputs, and a training step needs only the total."""
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Request, Wanted], Z1: Tensor, Z2: Any, soft: Any) -> Tensor:
+        total, _, *gradients = _forward.run(_forward.local, *call)
+        ctx.save_for_backward(Z1, Z2, soft, None, *gradients)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, total: Tensor) -> tuple[Any, ...]:
+        saved = ctx.saved_tensors
+        return None, *_scaled(saved[:4], saved[4:], total[..., None, None] if total.ndim else total)
 
     jvp = staticmethod(_no_forward_mode)
 
@@ -197,7 +216,8 @@ def with_gradients(request: Request, wanted: Wanted) -> Wanted:
     )
 
 
-def _apply(request: Request, wanted: Wanted) -> tuple[Any, ...]:
+def _apply(request: Request, asked: Wanted) -> tuple[Any, ...]:
+    wanted = with_gradients(request, asked)
     if torch.compiler.is_compiling():
         if is_plain_autograd():
             return torch.ops.ctrlfast.rates(*flatten(request, wanted))
@@ -210,9 +230,11 @@ def _apply(request: Request, wanted: Wanted) -> tuple[Any, ...]:
         or torch._C._len_torch_dispatch_stack()
         or Z1.is_meta
         or weights is not None
-        or not all(type(x) in _PLAIN for x in (Z1, Z2, y1, y2, membership, eps_sq))
+        or not _PLAIN.issuperset(map(type, (Z1, Z2, y1, y2, membership, eps_sq)))
     ):
         return Transformed.apply(*flatten(request, wanted))
+    if asked == _TOTAL_ALONE:
+        return _EagerTotal.apply((request, wanted), Z1, Z2, membership), None
     return _Eager.apply(request, wanted, Z1, Z2, membership)
 
 
@@ -240,7 +262,7 @@ def prepare_eps_sq(request: Request) -> Request:
 def rates(library: Library, request: Request, wanted: Wanted) -> Result:
     """`execute.rates`, with a differentiable total."""
     request = prepare_eps_sq(request)
-    outputs = _apply(request, with_gradients(request, wanted))
+    outputs = _apply(request, wanted)
     if not any(wanted[1:]):
         return Result(outputs[0], outputs[1], None, None, None)
     inputs = request.rows1, request.rows2, request.membership, request.term_weights
