@@ -46,7 +46,7 @@ def unflatten(arguments: Sequence[Any]) -> tuple[Request, Wanted]:
 def run(job: Callable[..., Sequence[Any]], request: Request, wanted: Wanted) -> tuple[Any, ...]:
     """`job(TORCH, request, wanted)` for tensors that hold real data."""
     _, Z, Z2, _, _, soft, _, eps_sq, _, backend, _ = request
-    if type(eps_sq) is not float and eps_sq is not None and eps_sq.is_cpu:
+    if isinstance(eps_sq, Tensor) and eps_sq.is_cpu:
         request = request._replace(eps_sq=checks.check_eps_sq(TORCH, eps_sq.item(), Z))
     # The kernels would not see a pending negation in a tensor's memory.
     if Z.is_neg() or (Z2 is not None and Z2.is_neg()) or (soft is not None and soft.is_neg()):
