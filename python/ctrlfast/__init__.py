@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from ctrlfast import compression, datasets, metrics, plots, projections
     from ctrlfast._games.msp import CTRLMSP
     from ctrlfast._games.networks import CTRLSG as CTRLSG
-    from ctrlfast._games.simultaneous import CTRL as CTRL
     from ctrlfast._games.pca import PCAGame
+    from ctrlfast._games.simultaneous import CTRL as CTRL
     from ctrlfast._games.ssp import CTRLSSP
     from ctrlfast._saving import load, save
 
