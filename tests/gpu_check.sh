@@ -49,7 +49,7 @@ PY
 
 # Without CuPy's pool, every array is an allocation of its own, whose bounds the tool knows.
 sanitize() {
-  limited compute-sanitizer --tool "$1" --error-exitcode 1 --kernel-name kns=ctrlfast "$PYTHON" -c \
+  limited compute-sanitizer --tool "$1" --error-exitcode 1 "$PYTHON" -c \
     'import sys, cupy, pytest; cupy.cuda.set_allocator(None); sys.exit(pytest.main(sys.argv[1:]))' \
     -q -m gpu "${KERNEL_TESTS[@]}" "${@:2}"
 }
@@ -59,7 +59,7 @@ run_part() {
     tests) limited "$PYTHON" -m pytest -q -m gpu -k "not graph" ;;
     graphs) limited "$PYTHON" -m pytest -q -m gpu -k graph ;;
     memcheck) sanitize memcheck ;;
-    racecheck) sanitize racecheck -k "not float64 and not lengths and not offsets" ;;
+    racecheck) sanitize racecheck -k "not float64 and not lengths and not two_to_the_31" ;;
     targets | sweep) limited "$PYTHON" -m bench.kernels --device cuda --part "$1" ;;
     losses | exact) limited "$PYTHON" -m "bench.$1" --device cuda ;;
   esac

@@ -5,6 +5,7 @@ import mmap
 import numpy as np
 import pytest
 
+import ctrlfast as cf
 from ctrlfast._rates.terms import CODING_RATE, CTRL_OBJECTIVE, RATE_REDUCTION
 from cuda_devices import (
     GPU,
@@ -15,6 +16,7 @@ from cuda_devices import (
     seeded_rows,
     shuffled_labels,
 )
+from svd_oracle import assert_close, rate
 
 
 def assert_only_entry_is_nan(outputs, entry):
@@ -121,3 +123,12 @@ def test_offsets_past_two_to_the_31(device, shape, axis):
     spread[...] = device.put(moved)
     request = request_of(RATE_REDUCTION, xp.moveaxis(spread, 0, axis), y, k=2)
     assert_all_close(device.rates(request), expected, 0)
+
+
+@on(GPU)
+@pytest.mark.parametrize("shape", [(2**20 + 1, 64, 32), (2**10 + 1, 2**14, 128)])
+def test_gradients_past_two_to_the_31(device, shape):
+    xp = device.library.xp
+    Z = xp.broadcast_to(device.put(seeded_rows(*shape[1:])), shape)
+    _, gradient = cf.coding_rate(Z, eps_sq=0.5, return_grad=True, backend="native")
+    assert_close(gradient[-1].get(), rate(Z[0].get(), 0.5)[1], 1e-4)

@@ -82,6 +82,16 @@ def test_all_five_families(device, route):
     check_rates(device, request_of(CTRL_OBJECTIVE, Z, y, other, y[:6:-1].astype(np.int32), k=k))
 
 
+@on(GPU)
+@pytest.mark.parametrize(
+    ("batch", "n", "d", "k"), [(1, 20_000, 128, 30), (40, 300, 250, 2), (140, 100, 300, 9)]
+)
+def test_routes_that_a_large_device_takes_only_for_large_input(device, batch, n, d, k):
+    Z, y = seeded_rows(batch, n, d), np.random.default_rng(0).geometric(0.3, n) % k
+    Z[-1, y == 1] = 10 * seeded_rows((y == 1).sum(), d, rank=2)
+    check_rates(device, request_of(RATE_REDUCTION, Z, y, k=k), tolerance=2e-4)
+
+
 @on("sm_75", "sm_86")
 @both_types
 @pytest.mark.parametrize("shape", [(64, 256), (96, 90), (128, 130), (300, 150)])

@@ -12,7 +12,7 @@ namespace ctrlfast::cuda {
 namespace {
 
 template <class T>
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kBlock, 1)
     soft_gradient_kernel(const __grid_constant__ Plan plan, const __grid_constant__ Problem problem,
                          SoftGradient soft) {
   using S = SmallTile;

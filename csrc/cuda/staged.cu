@@ -72,13 +72,15 @@ void StagedRoute::enqueue(const Problem& problem, const Queue& queue) const {
     if (plan.goal != Goal::products) launch_grams<T>(plan, queue);
     if (problem.factored()) launch_factors<T>(plan, queue);
     if (!plan.gradient) return;
-    if (plan.goal == Goal::factors)
+    if (plan.goal == Goal::factors) {
       return launch_factor_gradients<T>(plan, problem, other_.factor_gradient, queue);
+    }
     launch_gradients<T>(plan, problem, queue);
     if (soft_.groups > 0) launch_soft_gradients<T>(plan, problem, soft_, queue);
   });
-  if (soft_.groups > 0 && problem.job.gradient_membership)
+  if (soft_.groups > 0 && problem.job.gradient_membership) {
     launch_membership_gradient(plan, problem, soft_, queue);
+  }
   launch_finish(problem, outputs_, queue);
 }
 

@@ -32,6 +32,7 @@ template <class S, class... Larger>
 struct Tiers {
   static constexpr int kLargestOrder = std::max({S::kOrder, Larger::kOrder...});
 
+  // `f` is a host lambda on the host, and a device lambda on the device.
 #pragma nv_exec_check_disable
   template <class F>
   __host__ __device__ __forceinline__ static void pick(Index order, F f) {
