@@ -14,7 +14,7 @@ torch = pytest.importorskip("torch")
 nn = torch.nn
 
 X, y = cf.datasets.make_subspaces(20, 8, (2, 2), random_state=0)
-QUICK = {"hidden_size": 16, "batch_size": 16, "epochs": 3, "random_state": 0}
+QUICK = {"hidden_size": 16, "batch_size": 16, "epochs": 2, "warmup_epochs": 1, "random_state": 0}
 
 
 @pytest.fixture(params=["CTRLSG", "CTRL"])
@@ -66,7 +66,7 @@ def interrupt(rows):
     raise KeyboardInterrupt
 
 
-@pytest.mark.parametrize("call", [1, 7])
+@pytest.mark.parametrize("call", [1, 3, 6])
 def test_an_interrupted_fit_resumes_to_the_same_bits(game, call, fault, tmp_path):
     expected = game(**noisy_pair(), **QUICK).fit(X, y)
     model = game(**noisy_pair(), **QUICK, checkpoint=tmp_path / "fit")
@@ -77,6 +77,16 @@ def test_an_interrupted_fit_resumes_to_the_same_bits(game, call, fault, tmp_path
     # A new process would build its modules with other initial weights.
     resumed = game(**noisy_pair(seed=1), **QUICK, checkpoint=tmp_path / "fit").fit(X, y)
     assert_same_model(resumed, expected)
+
+
+def test_default_networks_resume_within_the_warm_up(fault, tmp_path):
+    settings = QUICK | {"quality": lambda batch: Fault()(batch.Z).square().sum(0).sqrt().sum()}
+    expected = cf.CTRLSG(**settings).fit(X, y)
+    model = cf.CTRLSG(**settings, checkpoint=tmp_path / "fit")
+    fault(interrupt, 6)
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(X, y)
+    assert_same_model(model.fit(X, y), expected)
 
 
 def test_a_finished_fit_goes_on_for_more_epochs(game, tmp_path):
@@ -115,8 +125,8 @@ def nan_gradient(rows):
 def test_a_non_finite_step_keeps_the_last_good_model(game, action, fault):
     steps = getattr(game(), "decoder_steps", 1)
     expected = game(**noisy_pair(), **QUICK | {"epochs": 1}).fit(X, y)
-    fault(action, 3 * steps + 1)
-    with pytest.warns(RuntimeWarning, match="not finite at step 4 of 9"):
+    fault(action, 3 + 3 * steps + 1)
+    with pytest.warns(RuntimeWarning, match="not finite at step 7 of 9"):
         stopped = game(**noisy_pair(), **QUICK).fit(X, y)
     assert_same_model(stopped, expected)
 
@@ -227,6 +237,7 @@ def test_cupy_in_gives_cupy_out(cupy):  # noqa: F811
         ({"device": "gpu"}, ValueError, "cannot use the device 'gpu'"),
         ({"hidden_size": 10**12}, ValueError, "GB of memory"),
         ({"n_components": 10**6, "hidden_size": 1}, ValueError, "GB of memory"),
+        ({"warmup_epochs": -1}, ValueError, "warmup_epochs"),
         ({"epochs": 0}, ValueError, "epochs"),
         ({"decoder_steps": -1}, ValueError, "decoder_steps"),
         ({"encoder_lr": np.nan}, ValueError, "encoder_lr"),
@@ -234,7 +245,7 @@ def test_cupy_in_gives_cupy_out(cupy):  # noqa: F811
     ],
 )
 def test_a_bad_setting_is_named_and_the_earlier_fit_survives(settings, error, message):
-    model = cf.CTRLSG(epochs=1, hidden_size=4, decoder_steps=1).fit(X, y)
+    model = cf.CTRLSG(epochs=1, warmup_epochs=0, hidden_size=4, decoder_steps=1).fit(X, y)
     before = model.transform(X)
     with pytest.raises(error, match=message):
         model.set_params(**settings).fit(X, y)
@@ -252,8 +263,8 @@ def test_bad_data_is_named(game):
 
 @parametrize_with_checks(
     [
-        cf.CTRLSG(6, hidden_size=32, epochs=2, decoder_steps=1),
-        cf.CTRL(6, hidden_size=32, epochs=2),
+        cf.CTRLSG(6, hidden_size=32, epochs=1, warmup_epochs=10, decoder_steps=1),
+        cf.CTRL(6, hidden_size=32, epochs=1, warmup_epochs=10),
     ]
 )
 def test_follows_scikit_learn(estimator, check):

@@ -48,7 +48,14 @@ def ascend(optimizer, utility):
     optimizer.step()
 
 
-SETTINGS = {"eps_sq": 0.5, "batch_size": 60, "epochs": 3, "encoder_lr": 0.01, "decoder_lr": 0.02}
+SETTINGS = {
+    "warmup_epochs": 0,
+    "eps_sq": 0.5,
+    "batch_size": 60,
+    "epochs": 3,
+    "encoder_lr": 0.01,
+    "decoder_lr": 0.02,
+}
 
 
 def test_sequential_game_is_gdmax_and_records_c_after_each_phase():
@@ -88,7 +95,7 @@ def test_folding_the_default_layers_changes_nothing():
     def unfolded(batch):
         return -cf.rate_distance(batch.Z, batch.encoder(batch.X_hat), batch.y, eps_sq=1.0)
 
-    settings = {"hidden_size": 7, "epochs": 3, "random_state": 0}
+    settings = {"hidden_size": 7, "epochs": 3, "warmup_epochs": 2, "random_state": 0}
     plain = cf.CTRLSG(consistency=unfolded, **settings).fit(X, y)
     folded = cf.CTRLSG(**settings).fit(X, y)
     assert_close(folded.history_["C"], plain.history_["C"])
@@ -99,16 +106,42 @@ def test_folding_the_default_layers_changes_nothing():
 def test_default_networks_untangle_held_out_subspaces(game):
     X, y = cf.datasets.make_subspaces(200, 12, (2, 2, 3), alpha=0.2, random_state=0)
     X = X.astype(np.float32)
-    settings = {"hidden_size": 64, "batch_size": 100, "epochs": 80, "random_state": 0}
-    model = getattr(cf, game)(encoder_lr=3e-3, decoder_lr=3e-3, **settings).fit(X[::2], y[::2])
+    model = getattr(cf, game)(hidden_size=64, epochs=5, random_state=0).fit(X[::2], y[::2])
     Z, cosine = model.transform(X[1::2]), cf.metrics.cross_class_cosine
     assert_close(np.linalg.norm(Z, axis=1), 1, 1e-6)
     assert model.score(X[1::2], y[1::2]) > 0.9
     assert cosine(Z, y[1::2]) < cosine(X, y) / 2
+    assert np.mean((model.inverse_transform(Z) - X[1::2]) ** 2) < np.mean(X**2) / 2
+    assert len(model.history_["C"]) == model.warmup_steps_ + 5
+
+
+def test_the_game_alone_raises_q_and_keeps_c_near_zero():
+    settings = {"hidden_size": 32, "epochs": 60, "encoder_lr": 3e-3, "decoder_lr": 1e-2}
+    history = cf.CTRLSG(**settings, warmup_epochs=0, random_state=0).fit(X, y).history_
+    assert history["Q"][-1] > 5 * history["Q"][0]
+    assert abs(history["C"][-10:]).max() < history["Q"][-1] / 5
+
+
+def test_the_units_of_the_data_do_not_matter():
+    model = cf.CTRLSG(hidden_size=8, epochs=2, warmup_epochs=5, random_state=0)
+    Z = model.fit_transform(X, y)
+    decoded = model.inverse_transform(Z)
+    assert_close(model.fit_transform(255 * X + 100, y), Z, 1e-6)
+    assert_close(model.inverse_transform(Z), 255 * decoded + 100, 1e-4)
+
+
+def test_regrowing_the_encoder_changes_no_feature():
+    model = cf.CTRLSG(epochs=1, warmup_epochs=0).fit(X, y)
+    Z, before = model.transform(X), model.encoder_.first.weight.norm()
+    model.encoder_.regrow()
+    assert model.encoder_.first.weight.norm() > 2 * before
+    assert_close(model.transform(X), Z)
 
 
 def test_predict_is_the_nearest_subspace():
-    model = cf.CTRLSG(5, eps_sq=0.3, epochs=2, batch_size=25, random_state=0).fit(X, y)
+    model = cf.CTRLSG(5, eps_sq=0.3, epochs=2, warmup_epochs=9, batch_size=25, random_state=0).fit(
+        X, y
+    )
     fresh = np.random.default_rng(0).standard_normal((200, 12))
     Z, new = model.transform(X), model.transform(fresh)
     costs = [
@@ -123,6 +156,7 @@ def test_objectives_of_ones_own_need_no_labels_and_can_reach_the_data():
         quality=lambda batch: cf.coding_rate(batch.Z, eps_sq=1.0),
         consistency=lambda batch: -(batch.decoder(batch.Z.detach()) - batch.X).square().mean(),
         epochs=40,
+        warmup_epochs=0,
         decoder_lr=1e-2,
         random_state=0,
     ).fit(X)
@@ -140,7 +174,7 @@ def test_convolutions_lazy_layers_and_batch_norm():
         nn.Flatten(),
         nn.LazyLinear(6),
     )
-    model = cf.CTRLSG(encoder=encoder, epochs=4, random_state=0).fit(X, y)
+    model = cf.CTRLSG(encoder=encoder, epochs=2, warmup_epochs=2, random_state=0).fit(X, y)
     assert model.n_components_ == 6
     # Statistics come from real rows alone: once per encoder step.
     assert model.encoder_[2].num_batches_tracked == 4
@@ -161,7 +195,7 @@ def test_frozen_weights_stay_and_shared_weights_stay_shared():
     f, g = nn.Linear(12, 12), nn.Linear(12, 12)
     g.weight = f.weight
     f.bias.requires_grad_(False)
-    model = cf.CTRLSG(encoder=f, decoder=g, epochs=2).fit(X, y)
+    model = cf.CTRLSG(encoder=f, decoder=g, epochs=2, warmup_epochs=1).fit(X, y)
     assert model.encoder_.weight is model.decoder_.weight
     assert torch.equal(model.encoder_.bias, f.bias)
     assert not torch.equal(model.encoder_.weight, f.weight)
@@ -171,7 +205,7 @@ def test_frozen_weights_stay_and_shared_weights_stay_shared():
 @pytest.mark.parametrize("game", ["CTRLSG", "CTRL"])
 @pytest.mark.parametrize("role", ["encoder", "decoder"])
 def test_a_player_may_have_no_weights(game, role):
-    model = getattr(cf, game)(**{role: nn.Identity()}, epochs=2).fit(X, y)
+    model = getattr(cf, game)(**{role: nn.Identity()}, epochs=1, warmup_epochs=1).fit(X, y)
     assert np.isfinite(model.history_["C"]).sum() == 2
     fixed = model.transform if role == "encoder" else model.inverse_transform
     assert_close(fixed(X), X)

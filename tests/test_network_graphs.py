@@ -17,7 +17,14 @@ from torch.utils._pytree import tree_leaves  # noqa: E402
 from ctrlfast._games.networks import SequentialGame  # noqa: E402
 
 X, y = cf.datasets.make_subspaces(20, 8, (2, 2, 1), random_state=0)
-QUICK = {"hidden_size": 6, "batch_size": 16, "epochs": 2, "decoder_steps": 3, "random_state": 0}
+QUICK = {
+    "warmup_epochs": 1,
+    "hidden_size": 6,
+    "batch_size": 16,
+    "epochs": 2,
+    "decoder_steps": 3,
+    "random_state": 0,
+}
 HOST_READS = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default)
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -126,7 +133,7 @@ def test_a_loss_that_is_not_finite_within_a_replay_stops_the_fit(graphs):
         overflow = np.inf if batch.decoder.training else 0.0
         return overflow - (batch.Z - batch.Z_hat).square().sum()
 
-    with pytest.warns(RuntimeWarning, match="not finite at step 1"):
+    with pytest.warns(RuntimeWarning, match="not finite at step 5"):
         cf.CTRLSG(consistency=consistency, **QUICK).fit(X, y)
 
 

@@ -22,17 +22,8 @@ from sklearn.metrics import accuracy_score
 from sklearn.utils.validation import check_is_fitted
 
 from ctrlfast._arrays import Array, namespace, on_device, to_host
+from ctrlfast._extras import require
 from ctrlfast._games.loop import Checkpoint, Schedule, play
-from ctrlfast._games.players import (
-    NetworkGame,
-    Tensor,
-    TwoLayers,
-    as_tensor,
-    nn,
-    seeded,
-    storable,
-    torch,
-)
 from ctrlfast._games.rows import row_blocks, take_rows
 from ctrlfast._rates.terms import BACKENDS
 from ctrlfast._saving import fitted_attributes
@@ -53,9 +44,19 @@ from ctrlfast._validation import (
     make_generator,
 )
 
+require("torch", "torch", "A game between networks (CTRLSG, CTRL)")
+
+import torch  # noqa: E402
+from torch import Tensor, nn  # noqa: E402
+
+from ctrlfast._games.players import NetworkGame, as_tensor, seeded, storable  # noqa: E402
+from ctrlfast._games.two_layers import Decoder, Encoder, TwoLayers  # noqa: E402
+from ctrlfast._games.warmup import WarmedUp  # noqa: E402
+
 _DEFAULT_COMPONENTS = 150
-_AUTO_STEPS, _MOST_AUTO_EPOCHS = 2400, 300
-_ROLES = ("encoder", "decoder")
+# What "auto" means: the steps to reach, and the most epochs to spend on them.
+_AUTO_GAME, _AUTO_WARMUP = (180, 50), (1500, 500)
+_ROLES = {"encoder": Encoder, "decoder": Decoder}
 # A checkpoint stays valid when these change. The start of a fit matters only as a seed's number.
 _FREE_ON_RESUME = {"epochs", "device", "cuda_graph", "checkpoint", "verbose", "random_state"}
 
@@ -72,8 +73,10 @@ class NetworkEstimator(
     eps_sq: float
     batch_size: int
     epochs: int | str
+    warmup_epochs: int | str
     encoder_lr: float
     decoder_lr: float
+    warmup_lr: float
     device: Any
     checkpoint: str | os.PathLike[str] | None
     backend: str
@@ -92,7 +95,8 @@ class NetworkEstimator(
         check_integer("hidden_size", self.hidden_size)
         check_integer("batch_size", self.batch_size, 2)
         check_integer("epochs", self.epochs, also=("auto",))
-        for name in ("eps_sq", "encoder_lr", "decoder_lr"):
+        check_integer("warmup_epochs", self.warmup_epochs, 0, also=("auto",))
+        for name in ("eps_sq", "encoder_lr", "decoder_lr", "warmup_lr"):
             check_positive(name, getattr(self, name))
         check_choice("backend", self.backend, BACKENDS)
         for role in _ROLES:
@@ -128,16 +132,23 @@ class NetworkEstimator(
             self.encoder_, self.decoder_, X, labels, like, (self.encoder_lr, self.decoder_lr),
             eps_sq=float(self.eps_sq), n_classes=len(self.classes_), backend=self.backend,
         )  # fmt: skip
-        epochs = self.epochs
-        if isinstance(epochs, str):
-            rounds = math.ceil(len(labels) / self.batch_size)
-            epochs = min(math.ceil(_AUTO_STEPS / rounds), _MOST_AUTO_EPOCHS)
-        steps = getattr(self, "decoder_steps", 0)
+        rounds = math.ceil(len(labels) / self.batch_size)
+        warmup, epochs = (
+            min(math.ceil(steps / rounds), most) if isinstance(asked, str) else int(asked)
+            for asked, (steps, most) in (
+                (self.warmup_epochs, _AUTO_WARMUP),
+                (self.epochs, _AUTO_GAME),
+            )
+        )
+        self.warmup_steps_ = warmup * rounds
+        steps = getattr(self, "decoder_steps", 1)
         checkpoint = None
         if self.checkpoint is not None:
             checkpoint = Checkpoint(self.checkpoint, self._identity(X, labels))
-        schedule = Schedule(len(labels), self.batch_size, epochs, steps, seed)
-        self.history_ = play(game, schedule, verbose=self.verbose, checkpoint=checkpoint)
+        schedule = Schedule(len(labels), self.batch_size, warmup + epochs, steps, seed)
+        default: Any = self.encoder_ if self.encoder is None else None
+        played = WarmedUp(game, self.warmup_steps_, self.warmup_lr, default) if warmup else game
+        self.history_ = play(played, schedule, verbose=self.verbose, checkpoint=checkpoint)
 
     def _device_for(self, X: Any) -> torch.device:
         """The device that was asked for; else the GPU of X, or of the user's networks."""
@@ -164,14 +175,17 @@ class NetworkEstimator(
         like = torch.empty(0, dtype=dtype, device=device)
         generator, D = torch.Generator().manual_seed(seed), X.shape[1]
 
-        def default(inputs: int, outputs: int, unit_norm: bool) -> TwoLayers:
-            # Weights, gradients, two moments, and two snapshots of three of these.
-            size = 10 * dtype.itemsize * int(self.hidden_size) * (inputs + outputs)
+        units = _centre_and_scale(X, dtype) if encoder is None or decoder is None else None
+
+        def default(kind: type[TwoLayers], inputs: int, outputs: int) -> TwoLayers:
+            # Gradients, and weights with four moments: in use, and in two snapshots.
+            size = 16 * dtype.itemsize * int(self.hidden_size) * (inputs + outputs)
             check_memory(size, "training a network", "lower hidden_size or n_components")
-            return TwoLayers((inputs, self.hidden_size, outputs), unit_norm, dtype, generator)
+            assert units is not None
+            return kind((inputs, self.hidden_size, outputs), *units, generator)
 
         if encoder is None:
-            encoder = default(D, int(self.n_components or min(D, _DEFAULT_COMPONENTS)), True)
+            encoder = default(Encoder, D, int(self.n_components or min(D, _DEFAULT_COMPONENTS)))
         rows = as_tensor(take_rows(X, slice(2)), like)
         Z = _try(encoder.to(device), "encoder", rows, self.n_components)
         self.n_components_ = d = Z.shape[1]
@@ -179,7 +193,7 @@ class NetworkEstimator(
             8 * len(self.classes_) * d * d, "the moments of the classes", "lower n_components"
         )
         if decoder is None:
-            decoder = default(d, D, False)
+            decoder = default(Decoder, d, D)
         _try(decoder.to(device), "decoder", Z, D)
         self.encoder_, self.decoder_ = encoder, decoder
         return like
@@ -310,7 +324,9 @@ class NetworkEstimator(
             if network is None:
                 first, second = weights["first.weight"], weights["second.weight"]
                 sizes = (first.shape[1], len(first), len(second))
-                network = TwoLayers(sizes, role == "encoder", first.dtype, torch.Generator())
+                network = _ROLES[role](
+                    sizes, weights["centre"], weights["scale"], torch.Generator()
+                )
                 network = network if like is None else network.to(like)
             try:
                 network.load_state_dict(weights)
@@ -325,6 +341,21 @@ def _fitting_on(device: torch.device, seed: int) -> Iterator[None]:
     current = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
     with torch.inference_mode(False), torch.enable_grad(), current, seeded(device, seed):
         yield
+
+
+def _centre_and_scale(X: Array, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The mean row, and the rows' root mean square distance from it, or 1 if they are all equal."""
+
+    def blocks() -> Iterator[Array]:
+        return (take_rows(X, rows).astype(np.float64, order="C") for rows in row_blocks(*X.shape))
+
+    with np.errstate(over="ignore", invalid="ignore"):
+        centre: Any = sum(block.sum(axis=0) for block in blocks()) / X.shape[0]
+        variance = sum(float(((block - centre) ** 2).sum()) for block in blocks()) / X.shape[0]
+    units = torch.tensor([*centre.tolist(), math.sqrt(variance)], dtype=dtype, device="cpu")
+    if not units.isfinite().all():
+        raise ValueError(f"X is too large for networks in {dtype}: scale X down")
+    return units[:-1], units[-1] if units[-1] else torch.ones_like(units[-1])
 
 
 def _first_float(network: nn.Module | None) -> Tensor | None:

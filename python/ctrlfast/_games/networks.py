@@ -33,10 +33,10 @@ class SequentialGame(NetworkGame):
         return self.like.is_cuda
 
     def quality(self, loop: ClosedLoop) -> Tensor:
-        return self._evaluate("quality", self.reduction, loop)
+        return self._evaluate("quality", super().quality, loop)
 
     def consistency(self, loop: ClosedLoop) -> Tensor:
-        return self._evaluate("consistency", self.closeness, loop)
+        return self._evaluate("consistency", super().consistency, loop)
 
     def _evaluate(self, name: str, default: Objective, loop: ClosedLoop) -> Tensor:
         own = self.own[name]
@@ -58,7 +58,7 @@ class SequentialGame(NetworkGame):
                 step = self._prepare(loop)
                 for _ in range(steps):
                     step()
-        return self.measure(loop, Q=self.quality, C=self.consistency)
+        return self.measure(loop)
 
     def _decoder_step(self) -> None:
         loop = ClosedLoop(self.encoder, self.decoder, *self.held)
@@ -100,9 +100,13 @@ class CTRLSG(NetworkEstimator):
     hidden_size : the width of the default networks.
     eps_sq : the squared distortion ε², in the default objectives and in `predict`.
     batch_size : rows per encoder step.
-    epochs : passes over the data. "auto" is enough for 2,400 encoder steps, and at most 300.
+    epochs : passes of the game over the data. "auto" is enough for 180 steps, and at most 50.
+    warmup_epochs : passes before the game, in which the encoder ascends Q alone and the decoder
+        learns to reconstruct X. "auto" is enough for 1,500 steps, and at most 500. Pass 0 for the
+        paper's algorithm, or for networks that are already trained.
     decoder_steps : the decoder's steps after each of the encoder's.
-    encoder_lr, decoder_lr : Adam's learning rates.
+    encoder_lr, decoder_lr : Adam's learning rates in the game.
+    warmup_lr : the rate of both networks when the warm-up starts. It falls to 0.
     device : where to train. By default the GPU that holds X or your modules, or else the CPU.
     cuda_graph : on a GPU, capture the decoder's step once and replay it. Python code in the
         modules and in `consistency` then runs only during the capture.
@@ -117,6 +121,7 @@ class CTRLSG(NetworkEstimator):
     encoder_, decoder_ : the trained modules.
     history_ : "Q" and "C" on each batch, after its decoder phase. A level C is the paper's
         Assumption 6.3. A loss that is not finite warns, and ends the fit at the last good pair.
+    warmup_steps_ : how many entries at the start of `history_` belong to the warm-up.
     class_moments_ : (k, d, d), the second moment of each class's features.
     classes_, n_components_, n_features_in_
     """
@@ -131,11 +136,13 @@ class CTRLSG(NetworkEstimator):
         consistency: Objective | None = None,
         hidden_size: int = 150,
         eps_sq: float = 1.0,
-        batch_size: int = 500,
+        batch_size: int = 1000,
         epochs: int | str = "auto",
-        decoder_steps: int = 5,
-        encoder_lr: float = 1e-3,
-        decoder_lr: float = 1e-3,
+        warmup_epochs: int | str = "auto",
+        decoder_steps: int = 10,
+        encoder_lr: float = 1e-4,
+        decoder_lr: float = 3e-4,
+        warmup_lr: float = 1e-3,
         device: Any = None,
         cuda_graph: bool = True,
         checkpoint: str | os.PathLike[str] | None = None,
@@ -152,9 +159,11 @@ class CTRLSG(NetworkEstimator):
         self.eps_sq = eps_sq
         self.batch_size = batch_size
         self.epochs = epochs
+        self.warmup_epochs = warmup_epochs
         self.decoder_steps = decoder_steps
         self.encoder_lr = encoder_lr
         self.decoder_lr = decoder_lr
+        self.warmup_lr = warmup_lr
         self.device = device
         self.cuda_graph = cuda_graph
         self.checkpoint = checkpoint

@@ -1,61 +1,25 @@
-"""Networks as players: the default pair, their closed loop, their moves and their state."""
+"""Networks as players: their closed loop, their moves and their state."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
-
-from ctrlfast._arrays import Array, on_device, to_host
-from ctrlfast._extras import require
-from ctrlfast._games.rows import take_rows
-from ctrlfast._rates.api import rate_distance, rate_reduction
-
-if TYPE_CHECKING:
-    import torch
-else:
-    torch = require("torch", "torch", "A game between networks (CTRLSG, CTRL)")
-
+import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
-
-class TwoLayers(nn.Module):
-    """Linear, ReLU, linear, and for an encoder a scaling of each row to unit norm."""
-
-    def __init__(
-        self, sizes: Sequence[int], unit_norm: bool, dtype: torch.dtype, generator: torch.Generator
-    ) -> None:
-        super().__init__()
-        self.first = _linear(sizes[0], sizes[1], dtype, generator)
-        self.second = _linear(sizes[1], sizes[2], dtype, generator)
-        self.unit_norm = unit_norm
-
-    def forward(self, rows: Tensor) -> Tensor:
-        return self.after_first(self.first(rows))
-
-    def after_first(self, hidden: Tensor) -> Tensor:
-        out = self.second(hidden.relu())
-        return nn.functional.normalize(out, dim=-1) if self.unit_norm else out
-
-
-def _linear(inputs: int, outputs: int, dtype: torch.dtype, generator: torch.Generator) -> nn.Linear:
-    """PyTorch's usual start, from a generator that no other thread draws from."""
-    layer = nn.Linear(inputs, outputs, dtype=dtype, device="meta")
-    bound = 1 / math.sqrt(inputs)
-    for name, shape in (("weight", (outputs, inputs)), ("bias", (outputs,))):
-        draws = torch.empty(shape, dtype=torch.float32, device="cpu")
-        draws.uniform_(-bound, bound, generator=generator)
-        setattr(layer, name, nn.Parameter(draws.to(dtype)))
-    return layer
+from ctrlfast._arrays import Array, on_device, to_host
+from ctrlfast._games.rows import take_rows
+from ctrlfast._games.two_layers import Decoder, Encoder
+from ctrlfast._rates.api import rate_distance, rate_reduction
 
 
 def _call(network: nn.Module, rows: Tensor) -> Tensor:
     """A user's module gets a copy: it may work in place, on rows that the objectives still need."""
-    return network(rows if type(network) is TwoLayers else rows.clone())
+    return network(rows if type(network) in (Encoder, Decoder) else rows.clone())
 
 
 class ClosedLoop:
@@ -73,13 +37,9 @@ class ClosedLoop:
     @cached_property
     def Z_hat(self) -> Tensor:
         f, g = self.encoder, self.decoder
-        if type(f) is not TwoLayers or type(g) is not TwoLayers or g.unit_norm:
-            return _call(f, self.X_hat)
-        if min(2 * len(self.X), f.first.in_features) <= f.first.out_features:
-            return _call(f, self.X_hat)
-        # Two linear layers meet at X̂. Through their product, no row ever takes its D entries.
-        weight, bias = f.first.weight @ g.second.weight, f.first(g.second.bias)
-        return f.after_first(nn.functional.linear(g.first(self.Z).relu(), weight, bias))
+        if type(f) is Encoder and type(g) is Decoder:
+            return f.recode(g, self.Z)
+        return _call(f, self.X_hat)
 
 
 Objective = Callable[[ClosedLoop], Tensor]
@@ -126,7 +86,7 @@ class NetworkGame(ABC):
         labels: np.ndarray,
         like: Tensor,
         rates: tuple[float, float],
-        **options: object,
+        **options: Any,
     ) -> None:
         """`like` has the networks' dtype and device. `options` are for every coding rate."""
         self.encoder, self.decoder, self.X, self.labels = encoder, decoder, X, labels
@@ -137,6 +97,7 @@ class NetworkGame(ABC):
         rest = [w for w in decoder.parameters() if w.requires_grad and w not in taken]
         self.leader = Player(own, rates[0], self.momentum)
         self.follower = Player(rest, rates[1], self.momentum)
+        self.players = {"leader": self.leader, "follower": self.follower}
         # Zero until a loss is not finite, then NaN. It stays on the device, so no step waits.
         self.alarm = like.new_zeros((), dtype=torch.float32)
 
@@ -146,13 +107,17 @@ class NetworkGame(ABC):
     @abstractmethod
     def decoder_phase(self, batch: np.ndarray, steps: int) -> dict[str, float]: ...
 
-    def reduction(self, loop: ClosedLoop) -> Tensor:
+    def quality(self, loop: ClosedLoop) -> Tensor:
         """The Q of CTRL-MSP."""
         return rate_reduction(loop.Z, loop.y, **self.options)
 
-    def closeness(self, loop: ClosedLoop) -> Tensor:
+    def consistency(self, loop: ClosedLoop) -> Tensor:
         """The C of CTRL-MSP."""
         return -rate_distance(loop.Z, loop.Z_hat, loop.y, **self.options)
+
+    def objectives(self) -> dict[str, Objective]:
+        """What the history holds."""
+        return {"Q": self.quality, "C": self.consistency}
 
     def gather(self, batch: np.ndarray, *, learning: bool) -> ClosedLoop:
         """A batch and its features. Only real rows ever meet the encoder in training mode."""
@@ -173,13 +138,13 @@ class NetworkGame(ABC):
             )
         return torch.autograd.grad(utility, weights, materialize_grads=True)
 
-    def measure(self, loop: ClosedLoop, **objectives: Objective) -> dict[str, float]:
+    def measure(self, loop: ClosedLoop) -> dict[str, float]:
         """Each objective of the pair as it stands, or NaN if a loss or a weight was not finite."""
         loop = ClosedLoop(self.encoder, self.decoder, loop.X, loop.y, loop.Z)
         with torch.no_grad():
             weights = self.leader.weights + self.follower.weights
             alarm = sum(((weight * 0).sum() for weight in weights), self.alarm)
-            return {name: float(measure(loop) + alarm) for name, measure in objectives.items()}
+            return {name: float(of(loop) + alarm) for name, of in self.objectives().items()}
 
     def snapshot(self) -> dict[str, Array]:
         state = {name: storable(tensor) for name, tensor in self._tensors()}
@@ -199,7 +164,7 @@ class NetworkGame(ABC):
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
         yield from self.networks.named_parameters()
         yield from self.networks.named_buffers()
-        for role, player in (("leader", self.leader), ("follower", self.follower)):
+        for role, player in self.players.items():
             for index, tensor in enumerate(player.first + player.second + player.steps):
                 yield f"{role}.{index}", tensor
 

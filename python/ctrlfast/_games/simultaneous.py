@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ctrlfast._games.network_estimator import NetworkEstimator
-from ctrlfast._games.players import ClosedLoop, NetworkGame, Tensor, nn, training
+from ctrlfast._games.players import ClosedLoop, NetworkGame, Objective, Tensor, nn, training
 from ctrlfast._rates.api import ctrl_objective
 
 
@@ -19,6 +19,9 @@ class SimultaneousGame(NetworkGame):
     def utility(self, loop: ClosedLoop) -> Tensor:
         return ctrl_objective(loop.Z, loop.Z_hat, loop.y, **self.options)
 
+    def objectives(self) -> dict[str, Objective]:
+        return super().objectives() | {"utility": self.utility}
+
     def encoder_step(self, batch: np.ndarray) -> None:
         with training(self.decoder):
             utility = self.utility(self.gather(batch, learning=True))
@@ -28,8 +31,7 @@ class SimultaneousGame(NetworkGame):
         self.follower.move(gradients[split:], ascend=False)
 
     def decoder_phase(self, batch: np.ndarray, steps: int) -> dict[str, float]:
-        loop = self.gather(batch, learning=False)
-        return self.measure(loop, Q=self.reduction, C=self.closeness, utility=self.utility)
+        return self.measure(self.gather(batch, learning=False))
 
 
 class CTRL(NetworkEstimator):
@@ -50,10 +52,12 @@ class CTRL(NetworkEstimator):
         decoder: nn.Module | None = None,
         hidden_size: int = 150,
         eps_sq: float = 1.0,
-        batch_size: int = 500,
+        batch_size: int = 1000,
         epochs: int | str = "auto",
-        encoder_lr: float = 1e-3,
-        decoder_lr: float = 1e-3,
+        warmup_epochs: int | str = "auto",
+        encoder_lr: float = 1e-4,
+        decoder_lr: float = 3e-4,
+        warmup_lr: float = 1e-3,
         device: Any = None,
         checkpoint: str | os.PathLike[str] | None = None,
         backend: str = "auto",
@@ -67,8 +71,10 @@ class CTRL(NetworkEstimator):
         self.eps_sq = eps_sq
         self.batch_size = batch_size
         self.epochs = epochs
+        self.warmup_epochs = warmup_epochs
         self.encoder_lr = encoder_lr
         self.decoder_lr = decoder_lr
+        self.warmup_lr = warmup_lr
         self.device = device
         self.checkpoint = checkpoint
         self.backend = backend
