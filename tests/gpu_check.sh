@@ -8,7 +8,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-PARTS=(build tests graphs memcheck racecheck targets sweep losses exact)
+PARTS=(build tests graphs memcheck racecheck targets sweep losses exact tensor-cores)
 PART_SECONDS=470
 PYTHON=${PYTHON:-python3}
 FOLDER=$PWD/build/gpu
@@ -56,12 +56,16 @@ sanitize() {
 
 run_part() {
   case $1 in
-    tests) limited "$PYTHON" -m pytest -q -m gpu -k "not graph" ;;
+    tests) limited "$PYTHON" -m pytest -q -m gpu -k "not graph and not tensor_cores" ;;
     graphs) limited "$PYTHON" -m pytest -q -m gpu -k graph ;;
     memcheck) sanitize memcheck ;;
     racecheck) sanitize racecheck -k "not float64 and not lengths and not two_to_the_31" ;;
     targets | sweep) limited "$PYTHON" -m bench.kernels --device cuda --part "$1" ;;
     losses | exact) limited "$PYTHON" -m "bench.$1" --device cuda ;;
+    tensor-cores)
+      limited "$PYTHON" -m pytest -q -m gpu tests/test_cuda_tensor_cores.py &&
+        CTRLFAST_TENSOR_CORES=1 run_part targets
+      ;;
   esac
 }
 

@@ -26,7 +26,7 @@ PLACES = ["reference", *CPU_PLACES, *DEVICE_PLACES]
 def shim_module():
     """The bindings over the CUDA sources as built for the host, from the folder CTRLFAST_SHIM."""
     named = os.environ.get("CTRLFAST_SHIM")
-    folder = named or str(Path(__file__).parents[1] / "build" / "shim")
+    folder = named or str(Path(__file__).parents[1] / "build" / "dev")
     spec = importlib.machinery.PathFinder.find_spec("_shim", [folder])
     if spec is None and named:
         pytest.fail(f"CTRLFAST_SHIM is {named}, which holds no _shim module")

@@ -24,6 +24,7 @@ CASES = {
         "h100 and (bad_input or redoes)",
     ],
     "test_cuda_limits.py": ["h100 and (bad_label or bad_weight)"],
+    "test_cuda_tensor_cores.py": ["crowded and (float32 and ragged and shape1 or classes)"],
     "test_rate_precision.py": ["shim"],
 }
 

@@ -2,6 +2,8 @@
 //
 // A block plans an entry: a thread per term describes it and counts its items, a warp per list
 // turns the counts into starts, and a thread per term reads its offsets from those.
+#include <cstdlib>
+#include <string_view>
 #include <vector>
 
 #include "cuda/staged.cuh"
@@ -131,6 +133,9 @@ void choose_tile_and_split(Plan& plan, const std::vector<Extent>& families, bool
       4 * large_tiles >= 3 * queue.processors() &&
       Tile<float, LargeTile>::kSharedBytes <= queue.shared_limit();
   plan.tile = large ? kLarge : SmallTile::kOrder;
+  // Off unless asked for: no device has confirmed the layouts in mma.cuh.
+  const char* asked = std::getenv("CTRLFAST_TENSOR_CORES");
+  plan.tensor_cores = asked && std::string_view(asked) == "1";
 
   // Past kLongestSplit, a longer split keeps the partial Grams smaller than the input.
   plan.split = kLongestSplit * std::max<Index>(1, ceil_div(plan.largest_order, kLongestSplit));

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cuda/staging.cuh"
+#include "cuda/tensor_cores.cuh"
 
 namespace ctrlfast::cuda {
 
@@ -40,6 +41,17 @@ struct Fragment {
   template <bool Lower, bool Partial = false, class Operand>
   __device__ __forceinline__ void add_product(const Team<S>& team, const Operand& a,
                                               const Operand& b, int depth, int wanted = 0) {
+    if constexpr (S::kTensorCores && kHasMma) {
+      add_mma_product<Lower, Partial>(at, team, a, b, depth, wanted);
+    } else {
+      add_plain_product<Lower, Partial>(team, a, b, depth, wanted);
+    }
+  }
+
+ private:
+  template <bool Lower, bool Partial, class Operand>
+  __device__ __forceinline__ void add_plain_product(const Team<S>& team, const Operand& a,
+                                                    const Operand& b, int depth, int wanted) {
 #pragma unroll(Partial || S::kRows * S::kCols * sizeof(T) > 144 ? 1 : 2)
     for (int k = 0; k < depth; k += kLanes<T>) {
       Packet<T> right[S::kCols];

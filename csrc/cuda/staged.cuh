@@ -58,10 +58,13 @@ void launch_membership_gradient(const Plan& plan, const Problem& problem, const 
 // Calls f(S{}) with the tile that kernels of type T use. A small tile covers a large item in turns.
 template <class T, class F>
 void with_tile(const Plan& plan, F f) {
+  const auto use = [&](auto shape) {
+    plan.tensor_cores ? f(OnTensorCores<decltype(shape)>{}) : f(shape);
+  };
   if constexpr (sizeof(T) == 4) {
-    if (plan.tile == LargeTile::kOrder) return f(LargeTile{});
+    if (plan.tile == LargeTile::kOrder) return use(LargeTile{});
   }
-  f(SmallTile{});
+  use(SmallTile{});
 }
 
 // Calls f(rows, cols) for the tiles of a kernel that make up an item of a rows × cols matrix.

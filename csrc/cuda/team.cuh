@@ -29,7 +29,14 @@ struct Team {
   __device__ Team()
       : thread(threadIdx.x % S::kThreads),
         y((thread >> 1 & 1) | thread / (2 * S::kWidth) << 1),
-        x((thread & 1) | (thread >> 2) % (S::kWidth / 2) << 1) {}
+        x((thread & 1) | (thread >> 2) % (S::kWidth / 2) << 1) {
+    // Tensor cores need each warp to be 4 × 8 threads: see tensor_cores.cuh.
+    if constexpr (S::kTensorCores) {
+      constexpr int kAcross = S::kWidth / 8;
+      y = thread % 4 + thread / kWarp / kAcross * 4;
+      x = thread % kWarp / 4 + thread / kWarp % kAcross * 8;
+    }
+  }
 
   __device__ int row(int i) const { return y + S::kHeight * i; }
   __device__ int col(int j) const { return x + S::kWidth * j; }
@@ -47,6 +54,7 @@ struct Team {
   // The sum over the threads that share a y. They lie in one warp.
   template <class T>
   __device__ T row_sum(T value) const {
+    static_assert(!S::kTensorCores);
     value += __shfl_xor_sync(kAllLanes, value, 1);
 #pragma unroll
     for (int bit = 4; bit < 2 * S::kWidth; bit *= 2) {

@@ -18,6 +18,12 @@ struct Shape {
   static constexpr int kHeight = Height, kWidth = Width, kOrder = Order;
   static constexpr int kThreads = Height * Width;
   static constexpr int kRows = Order / Height, kCols = Order / Width, kRatio = Height / Width;
+  static constexpr bool kTensorCores = false;
+};
+
+template <class S>
+struct OnTensorCores : S {
+  static constexpr bool kTensorCores = true;
 };
 
 using Warp16 = Shape<8, 4, 16>;

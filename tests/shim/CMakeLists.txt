@@ -16,7 +16,7 @@ target_link_libraries(shim_bindings PRIVATE pybind11::module)
 
 function(add_shim target folder)
   pybind11_add_module(${target} NO_EXTRAS shim.cpp ${sources})
-  target_include_directories(${target} PRIVATE include)
+  target_include_directories(${target} BEFORE PRIVATE include)
   # Kernels read arrays as packets. Fibers return on other stacks, which a shadow stack forbids.
   target_compile_options(${target} PRIVATE -Wno-unknown-pragmas -fno-strict-aliasing
                          -fno-math-errno -fcf-protection=none ${ARGN})

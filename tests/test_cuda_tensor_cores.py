@@ -1,0 +1,59 @@
+"""The staged route's Gram and gradient on tensor cores, which a variable switches on."""
+
+import numpy as np
+import pytest
+
+from ctrlfast._rates.terms import CODING_RATE, RATE_REDUCTION
+from cuda_devices import (
+    both_types,
+    check_rates,
+    everywhere,
+    on,
+    request_of,
+    seeded_rows,
+    shuffled_labels,
+)
+from svd_oracle import assert_close, assert_contract, rate
+
+
+@pytest.fixture(autouse=True)
+def tensor_cores(monkeypatch):
+    monkeypatch.setenv("CTRLFAST_TENSOR_CORES", "1")
+
+
+@on("h100", "crowded")
+def test_they_are_off_unless_asked_for(device, monkeypatch):
+    request = request_of(CODING_RATE, seeded_rows(250, 240))
+    switched = device.rates(request)[2]
+    monkeypatch.setenv("CTRLFAST_TENSOR_CORES", "0")
+    plain = device.rates(request)[2]
+    monkeypatch.delenv("CTRLFAST_TENSOR_CORES")
+    assert np.array_equal(device.rates(request)[2], plain)
+    assert not np.array_equal(switched, plain)
+    assert_close(switched, plain, 1e-5)
+
+
+@everywhere
+@both_types
+@pytest.mark.parametrize("shape", [(129, 131), (251, 225), (161, 194), (4099, 7), (33, 4100)])
+def test_ragged_edges_on_both_sides(device, dtype, shape):
+    check_rates(device, request_of(CODING_RATE, seeded_rows(*shape, dtype=dtype)))
+
+
+@everywhere
+def test_hard_and_soft_classes(device):
+    Z, y = seeded_rows(423, 70), shuffled_labels(69, 0, 70, 1, 200, 71, 12)
+    check_rates(device, request_of(RATE_REDUCTION, Z, y, k=7))
+    membership = np.random.default_rng(0).random((90, 3), np.float32)
+    check_rates(device, request_of(RATE_REDUCTION, Z[:90], k=3, membership=membership))
+
+
+@everywhere
+@pytest.mark.parametrize("largest", [1e-24, 1, 190, 210, 0.99e11])
+@pytest.mark.parametrize("rank", [1, 3])
+def test_the_contract_holds_on_both_sides_of_the_redo(device, rank, largest):
+    # Entries of one sign make every rounding of a sum lean the same way.
+    Z = abs(seeded_rows(200, rank, dtype=np.float64)) @ abs(seeded_rows(rank, 140))
+    Z = (Z * np.sqrt(largest * 200 * 0.5 / 140) / np.linalg.norm(Z, 2)).astype(np.float32)
+    value, _, gradient, *_ = device.rates(request_of(CODING_RATE, Z))
+    assert_contract((value, gradient), rate(Z, 0.5))
