@@ -182,7 +182,7 @@ class NetworkEstimator(
             size = 16 * dtype.itemsize * int(self.hidden_size) * (inputs + outputs)
             check_memory(size, "training a network", "lower hidden_size or n_components")
             assert units is not None
-            return kind((inputs, self.hidden_size, outputs), *units, generator)
+            return kind.for_rows((inputs, self.hidden_size, outputs), *units, generator)
 
         if encoder is None:
             encoder = default(Encoder, D, int(self.n_components or min(D, _DEFAULT_COMPONENTS)))
@@ -212,9 +212,9 @@ class NetworkEstimator(
         ]
         seed = int(self.random_state) if isinstance(self.random_state, numbers.Integral) else None
         digest = hashlib.sha256(repr((type(self).__name__, settings, shapes, seed)).encode())
-        digest.update(labels.astype(np.int64))
+        digest.update(labels.astype(np.int64).data)
         for rows in row_blocks(*X.shape):
-            digest.update(np.ascontiguousarray(to_host(take_rows(X, rows)), float_type(X)))
+            digest.update(np.ascontiguousarray(to_host(take_rows(X, rows)), float_type(X)).data)
         return digest.hexdigest()
 
     def _class_moments(self, X: Array, labels: np.ndarray) -> np.ndarray:
@@ -313,7 +313,7 @@ class NetworkEstimator(
 
     def _import_state(self, state: dict[str, Any]) -> None:
         self._check_params()
-        vars(self).update(state)
+        self.__dict__.update(state)
         given = copy.deepcopy((self.encoder, self.decoder))
         like = next((x for x in map(_first_float, given) if x is not None), None)
         for role, network in zip(_ROLES, given, strict=True):

@@ -7,6 +7,7 @@ alike for all of a row's positive entries, from switching units off for good.
 
 import math
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 class TwoLayers(nn.Module):
     centre: Tensor
     scale: Tensor
+    scale_exponent = 0.0
 
     def __init__(
         self, sizes: Sequence[int], centre: Tensor, scale: Tensor, generator: torch.Generator
@@ -26,8 +28,19 @@ class TwoLayers(nn.Module):
         self.register_buffer("centre", centre.clone())
         self.register_buffer("scale", scale.clone())
 
+    @classmethod
+    def for_rows(
+        cls, sizes: Sequence[int], centre: Tensor, spread: Tensor, generator: torch.Generator
+    ) -> Self:
+        """A new network, for rows whose root mean square distance from `centre` is `spread`."""
+        return cls(sizes, centre, spread * len(centre) ** cls.scale_exponent, generator)
+
 
 class Decoder(TwoLayers):
+    # Adam moves all D outputs by about one step. In units of a whole row, that noise keeps C from
+    # levelling off. In units of one entry, D^(-1/2) of that, the decoder is slow to reach the data.
+    scale_exponent = -1 / 4
+
     def forward(self, Z: Tensor) -> Tensor:
         return torch.addcmul(self.centre, self.second(self.first(Z).relu()), self.scale)
 

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="gdmax",
         help="the paper's schedule (default), or the exact equilibrium of the linear games",
     )
-    add("--out", type=Path, default=Path("figures"), help="folder to write to (default: figures)")
+    add("-o", "--out", type=Path, default=Path("figures"), help="a folder (default: figures)")
     add(
         "--mnist",
         type=Path,
