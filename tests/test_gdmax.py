@@ -12,6 +12,7 @@ from ctrlfast._games import gdmax
 from ctrlfast._games.loop import Checkpoint, Schedule, play
 from ctrlfast._rates import native
 from device_standin import real_cupy
+from svd_oracle import low_rank
 
 GAMES = [cf.CTRLMSP, cf.CTRLSSP]
 PLAYERS = [gdmax.MultipleSubspaces, gdmax.SingleSubspace]
@@ -59,6 +60,44 @@ def test_native_decoder_phase_follows_the_reference(sizes, D, d, stiefel):
         results.append(arguments[-3:])
     assert abs(results[0][0] - phase_arguments(sizes, D, d, stiefel)[-3]).max() > 1e-3
     assert_close(*results, 1e-9)
+
+
+def first_gradient(backend, arguments):
+    backend.decoder_phase(*arguments, eps_sq=0.5, rate=0.01, steps_taken=0, steps=1, stiefel=False)
+    return arguments[-2] / (1 - reference.BETA1)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-11), (np.float32, 1e-4)])
+@pytest.mark.parametrize(
+    ("sizes", "d"),
+    [
+        ([16], 40),
+        ([17], 40),
+        ([32, 1], 33),
+        ([33, 1], 40),
+        ([8, 9], 9),
+        ([5, 0, 2, 9, 1, 0, 24, 3, 4, 7, 2], 64),
+        ([5, 2], 65),
+    ],
+    ids=str,
+)
+def test_decoder_gradient_around_the_small_classes(cpu_place, sizes, d, dtype, tolerance):
+    exact = first_gradient(reference, phase_arguments(sizes, 45, d, False))
+    found = first_gradient(native, phase_arguments(sizes, 45, d, False, dtype))
+    assert_close(found, exact, tolerance * abs(exact).max())
+
+
+@pytest.mark.parametrize("norm", [0.3, 1, 3, 30, 1000])
+@pytest.mark.parametrize("gain", [1e-3, 1, 30])
+def test_decoder_gradient_of_collapsed_classes(cpu_place, norm, gain):
+    # With F = I and a G that permutes, Ẑ is exact in either type.
+    arguments = phase_arguments([17, 12, 22], 40, 40, False, np.float32)
+    arguments[0] = low_rank(np.random.default_rng(0), 51, 40, 3, norm)
+    arguments[4] = np.eye(40, dtype=np.float32)
+    arguments[5] = np.roll(arguments[4], 1, 0) * np.float32(2 ** round(np.log2(gain)))
+    wide = [a.astype(float) if getattr(a, "ndim", 0) == 2 else a for a in arguments]
+    exact = first_gradient(reference, wide)
+    assert_close(first_gradient(native, arguments), exact, 1e-3 * abs(exact).max())
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-9), (np.float32, 1e-4)])

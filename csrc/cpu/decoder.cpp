@@ -6,8 +6,10 @@
 #include <chrono>
 #include <cmath>
 #include <limits>
+#include <optional>
 
 #include "cpu/backend.h"
+#include "cpu/small_classes.h"
 #include "cpu/term.h"
 
 namespace ctrlfast::cpu {
@@ -48,8 +50,8 @@ class Algebra {
   // C ← AB or AᵀB, or C += scale·that.
   void times(const Panel<T>& a, bool transposed, const Panel<T>& b, const Panel<T>& c, T scale = 1,
              bool accumulate = false) const {
-    multiply<T>({c.rows, c.padded_cols(), b.rows, a.data, a.ld, b.data, b.ld, c.data, c.ld,
-                 accumulate, scale, transposed},
+    multiply<T>({c.rows, c.cols, b.rows, a.data, a.ld, b.data, b.ld, c.data, c.ld, accumulate,
+                 scale, transposed},
                 threads_);
   }
 
@@ -73,7 +75,7 @@ class Algebra {
 template <class T>
 class LoopGradient {
  public:
-  LoopGradient(const Job& job, Algebra<T>& algebra) : algebra_(algebra) {
+  LoopGradient(const Job& job, Algebra<T>& algebra, Scratch& scratch) : algebra_(algebra) {
     const Index n = job.rows, D = job.features, d = job.components;
     rows_first_ = 2 * n * D < d * (D + n);
     z_ = algebra.copy(job.codes, n, d);
@@ -97,26 +99,38 @@ class LoopGradient {
     rates_.joint = {1, 1, 0, 0};
     rates_.eps_sq.value = job.eps_sq;
     rates_.gradient[1] = pull_.data;
+    if (SmallClasses<T>::suits(job)) small_.emplace(job, z_, scratch);
   }
 
   void operator()(const Panel<T>& g, const Panel<T>& out) {
     if (rows_first_) {
       algebra_.times(g, false, z_transposed_, forward_);
-      algebra_.times(forward_, true, f_transposed_, loop_);
-      run(rates_);
+      find_pull(forward_, true, f_transposed_);
       algebra_.times(pull_, false, f_, backward_);
       algebra_.times(backward_, true, z_, out);
     } else {
       algebra_.times(g, true, f_transposed_, forward_);
-      algebra_.times(z_, false, forward_, loop_);
-      run(rates_);
+      find_pull(z_, false, forward_);
       algebra_.times(pull_, true, z_, backward_);
       algebra_.times(f_transposed_, false, backward_, out);
     }
   }
 
  private:
+  // H, for Ẑ = AB or AᵀB.
+  void find_pull(const Panel<T>& a, bool transposed, const Panel<T>& b) {
+    if (small_) {
+      const Panel<T>& c = small_->rows();
+      kernels<T>().product({loop_.rows, c.cols, b.rows, a.data, a.ld, b.data, b.ld, c.data, c.ld,
+                            false, 1, transposed, -1, small_->index()});
+      if (small_->differentiate(pull_)) return;
+    }
+    algebra_.times(a, transposed, b, loop_);
+    run(rates_);
+  }
+
   Algebra<T>& algebra_;
+  std::optional<SmallClasses<T>> small_;
   bool rows_first_;
   Panel<T> z_, z_transposed_, f_, f_transposed_, loop_, pull_, forward_, backward_;
   Rates rates_;
@@ -185,7 +199,7 @@ void run_in(const Job& job, const std::function<void()>& poll) {
   const Index D = job.features, d = job.components;
   Scratch scratch;
   Algebra<T> algebra(scratch);
-  LoopGradient<T> differentiate(job, algebra);
+  LoopGradient<T> differentiate(job, algebra, scratch);
   const Panel<T> g = algebra.copy(job.decoder, D, d), gradient = algebra.zeros(D, d);
   const Panel<T> first = algebra.copy(job.first_moment, D, d);
 

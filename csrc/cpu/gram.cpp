@@ -18,7 +18,7 @@ class GramSum {
       term.load(first, std::min(step, end - first), z);
       const bool accumulate = make_room(term.by_rows ? 1 : (z.rows + kSumBlock - 1) / kSumBlock);
       if (term.by_rows) {
-        kernels<T>().row_gram(z.data, z.rows, z.cols, z.ld, out_.data, out_.ld, accumulate);
+        kernels<T>().row_gram(z.data, z.data, z.rows, z.cols, z.ld, out_.data, out_.ld, accumulate);
       } else {
         kernels<T>().product({z.cols, z.padded_cols(), z.rows, z.data, z.ld, z.data, z.ld,
                               out_.data, out_.ld, accumulate, 1, true, 0});

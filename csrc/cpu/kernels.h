@@ -52,6 +52,15 @@ struct LaneTerms {
   const T* scale;  // null if no gradient is wanted
   T* excess;       // a vector per pivot
   T *trace, *squares, *inverse_diagonal;
+  std::uintptr_t ahead[2];  // addresses to prefetch from: what is written next, and read next
+};
+
+// `inverse_lanes` symmetric matrices M, interleaved. Outputs hold one number per lane.
+template <class T>
+struct LaneInverses {
+  Index order;  // at most kSmallClassRows
+  T* matrices;  // order² vectors: the lower triangle of M, and afterwards all of −(I + M)⁻¹
+  T *trace, *squares, *smallest_excess, *inverse_diagonal;
 };
 
 struct AdamStep {
@@ -61,7 +70,7 @@ struct AdamStep {
 
 template <class T>
 struct Kernels {
-  Index lanes;
+  Index lanes, inverse_lanes;
 
   // panel ← columns [col, col + cols) of `rows`, row i times scales[i] if there are scales.
   void (*load)(const Rows& rows, Index col, Index cols, const double* scales, T* panel, Index ld);
@@ -73,8 +82,9 @@ struct Kernels {
   void (*row_dots)(const T* x, const T* y, Index rows, Index cols, Index ld, double* dots);
 
   void (*product)(const Product<T>& job);
-  // The lower triangle of G ← (or +=) ZZᵀ for a panel Z of at most lanes·kSumBlock columns.
-  void (*row_gram)(const T* z, Index rows, Index cols, Index ld, T* g, Index ldg, bool accumulate);
+  // The lower triangle of G ← (or +=) XYᵀ, for panels of at most lanes·kSumBlock columns.
+  void (*row_gram)(const T* x, const T* y, Index rows, Index cols, Index ld, T* g, Index ldg,
+                   bool accumulate);
 
   // The steps of factor.cpp, on a symmetric matrix stored as lanes × lanes blocks on and below the
   // diagonal. simd/sweep.h describes them.
@@ -85,6 +95,7 @@ struct Kernels {
 
   // One small term in each lane: simd/lanes.h.
   void (*lane_terms)(const LaneTerms<T>& job);
+  void (*lane_inverses)(const LaneInverses<T>& job);
 
   void (*adam)(Index size, const T* gradient, T* first, T* second, T* parameter, AdamStep step);
 };

@@ -22,6 +22,9 @@ constexpr Index kWidePanelOrder = 192, kWidePanel = 64;
 // lane.
 constexpr Index kLaneBatch = 8, kLaneOrder = 16, kLaneElements = 1024;
 
+// The decoder loop keeps an inverse per class, and inverts in lanes, up to these sizes.
+constexpr Index kSmallClassRows = 32, kSmallClassWidth = 64;
+
 // Soft classes are solved in the span of their rows if these are this many times fewer than
 // columns.
 constexpr Index kSpanAspect = 2;

@@ -23,10 +23,10 @@ struct LaneMatrix {
 };
 
 // C ← scale·AB, on or below the diagonal if `lower`. A tile at an edge repeats the last row or
-// column.
+// column. Each step also fetches a cache line from `ahead` on, so that memory works meanwhile.
 template <class T>
 CF_OUTLINE void lane_product(const LaneMatrix<T> a, const LaneMatrix<T> b, const LaneMatrix<T> c,
-                             Vector<T> scale, bool lower) {
+                             Vector<T> scale, bool lower, std::uintptr_t ahead) {
   for (Index j = 0; j < c.cols; j += kDotCols) {
     for (Index i = lower ? j : 0; i < c.rows; i += kDotRows) {
       const Vector<T>*left[kDotRows], *right[kDotCols];
@@ -39,6 +39,7 @@ CF_OUTLINE void lane_product(const LaneMatrix<T> a, const LaneMatrix<T> b, const
         const Index to = least(a.cols, from + kSumBlock);
         Index k = from;
         do {
+          __builtin_prefetch(reinterpret_cast<const void*>(ahead += 64), 0, 2);
           CF_UNROLL
           for (int r = 0; r < kDotRows; ++r) {
             CF_UNROLL
@@ -64,24 +65,84 @@ CF_OUTLINE void lane_product(const LaneMatrix<T> a, const LaneMatrix<T> b, const
   }
 }
 
-// Turns the lower triangle of M into that of −(I + M)⁻¹.
-template <class T>
-CF_INLINE void lane_sweep(Vector<T>* a, Index m, T* excess) {
-  for (Index k = 0; k < m; ++k) {
-    Vector<T> column[kLaneOrder];
-    for (Index i = 0; i < m; ++i) {
-      Vector<T>& entry = i < k ? a[k * m + i] : a[i * m + k];
-      column[i] = entry;
-      entry = Vector<T>{};
+// Moves row and column k of a lower triangle into `line`, and leaves zeros.
+template <class V>
+CF_INLINE void take_line(V* a, Index m, Index k, V* line) {
+  for (Index i = 0; i < m; ++i) {
+    V& entry = i < k ? a[k * m + i] : a[i * m + k];
+    line[i] = entry;
+    entry = V{};
+  }
+}
+
+// Turns the lower triangle of M into that of −(I + M)⁻¹. Stores limit it, so a pass takes two
+// pivots.
+template <class V>
+CF_INLINE void lane_sweep(V* a, Index m, V* excess) {
+  static_assert(kLaneOrder <= kSmallClassRows);
+  V p[kSmallClassRows], q[kSmallClassRows];
+  for (Index k = 0; k < m; k += 2) {
+    take_line(a, m, k, p);
+    excess[k] = p[k];
+    const V p_inverse = 1 / (1 + p[k]);
+    p[k] = V{} - 1;
+    if (k + 1 == m) {
+      for (Index i = 0; i < m; ++i) {
+        const V scaled = p[i] * p_inverse;
+        for (Index j = 0; j <= i; ++j) a[i * m + j] -= scaled * p[j];
+      }
+      return;
     }
-    write(excess + k * kLanes<T>, column[k]);
-    const Vector<T> inverse = 1 / (1 + column[k]);
-    column[k] = Vector<T>{} - 1;
+    // The second line takes the first pivot's update here, and so must not take it below.
+    take_line(a, m, k + 1, q);
+    const V coupling = p[k + 1] * p_inverse;
+    for (Index i = 0; i < m; ++i) q[i] -= coupling * p[i];
+    p[k + 1] = V{};
+    excess[k + 1] = q[k + 1];
+    const V q_inverse = 1 / (1 + q[k + 1]);
+    q[k + 1] = V{} - 1;
     for (Index i = 0; i < m; ++i) {
-      const Vector<T> scaled = column[i] * inverse;
-      for (Index j = 0; j <= i; ++j) a[i * m + j] -= scaled * column[j];
+      const V p_scaled = p[i] * p_inverse, q_scaled = q[i] * q_inverse;
+      V* row = a + i * m;
+      for (Index j = 0; j <= i; ++j) row[j] = row[j] - p_scaled * p[j] - q_scaled * q[j];
     }
   }
+}
+
+// Turns the lower triangle of M into all of −(I + M)⁻¹, and gathers what `Conditioning` needs.
+template <class V>
+CF_INLINE void lane_invert(V* a, Index m, V* excess, V& trace, V& squares, V& inverse_diagonal) {
+  V diagonal{}, all{}, largest{};
+  for (Index i = 0; i < m; ++i) {
+    const V* row = a + i * m;
+    V below{};
+    for (Index j = 0; j < i; ++j) below += row[j] * row[j];
+    diagonal += row[i];
+    all += below + below + row[i] * row[i];
+  }
+  lane_sweep(a, m, excess);
+  for (Index i = 0; i < m; ++i) {
+    const V* row = a + i * m;
+    for (Index j = 0; j < i; ++j) a[j * m + i] = row[j];
+    largest = largest > -row[i] ? largest : -row[i];
+  }
+  trace = diagonal, squares = all, inverse_diagonal = largest;
+}
+
+// Few classes would leave most of a 64-byte vector idle, and half of one stores twice as fast.
+template <class T>
+constexpr int kInverseLanes = least(kLanes<T>, 8);
+
+template <class T>
+void lane_inverses(const LaneInverses<T>& job) {
+  using V = typename VectorOf<T, kInverseLanes<T>>::type;
+  const auto vectors = [](T* numbers) { return reinterpret_cast<V*>(numbers); };
+  V excess[kSmallClassRows], smallest{};
+  lane_invert(vectors(job.matrices), job.order, excess, *vectors(job.trace), *vectors(job.squares),
+              *vectors(job.inverse_diagonal));
+  // A NaN spreads to every later pivot, and the last one has the last word.
+  for (Index i = 0; i < job.order; ++i) smallest = smallest < excess[i] ? smallest : excess[i];
+  *vectors(job.smallest_excess) = smallest;
 }
 
 template <class T>
@@ -92,28 +153,16 @@ void lane_terms(const LaneTerms<T>& job) {
   for (Index i = 0; i < n * d; i += W) copy_transposed(job.entries + i, ld, job.work + i * W, W);
   const LaneMatrix<T> z{work, n, d, d, 1}, a{work + 2 * ld, m, m, m, 1};
   const LaneMatrix<T> x = n < d ? z : z.transposed();
-  lane_product(x, x.transposed(), a, Vector<T>{} + job.alpha, true);
+  lane_product(x, x.transposed(), a, Vector<T>{} + job.alpha, true, job.ahead[0]);
 
-  Vector<T> trace{}, squares{}, largest{};
-  for (Index i = 0; i < m; ++i) {
-    Vector<T> below{};
-    for (Index j = 0; j < i; ++j) below += a(i, j) * a(i, j);
-    trace += a(i, i);
-    squares += below + below + a(i, i) * a(i, i);
-  }
-  lane_sweep(a.data, m, job.excess);
-  for (Index i = 0; i < m; ++i) {
-    for (Index j = 0; j < i; ++j) a(j, i) = a(i, j);
-    largest = largest > -a(i, i) ? largest : -a(i, i);
-  }
-  write(job.trace, trace);
-  write(job.squares, squares);
-  write(job.inverse_diagonal, largest);
+  const auto vectors = [](T* numbers) { return reinterpret_cast<Vector<T>*>(numbers); };
+  lane_invert(a.data, m, vectors(job.excess), *vectors(job.trace), *vectors(job.squares),
+              *vectors(job.inverse_diagonal));
   if (!job.scale) return;
 
   LaneMatrix<T> gradient = x;
   gradient.data = work + ld;
-  lane_product(a, x, gradient, -read(job.scale), false);
+  lane_product(a, x, gradient, -read(job.scale), false, job.ahead[1]);
   for (Index i = 0; i < n * d; i += W)
     copy_transposed(job.work + (ld + i) * W, W, job.entries + i, ld);
 }

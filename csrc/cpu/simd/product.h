@@ -13,23 +13,28 @@
 namespace ctrlfast::cpu {
 namespace {
 
-template <class T, bool Transposed, int R, int V>
+// With Half, only the first half of the last vector is computed. Some processors take a 64-byte
+// vector as two halves, and so save a step.
+template <class T, bool Transposed, int R, int V, bool Half = false>
 CF_OUTLINE void tile(const Product<T>& p, Index row, Index col, Index from, Index to) {
   constexpr int W = kLanes<T>;
   const Index lda = p.lda, ldb = p.ldb;
   const T* a = p.a + (Transposed ? from * lda + row : row * lda + from);
   const T* b = p.b + from * ldb + col;
   Vector<T> sums[R][V] = {};
+  HalfVector<T> halves[R] = {}, half;
   Index steps = to - from;
   do {
     Vector<T> right[V];
     CF_UNROLL
-    for (int v = 0; v < V; ++v) right[v] = read(b + v * W);
+    for (int v = 0; v < V - Half; ++v) right[v] = read(b + v * W);
+    if constexpr (Half) __builtin_memcpy(&half, b + (V - 1) * W, sizeof half);
     CF_UNROLL
     for (int r = 0; r < R; ++r) {
-      const T left = a[Transposed ? r : r * lda];
+      const Vector<T> left = a[Transposed ? r : r * lda] - Vector<T>{};
       CF_UNROLL
-      for (int v = 0; v < V; ++v) sums[r][v] += right[v] * left;
+      for (int v = 0; v < V - Half; ++v) sums[r][v] += right[v] * left;
+      if constexpr (Half) halves[r] += half * first_half(left);
     }
     a += Transposed ? lda : 1;
     b += ldb;
@@ -44,6 +49,7 @@ CF_OUTLINE void tile(const Product<T>& p, Index row, Index col, Index from, Inde
   for (int r = 0; r < R; ++r) {
     if (r >= rows) break;
     T* c = base + (index ? index[row + r] : row + r) * ldc;
+    if constexpr (Half) sums[r][V - 1] = widen(halves[r]);
     CF_UNROLL
     for (int v = 0; v < V; ++v, c += W) {
       const Vector<T> part = sums[r][v] * scale;
@@ -59,6 +65,13 @@ CF_OUTLINE void tile(const Product<T>& p, Index row, Index col, Index from, Inde
 template <class T, bool Transposed, int R>
 CF_INLINE void tile_of(Index vectors, const Product<T>& p, Index row, Index col, Index from,
                        Index to) {
+  if constexpr (kVectorBytes == 64) {
+    if (vectors > 1 && p.cols - col <= vectors * kLanes<T> - kLanes<T> / 2) {
+      if (vectors == 3) tile<T, Transposed, R, 3, true>(p, row, col, from, to);
+      if (vectors == 2) tile<T, Transposed, R, 2, true>(p, row, col, from, to);
+      return;
+    }
+  }
   if (vectors == 3) tile<T, Transposed, R, 3>(p, row, col, from, to);
   if (vectors == 2) tile<T, Transposed, R, 2>(p, row, col, from, to);
   if (vectors == 1) tile<T, Transposed, R, 1>(p, row, col, from, to);
@@ -81,8 +94,10 @@ CF_INLINE void strip(const Product<T>& p, Index top, Index bottom, Index col, In
     for (Index k = from; k < to; k += kRun) {
       if (bottom - row > 4) {
         tile_of<T, Transposed, kTileRows>(used, p, row, col, k, least(to, k + kRun));
-      } else {
+      } else if (bottom - row > 2) {
         tile_of<T, Transposed, 4>(used, p, row, col, k, least(to, k + kRun));
+      } else {
+        tile_of<T, Transposed, 2>(used, p, row, col, k, least(to, k + kRun));
       }
     }
   }
@@ -145,13 +160,14 @@ CF_INLINE void dot_tile(const T* x, const T* y, Index cols, Index ld, T* g, Inde
 }
 
 template <class T>
-void row_gram(const T* z, Index rows, Index cols, Index ld, T* g, Index ldg, bool accumulate) {
+void row_gram(const T* x, const T* y, Index rows, Index cols, Index ld, T* g, Index ldg,
+              bool accumulate) {
   const Index group = whole(kPanelBytes / 2 / (ld * sizeof(T)) + 1, kDotCols);
   for (Index first = 0; first < rows; first += group) {
     for (Index i = first; i < rows; i += kDotRows) {
       const Index end = least(least(first + group, i + kDotRows), rows);
       for (Index j = first; j < end; j += kDotCols) {
-        dot_tile(z + i * ld, z + j * ld, cols, ld, g + i * ldg + j, ldg, rows - i, accumulate);
+        dot_tile(x + i * ld, y + j * ld, cols, ld, g + i * ldg + j, ldg, rows - i, accumulate);
       }
     }
   }

@@ -44,6 +44,8 @@ struct VectorOf {
 template <class T>
 using Vector = typename VectorOf<T, kLanes<T>>::type;
 template <class T>
+using HalfVector = typename VectorOf<T, kLanes<T> / 2>::type;
+template <class T>
 using Integer = std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>;
 template <class T>
 using Mask = Vector<Integer<T>>;
@@ -117,6 +119,22 @@ CF_INLINE void write_first(T* to, Vector<T> v, Index count) {
   for (Index i = 0; i < count; ++i) to[i] = v[i];
 #endif
 }
+
+#ifdef __AVX512F__
+// The half that a register shares with its narrower name. The empty asm hides where the vector came
+// from, or a broadcast would be made twice, and by shuffles.
+template <class V>
+CF_INLINE auto first_half(V v) {
+  HalfVector<std::decay_t<decltype(v[0])>> half;
+  asm("" : "+v"(v));
+  __builtin_memcpy(&half, &v, sizeof half);
+  return half;
+}
+
+// Half a vector, then lanes of no meaning.
+CF_INLINE auto widen(HalfVector<float> half) { return _mm512_castps256_ps512(half); }
+CF_INLINE auto widen(HalfVector<double> half) { return _mm512_castpd256_pd512(half); }
+#endif
 
 template <class T>
 CF_INLINE T sum(Vector<T> v) {
