@@ -52,7 +52,6 @@ struct LaneTerms {
   const T* scale;  // null if no gradient is wanted
   T* excess;       // a vector per pivot
   T *trace, *squares, *inverse_diagonal;
-  std::uintptr_t ahead[2];  // addresses to prefetch from: what is written next, and read next
 };
 
 // `inverse_lanes` symmetric matrices M, interleaved. Outputs hold one number per lane.

@@ -35,21 +35,9 @@ void run_group(const Rates& job, Index first, const std::function<void(Index)>& 
     }
     scale[lane] = static_cast<T>(alpha * weight(entry));
   }
-  const auto address = [](const void* data) { return reinterpret_cast<std::uintptr_t>(data); };
-  const void* written = Output(job.gradient[0], input.dtype, first * n * d).data;
-  const void* next = entry_rows(job.batch, input, std::min(first + lanes, job.batch.size - 1)).data;
-  k.lane_terms({n,
-                d,
-                entries.data,
-                entries.ld,
-                scratch.take<T>((2 * entries.ld + m * m) * lanes),
-                static_cast<T>(alpha),
-                job.gradient[0] ? scale : nullptr,
-                excess,
-                trace,
-                squares,
-                largest,
-                {address(written ? written : next), address(next)}});
+  k.lane_terms({n, d, entries.data, entries.ld, scratch.take<T>((2 * entries.ld + m * m) * lanes),
+                static_cast<T>(alpha), job.gradient[0] ? scale : nullptr, excess, trace, squares,
+                largest});
 
   for (Index lane = 0; lane < count; ++lane) {
     const Index entry = first + lane;

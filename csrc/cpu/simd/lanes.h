@@ -23,10 +23,10 @@ struct LaneMatrix {
 };
 
 // C ← scale·AB, on or below the diagonal if `lower`. A tile at an edge repeats the last row or
-// column. Each step also fetches a cache line from `ahead` on, so that memory works meanwhile.
+// column.
 template <class T>
 CF_OUTLINE void lane_product(const LaneMatrix<T> a, const LaneMatrix<T> b, const LaneMatrix<T> c,
-                             Vector<T> scale, bool lower, std::uintptr_t ahead) {
+                             Vector<T> scale, bool lower) {
   for (Index j = 0; j < c.cols; j += kDotCols) {
     for (Index i = lower ? j : 0; i < c.rows; i += kDotRows) {
       const Vector<T>*left[kDotRows], *right[kDotCols];
@@ -39,7 +39,6 @@ CF_OUTLINE void lane_product(const LaneMatrix<T> a, const LaneMatrix<T> b, const
         const Index to = least(a.cols, from + kSumBlock);
         Index k = from;
         do {
-          __builtin_prefetch(reinterpret_cast<const void*>(ahead += 64), 0, 2);
           CF_UNROLL
           for (int r = 0; r < kDotRows; ++r) {
             CF_UNROLL
@@ -153,7 +152,7 @@ void lane_terms(const LaneTerms<T>& job) {
   for (Index i = 0; i < n * d; i += W) copy_transposed(job.entries + i, ld, job.work + i * W, W);
   const LaneMatrix<T> z{work, n, d, d, 1}, a{work + 2 * ld, m, m, m, 1};
   const LaneMatrix<T> x = n < d ? z : z.transposed();
-  lane_product(x, x.transposed(), a, Vector<T>{} + job.alpha, true, job.ahead[0]);
+  lane_product(x, x.transposed(), a, Vector<T>{} + job.alpha, true);
 
   const auto vectors = [](T* numbers) { return reinterpret_cast<Vector<T>*>(numbers); };
   lane_invert(a.data, m, vectors(job.excess), *vectors(job.trace), *vectors(job.squares),
@@ -162,7 +161,7 @@ void lane_terms(const LaneTerms<T>& job) {
 
   LaneMatrix<T> gradient = x;
   gradient.data = work + ld;
-  lane_product(a, x, gradient, -read(job.scale), false, job.ahead[1]);
+  lane_product(a, x, gradient, -read(job.scale), false);
   for (Index i = 0; i < n * d; i += W)
     copy_transposed(job.work + (ld + i) * W, W, job.entries + i, ld);
 }
