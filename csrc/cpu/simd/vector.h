@@ -179,6 +179,33 @@ CF_INLINE Vector<T> shuffle(Vector<T> a, Vector<T> b, std::integer_sequence<int,
 template <class T>
 CF_INLINE void transpose(Vector<T> (&v)[kLanes<T>]) {
   constexpr int W = kLanes<T>;
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // AVX2 interleaves only within 16 bytes. So transpose each quarter, and swap two of them.
+  constexpr int H = W / 2;
+  CF_UNROLL
+  for (int round = 0; round < __builtin_ctz(H); ++round) {
+    Vector<T> next[W];
+    CF_UNROLL
+    for (int i = 0; i < H; ++i) {
+      const int from = i / (H / 2) * H + i % (H / 2);
+      if constexpr (sizeof(T) == 4) {
+        next[2 * i] = _mm256_unpacklo_ps(v[from], v[from + H / 2]);
+        next[2 * i + 1] = _mm256_unpackhi_ps(v[from], v[from + H / 2]);
+      } else {
+        next[2 * i] = _mm256_unpacklo_pd(v[from], v[from + H / 2]);
+        next[2 * i + 1] = _mm256_unpackhi_pd(v[from], v[from + H / 2]);
+      }
+    }
+    CF_UNROLL
+    for (int i = 0; i < W; ++i) v[i] = next[i];
+  }
+  CF_UNROLL
+  for (int i = 0; i < H; ++i) {
+    const __m256 top = (__m256)v[i], bottom = (__m256)v[i + H];
+    v[i] = (Vector<T>)_mm256_permute2f128_ps(top, bottom, 0x20);
+    v[i + H] = (Vector<T>)_mm256_permute2f128_ps(top, bottom, 0x31);
+  }
+#else
   CF_UNROLL
   for (int round = 0; round < __builtin_ctz(W); ++round) {
     Vector<T> next[W];
@@ -190,6 +217,7 @@ CF_INLINE void transpose(Vector<T> (&v)[kLanes<T>]) {
     CF_UNROLL
     for (int i = 0; i < W; ++i) v[i] = next[i];
   }
+#endif
 }
 
 template <class T>
