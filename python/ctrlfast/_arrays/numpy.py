@@ -80,6 +80,10 @@ class NumPy(Library):
     def stream(self, like: Array) -> None:
         return None
 
+    def count_classes(self, y: Array) -> int:
+        # On few labels, argmax takes a quarter of the time of max.
+        return max(int(y.item(y.argmax())) + 1, 1) if y.size else 1
+
 
 NUMPY = NumPy()
 
