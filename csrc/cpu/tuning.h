@@ -8,6 +8,9 @@ namespace ctrlfast::cpu {
 // A product keeps this many rows of its right factor in L1, and this many of its left in L2.
 constexpr Index kProductDepth = 128, kProductRows = 256;
 
+// A result of this size has left L2 by the time that a product comes back to it.
+constexpr Index kPrefetchElements = 1 << 18;
+
 // A term's rows are copied in panels of about this size, so that a panel stays in L2.
 constexpr Index kPanelBytes = 512 << 10;
 constexpr Index kShortestPanel = 256;

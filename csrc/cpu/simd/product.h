@@ -77,6 +77,15 @@ CF_INLINE void tile_of(Index vectors, const Product<T>& p, Index row, Index col,
   if (vectors == 1) tile<T, Transposed, R, 1>(p, row, col, from, to);
 }
 
+// Asks for a tile of C, which then arrives while its sums are made.
+template <class T>
+CF_INLINE void prefetch(const Product<T>& p, Index row, Index bottom, Index col, Index vectors) {
+  for (Index r = row; r < least(bottom, row + kTileRows); ++r) {
+    const T* c = p.c + (p.c_index ? p.c_index[r] : r) * p.ldc + col;
+    for (Index v = 0; v < vectors; ++v) __builtin_prefetch(c + v * kLanes<T>, 1);
+  }
+}
+
 // Rows [top, bottom) of one strip of columns, over part of the sum.
 template <class T, bool Transposed>
 CF_INLINE void strip(const Product<T>& p, Index top, Index bottom, Index col, Index vectors,
@@ -91,6 +100,7 @@ CF_INLINE void strip(const Product<T>& p, Index top, Index bottom, Index col, In
       if (reach <= 0) continue;
       used = least(used, (reach + W - 1) / W);
     }
+    if (p.rows * p.cols >= kPrefetchElements) prefetch(p, row, bottom, col, used);
     for (Index k = from; k < to; k += kRun) {
       if (bottom - row > 4) {
         tile_of<T, Transposed, kTileRows>(used, p, row, col, k, least(to, k + kRun));
