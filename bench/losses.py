@@ -3,8 +3,6 @@
 import argparse
 import multiprocessing
 import re
-import statistics
-import timeit
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,7 +13,7 @@ from torch import Tensor
 import ctrlfast as cf
 from bench import report
 from bench.baselines import usual_rate, usual_reduction
-from bench.timing import graphed, median_seconds
+from bench.timing import graphed, in_turns, median_seconds
 from ctrlfast.torch import MCR2Loss
 
 EPS_SQ, WIDTH = 0.5, 128
@@ -59,7 +57,7 @@ def against_usual(k: int, device: str) -> list[object]:
         return -usual_reduction(Z, y, k, EPS_SQ)
 
     error = worst_error(ours, in_float64(usual, Z), Z)
-    slow, fast = (median_seconds(step(loss, Z), device, budget=1) for loss in (usual, ours))
+    slow, fast = in_turns([step(usual, Z), step(ours, Z)], device, turns=10)
     target = 50 if device == "cuda" else {10: 4, 100: 30}[k]
     row = [k, f"{slow * 1e3:.2f}", f"{fast * 1e3:.3f}", f"{slow / fast:.1f}×", f"{target}×"]
     if device == "cuda":
@@ -120,7 +118,7 @@ def soft_classes(k: int, device: str) -> list[list[object]]:
     exact = in_float64(outer_products, *inputs)
     losses = {"MCR2Loss": native, "k×n×d": weighted_rows, "n×d×d": outer_products}
     errors = [worst_error(loss, exact, *inputs) for loss in losses.values()]
-    times = [median_seconds(step(loss, *inputs), device) for loss in losses.values()]
+    times = in_turns([step(loss, *inputs) for loss in losses.values()], device, turns=3)
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         peaks = [pool.apply(peak_bytes, (loss, k, device)) for loss in losses.values()]
     return [
@@ -152,9 +150,8 @@ def overheads(device: str) -> list[list[object]]:
         "`rate_reduction`": lambda Z: cf.rate_reduction(Z, y, n_classes=2, eps_sq=EPS_SQ),
         "`MCR2Loss`": lambda Z: module(Z, y),
     }
-    # In alternating rounds, so that a drift in the machine's speed falls on all alike.
-    rounds = [[timeit.timeit(step(f, Z), number=50) for f in losses.values()] for _ in range(101)]
-    times = [statistics.median(column) / 50 * 1e6 for column in zip(*rounds, strict=True)]
+    calls = [step(loss, Z) for loss in losses.values()]
+    times = [1e6 * seconds for seconds in in_turns(calls, budget=0.02, turns=100)]
     return [
         [name, f"{t:.0f}", f"{t - times[0]:.0f}"] for name, t in zip(losses, times, strict=True)
     ]

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 
 def synchronised(call: Callable[[], object], device: str) -> Callable[[], object]:
@@ -46,3 +46,11 @@ def median_seconds(call: Callable[[], object], device: str = "cpu", budget: floa
         call()
         times.append(time.perf_counter() - start)
     return statistics.median(times)
+
+
+def in_turns(
+    calls: Sequence[Callable[[], object]], device: str = "cpu", budget: float = 0.1, turns: int = 5
+) -> list[float]:
+    """Each call's median in its best turn. Turns alternate, so a slow spell spares no one."""
+    medians = [[median_seconds(call, device, budget) for call in calls] for _ in range(turns)]
+    return [min(column) for column in zip(*medians, strict=True)]

@@ -3,7 +3,6 @@
 import functools
 import multiprocessing
 import resource
-import timeit
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -15,18 +14,12 @@ import ctrlfast as cf
 from bench import baselines, report
 from bench.kernels.cases import CASES, EPS_SQ
 from bench.kernels.contenders import ours, relative_error, unit_rows
-from bench.timing import graphed, median_seconds
+from bench.timing import graphed, in_turns, median_seconds
 
 ORDERS = [1, 2, 3, 4, 5, 7, 8, 9, 13, 16, 17, 23, 32, 33, 47, 64, 65, 97, 128, 129, 191, 193, 256]
 ORDERS += [257, 383, 512, 513, 769, 1024, 1025, 1537, 2048]
 BANDS = [(1, 8), (9, 32), (33, 128), (129, 512), (513, 2048)]
 OPTIONS: dict[str, Any] = {"eps_sq": EPS_SQ, "return_grad": True, "backend": "native"}
-
-
-def _seconds(call: Callable[[], object], device: str) -> float:
-    if device == "cpu":
-        return median_seconds(call, budget=0.02)
-    return median_seconds(graphed(call, 5), device, 0.02) / 5
 
 
 def _race(
@@ -36,7 +29,12 @@ def _race(
     error = relative_error(call(), exact)
     if not error < 1e-3:
         raise AssertionError(f"ctrlfast is off by {error}")
-    return _seconds(call, device), min(_seconds(rival, device) for rival in rivals)
+    repeats = 1 if device == "cpu" else 5
+    call, *others = (f if device == "cpu" else graphed(f, repeats) for f in (call, *rivals))
+    first = in_turns(others, device, budget=0.01, turns=1)
+    fastest = others[np.argmin(first)]
+    seconds, tuned = in_turns([call, fastest], device, budget=0.01, turns=3)
+    return seconds / repeats, min(tuned, *first) / repeats
 
 
 def _methods(device: str) -> tuple[str, ...]:
@@ -141,12 +139,10 @@ def _overhead(device: str) -> list[list[str]]:
         "rate_reduction": functools.partial(cf.rate_reduction, Z, y, n_classes=2, **OPTIONS),
     }
     target = "10 µs" if device == "cpu" else "25 µs"
-    seconds = {
-        name: np.median(timeit.repeat(f, number=100, repeat=51)) / 100 for name, f in calls.items()
-    }
+    seconds = in_turns(list(calls.values()), budget=0.02, turns=100)
     return [
         [f"Whole `{name}` call on 2×1, {xp.__name__}", f"{report.microseconds(s)} µs", target]
-        for name, s in seconds.items()
+        for name, s in zip(calls, seconds, strict=True)
     ]
 
 

@@ -14,7 +14,7 @@ import torch
 from bench import report
 from bench.kernels.cases import CASES
 from bench.kernels.contenders import OURS, TUNED
-from bench.timing import median_seconds
+from bench.timing import in_turns
 
 Results = dict[str, dict[str, dict[str, Any]]]
 
@@ -30,7 +30,7 @@ def measure(device: str) -> Results:
     one_thread = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "results.json")
-        options = f"-q -rfE --device={device} --benchmark-quiet --benchmark-max-time=0.4"
+        options = f"-q -rfE --device={device} --benchmark-quiet --benchmark-max-time=0.1"
         subprocess.run(
             [
                 *(sys.executable, "-m", "pytest", str(Path(__file__).parent), *options.split()),
@@ -45,7 +45,9 @@ def measure(device: str) -> Results:
     for entry in entries:
         info = entry["extra_info"]
         seconds = entry["stats"]["median"] / info["steps"]
-        results[entry["group"]][info["name"]] = {**info, "seconds": seconds}
+        found = results[entry["group"]]
+        if info["name"] not in found or seconds < found[info["name"]]["seconds"]:
+            found[info["name"]] = {**info, "seconds": seconds}
     return results
 
 
@@ -57,8 +59,9 @@ def _ceilings(device: str) -> tuple[dict[str, float], float]:
     products = {"PyTorch": lambda: A @ A}
     if device == "cpu":
         products["NumPy"] = lambda: A.numpy() @ A.numpy()
-    flops = {name: 2 * size**3 / median_seconds(call, device) for name, call in products.items()}
-    return flops, 2 * source.nbytes / median_seconds(lambda: target.copy_(source), device)
+    *seconds, copy = in_turns([*products.values(), lambda: target.copy_(source)], device)
+    flops = {name: 2 * size**3 / s for name, s in zip(products, seconds, strict=True)}
+    return flops, 2 * source.nbytes / copy
 
 
 def _tuned(found: dict[str, dict[str, Any]], device: str, key: str = "seconds") -> float:
