@@ -122,10 +122,10 @@ def _second_thread() -> list[list[str]]:
                 cf.coding_rate, ours(unit_rows(*case.shape, device="cpu")), **OPTIONS
             )
             seconds: dict[int, list[float]] = {1: [], 2: []}
-            for threads in [2, 1] * 5:
+            for threads in [2, 1] * 10:
                 cf.set_num_threads(threads)
                 seconds[threads].append(median_seconds(call, budget=0.15))
-            gain = np.median(seconds[1]) / np.median(seconds[2])
+            gain = min(seconds[1]) / min(seconds[2])
             rows.append([f"Second thread, {case.name}", f"{gain:.2f}×", "1.7×"])
     return rows
 

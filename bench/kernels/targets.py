@@ -102,14 +102,16 @@ def chart(results: Results, device: str, path: Path) -> None:
     axes = figure.subplots()
     names = [case.name for case in CASES]
     ratios = [_tuned(results[name], device) / results[name][OURS]["seconds"] for name in names]
-    axes.bar_label(axes.barh(names, ratios, color="#3b75af"), fmt="%.1f×", padding=4)
+    axes.barh(names, ratios, color="#3b75af")
     targets = [case.target(device) or float("nan") for case in CASES]
     axes.plot(targets, names, "|", color="black", markersize=13, markeredgewidth=2, label="target")
+    for row, (ratio, target) in enumerate(zip(ratios, targets, strict=True)):
+        axes.text(max(ratio, target), row, f"  {ratio:.1f}×", va="center")
     axes.axvline(1, color="#c03d3e", linewidth=1, label="tuned baseline")
     where = "one CPU core" if device == "cpu" else torch.cuda.get_device_name()
     axes.set(xlabel=f"Speed over the tuned baseline, value and gradient, {where}")
-    axes.margins(x=0.1, y=0.02)
+    axes.margins(x=0.12, y=0.02)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="center right")
+    axes.legend(frameon=False, loc="upper right")
     figure.savefig(path, dpi=110)
