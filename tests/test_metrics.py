@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from scipy import sparse
+from sklearn.datasets import load_digits
 
 import ctrlfast as cf
 from ctrlfast import metrics
@@ -147,3 +148,12 @@ def test_bad_input_is_named():
         metrics.class_spectra(X * np.nan, y)
     with pytest.raises(ValueError, match="labels"):
         metrics.evaluate(identity_model(), X, y[1:])
+
+
+def test_blank_pixels_do_not_pass_for_a_subspace():
+    X, y = load_digits(return_X_y=True)
+    model = cf.CTRLMSP(64, ridge=1).fit(X[:1400], y[:1400])
+    report = metrics.evaluate(model, X[1400:], y[1400:])
+    assert model.ranks_.min() > 40
+    assert max(report.ranks.values()) < 25
+    assert np.median(report.residuals) > 0.01

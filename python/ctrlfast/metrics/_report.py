@@ -120,7 +120,9 @@ def evaluate(m: Any, X: Array, y: Any = None) -> Report:
     known = _model_ranks(m, keys, y is not None)
     ranks = [_geometry.energy_rank(values) for values in spectra.values()]
     if known is not None:
-        ranks = np.where((known <= d) & (known < n_features), known, ranks).tolist()
+        # Classes that each fill most of the space, as images do, would have no residuals.
+        most = n_features - 1 if known.sum() <= n_features else n_features // 2
+        ranks = np.where(known <= min(d, most), known, ranks).tolist()
     data = [
         _geometry.leading_directions(rows, own, rank + _TAIL_SHOWN)
         for own, rank in zip(
