@@ -31,7 +31,7 @@ features = [
     ("torch", lambda: cf.CTRL()),
     ("jax", lambda: import_module("ctrlfast.jax")),
     ("plot", lambda: cf.plots.history({"Q": np.ones(2)})),
-    ("cvxpy", lambda: cf.compression.GroupCoder(1.0, degree=4).denoise(np.eye(2))),
+    ("cvxpy", lambda: cf.compression.GroupCoder(1.0, solver="cvxpy").denoise(np.eye(2))),
 ]
 for extra, use in features:
     try:
