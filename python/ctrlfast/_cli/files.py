@@ -148,7 +148,8 @@ def _read(path: Path, chosen: str | None, usual: str) -> Any:
             return array
     with _reading(path):
         if suffix == ".mat":
-            names = [name for name in scipy.io.loadmat(path) if not name.startswith("__")]
+            arrays = scipy.io.loadmat(path, spmatrix=False)
+            names = [name for name in arrays if not name.startswith("__")]
         else:
             with path.open("rb") as file:
                 names = np.lib.npyio.NpzFile(file).files
@@ -168,7 +169,7 @@ def _member(path: Path, name: str) -> Any:
         if path.suffix.lower() == ".npz":
             archive = np.lib.npyio.NpzFile(file)
             return np.asarray(archive[name]) if name in archive.files else None
-        array = scipy.io.loadmat(file, variable_names=[name]).get(name)
+        array = scipy.io.loadmat(file, variable_names=[name], spmatrix=False).get(name)
     if isinstance(array, np.ndarray) and array.dtype.names:
         raise ValueError(f"{path}:{name} is a MATLAB struct or object: save it as a plain array")
     return array if sparse.issparse(array) or array is None else np.asarray(array)
