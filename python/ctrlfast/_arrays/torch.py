@@ -11,7 +11,6 @@ from ctrlfast._arrays.numpy import NUMPY
 
 _CODES = {getattr(torch, name): code for name, code in DTYPE_CODES.items()}
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_RESULTS = (torch.float32, torch.float64)
 
 
 def has_float64(x: torch.Tensor) -> bool:
@@ -72,10 +71,11 @@ class Torch(Library):
         return x.to(dtype)
 
     def empty(self, shape: tuple[int, ...], like: Array, dtype: Any = None) -> Array:
+        dtype = dtype or self.result_dtype(like)
         # PyTorch parses a plain tuple and no keyword a third faster.
-        if dtype is None and like.dtype in _RESULTS:
+        if dtype == like.dtype:
             return like.new_empty(tuple(shape))
-        return like.new_empty(shape, dtype=dtype or torch.float32)
+        return like.new_empty(shape, dtype=dtype)
 
     def view(self, x: Array) -> Any:
         return x.data_ptr(), _CODES[x.dtype], x.shape, x.stride()
