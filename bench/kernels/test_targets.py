@@ -13,7 +13,6 @@ from bench.timing import graphed, median_seconds, synchronised
 # Calls in one CUDA graph, so that waiting for the device is a small part of a replay.
 GRAPH_CALLS = 20
 
-
 # A CPU's speed drifts, so the close contenders alternate, and each keeps its best turn.
 CPU_TURNS = 7
 
@@ -25,7 +24,7 @@ def pytest_generate_tests(metafunc):
     entries = [
         pytest.param(case, name, device, id=f"{case.name}-{name}-{turn}")
         for case in CASES
-        # The cases with no CPU target take seconds a call, which evens the drift out.
+        # The cases with no CPU target take seconds a call, too long for more than one turn.
         for turn in range(CPU_TURNS if device == "cpu" and case.cpu_target else 1)
         for name in (NAMES if turn == 0 else (OURS, *TUNED, "jax"))
         if runs(case, name, device)
