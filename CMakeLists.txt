@@ -71,6 +71,8 @@ else()
   target_sources(_native PRIVATE csrc/cuda/no_cuda.cpp)
 endif()
 
+add_subdirectory(csrc/xla)
+
 install(TARGETS _native DESTINATION ctrlfast)
 
 if(CTRLFAST_SHIM)

@@ -271,7 +271,7 @@ def main() -> None:
         text = EXPERIMENTS[name]()
         print(f"{name}\n\n{text}\n", flush=True)
         if args.publish:
-            report.publish("compression.md", name, text)
+            report.publish(name, text)
     if args.publish and not args.only:
         draw_curves()
     if missed:

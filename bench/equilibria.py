@@ -82,7 +82,7 @@ def main() -> None:
         text = TABLES[name]()
         print(text, end="\n\n", flush=True)
         if args.publish:
-            report.publish("paper.md", name, text)
+            report.publish(f"paper-{name}", text)
 
 
 if __name__ == "__main__":

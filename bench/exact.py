@@ -157,7 +157,7 @@ def main() -> None:
             text += f"\n\n{exact_large.hardware(args.device)}."
         print(f"{part}\n\n{text}\n", flush=True)
         if args.publish:
-            report.publish(PAGES[part], part + "-cuda" * (args.device == "cuda"), text)
+            report.publish(part + "-cuda" * (args.device == "cuda"), text)
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ def refresh(number: int, solvers: list[Experiments]) -> None:
                 save_small(picture, f"figure-{number}{'-exact' * (solver == 'exact')}{suffix}")
     text = format_table(list(lines[0]), [list(line.values()) for line in lines])
     print(f"Figure {number}\n\n{text}\n", flush=True)
-    report.publish("paper.md", f"figure-{number}", text)
+    report.publish(f"figure-{number}", text)
 
 
 def main() -> None:

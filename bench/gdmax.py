@@ -126,7 +126,7 @@ def main() -> None:
     text = f"{report.table(header, rows)}\n\nFloat32, one thread of {report.processor()}."
     print(text)
     if args.publish:
-        report.publish("games.md", "whole-fit", text)
+        report.publish("whole-fit", text)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, one_hot, softplus
 
 from ctrlfast._games.loop import Schedule, play
-from ctrlfast._games.players import NetworkGame, Player, seeded
+from ctrlfast._networks.players import NetworkGame, Player, seeded
 
 LATENT, CODE, HIDDEN, BATCH = 40, 10, 150, 100
 

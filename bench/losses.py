@@ -184,7 +184,7 @@ def main() -> None:
     )
     print(text)
     if arguments.publish:
-        report.publish("losses.md", f"losses-{device}", text)
+        report.publish(f"losses-{device}", text)
 
 
 if __name__ == "__main__":

@@ -29,9 +29,9 @@ def processor() -> str:
     return f"{name} ({ctrlfast.info()['cpu_isa']})"
 
 
-def publish(page: str, name: str, text: str) -> None:
-    """Replace what stands between `<!-- name -->` and `<!-- /name -->` in docs/`page`."""
-    path = DOCS / page
+def publish(name: str, text: str) -> None:
+    """Replace what stands between `<!-- name -->` and `<!-- /name -->` in docs/results.md."""
+    path = DOCS / "results.md"
     start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
     old = path.read_text(encoding="utf-8")
     pattern = f"{re.escape(start)}.*?{re.escape(end)}"

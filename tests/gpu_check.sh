@@ -15,7 +15,7 @@ FOLDER=$PWD/build/gpu
 export CTRLFAST_CUDA=ON CTRLFAST_CUDA_ARCHITECTURES=${CTRLFAST_CUDA_ARCHITECTURES:-90}
 export PYTHONPATH=$FOLDER/site XLA_PYTHON_CLIENT_PREALLOCATE=false
 
-KERNEL_TESTS=(tests/test_cuda_rates.py tests/test_cuda_stages.py tests/test_cuda_limits.py)
+KERNEL_TESTS=(tests/cuda_kernels/test_cuda_rates.py tests/cuda_kernels/test_cuda_stages.py tests/cuda_kernels/test_cuda_limits.py)
 
 limited() {
   local left=$((PART_SECONDS - SECONDS)) status=0
@@ -63,7 +63,7 @@ run_part() {
     targets | sweep) limited "$PYTHON" -m bench.kernels --device cuda --part "$1" ;;
     losses | exact) limited "$PYTHON" -m "bench.$1" --device cuda ;;
     tensor-cores)
-      limited "$PYTHON" -m pytest -q -m gpu tests/test_cuda_tensor_cores.py &&
+      limited "$PYTHON" -m pytest -q -m gpu tests/cuda_kernels/test_cuda_tensor_cores.py &&
         CTRLFAST_TENSOR_CORES=1 run_part targets
       ;;
   esac

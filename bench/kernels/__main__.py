@@ -23,7 +23,7 @@ def main() -> None:
     def show(name: str, text: str) -> None:
         print(f"\n{text}", flush=True)
         if args.publish:
-            report.publish("performance.md", f"{args.device}-{name}", text)
+            report.publish(f"{args.device}-{name}", text)
 
     if args.part != "sweep":
         results = targets.measure(args.device)

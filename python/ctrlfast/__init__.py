@@ -18,10 +18,10 @@ from ctrlfast._runtime import info, set_num_threads
 if TYPE_CHECKING:
     from ctrlfast import compression, datasets, metrics, plots, projections
     from ctrlfast._games.msp import CTRLMSP
-    from ctrlfast._games.networks import CTRLSG as CTRLSG
     from ctrlfast._games.pca import PCAGame
-    from ctrlfast._games.simultaneous import CTRL as CTRL
     from ctrlfast._games.ssp import CTRLSSP
+    from ctrlfast._networks.sequential import CTRLSG as CTRLSG
+    from ctrlfast._networks.simultaneous import CTRL as CTRL
     from ctrlfast._saving import load, save
 
 __version__ = "0.1.0"
@@ -32,6 +32,9 @@ __all__ = [
     "CTRLSSP",
     "ClassMoments",
     "PCAGame",
+    "SubspaceClustering",
+    "bench",
+    "check",
     "class_rates",
     "coding_rate",
     "compression",
@@ -48,18 +51,23 @@ __all__ = [
     "rate_reduction",
     "save",
     "set_num_threads",
+    "tune",
 ]
 
 # These load scikit-learn or an extra, so they are imported when first named.
 _SUBMODULES = ("compression", "datasets", "jax", "metrics", "plots", "projections", "torch")
 _HOMES = {
-    "CTRL": "_games.simultaneous",
+    "CTRL": "_networks.simultaneous",
     "CTRLMSP": "_games.msp",
-    "CTRLSG": "_games.networks",
+    "CTRLSG": "_networks.sequential",
     "CTRLSSP": "_games.ssp",
     "PCAGame": "_games.pca",
+    "SubspaceClustering": "_clustering.estimator",
+    "bench": "_diagnostics.bench",
+    "check": "_diagnostics.check",
     "load": "_saving",
     "save": "_saving",
+    "tune": "_diagnostics.tune",
 }
 
 

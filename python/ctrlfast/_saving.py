@@ -18,6 +18,7 @@ ESTIMATORS = {
     "CTRLSG": "CTRLSG",
     "CTRLSSP": "CTRLSSP",
     "PCAGame": "PCAGame",
+    "SubspaceClustering": "SubspaceClustering",
     "GroupCoder": "compression.GroupCoder",
     "SpectralAutoencoder": "compression.SpectralAutoencoder",
     "TensorPowerPCA": "compression.TensorPowerPCA",

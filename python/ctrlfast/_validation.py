@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -136,16 +135,6 @@ def _is_among(value: Any, special: tuple) -> bool:
 
 def _bad_argument(name: str, value: Any, wanted: str, also: tuple) -> ValueError:
     return ValueError(f"{name} must be {' or '.join([wanted, *map(repr, also)])}, not {value!r}")
-
-
-def check_memory(n_bytes: float, what: str, remedy: str) -> None:
-    """Refuse work that needs more memory than the machine has, before any is allocated."""
-    installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if n_bytes > installed:
-        raise ValueError(
-            f"{what} would take {n_bytes / 1e9:,.0f} GB of memory, and this machine has "
-            f"{installed / 1e9:,.0f} GB: {remedy}"
-        )
 
 
 def make_generator(random_state: Any) -> np.random.Generator:

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from ctrlfast._idx import read_idx
-from ctrlfast._validation import check_integer, check_memory, check_positive, make_generator
+from ctrlfast._memory import check_memory
+from ctrlfast._validation import check_integer, check_positive, make_generator
 
 __all__ = ["load_mnist", "make_subspaces"]
 

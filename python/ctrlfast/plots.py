@@ -12,7 +12,7 @@ import numpy as np
 
 from ctrlfast._arrays import Array, to_host
 from ctrlfast._extras import require
-from ctrlfast._games.rows import take_rows
+from ctrlfast._rows import take_rows
 from ctrlfast._validation import check_integer, check_matrix
 from ctrlfast.metrics import CosineMap, Report
 

@@ -15,7 +15,7 @@ from ctrlfast import compression, metrics, plots
 from ctrlfast._archive import atomic_write
 from ctrlfast._arrays import Array, to_host
 from ctrlfast._extras import require
-from ctrlfast._games.rows import take_rows
+from ctrlfast._rows import take_rows
 from ctrlfast._table import format_table
 
 # Functions that draw, by the name of the file that each goes to.

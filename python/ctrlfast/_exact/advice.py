@@ -5,14 +5,18 @@ from collections.abc import Iterator
 import numpy as np
 
 from ctrlfast._exact.certificate import injective_eps_sq
-from ctrlfast._exact.solve import Game, Solution
+from ctrlfast._exact.solve import MomentGame, Solution
 
 _NAMED = 5
 _LOST = 1e-3
 
 
 def advise(
-    game: Game, solution: Solution, variances: np.ndarray, classes: np.ndarray, ridge_chosen: bool
+    game: MomentGame,
+    solution: Solution,
+    variances: np.ndarray,
+    classes: np.ndarray,
+    ridge_chosen: bool,
 ) -> Iterator[str]:
     """One line per problem. `variances` (k, q) are along the principal axes of the codes."""
 
@@ -54,7 +58,7 @@ def advise(
         yield f"The encoder loses a direction of {named(thinned)}. Lower ridge to keep it."
 
 
-def _assumptions(game: Game, solution: Solution, shortened: str) -> Iterator[str]:
+def _assumptions(game: MomentGame, solution: Solution, shortened: str) -> Iterator[str]:
     total = int(game.ranks.sum())
     remedy = (
         "This is the best encoder found. Merge such classes, add features that separate them, "

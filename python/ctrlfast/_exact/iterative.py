@@ -12,7 +12,7 @@ from ctrlfast._exact.lbfgs import Minimizer
 from ctrlfast._exact.products import eigh_descending
 from ctrlfast._exact.span import Span
 from ctrlfast._exact.spectra import Spectrum
-from ctrlfast._validation import check_memory
+from ctrlfast._memory import check_memory
 
 _ROUNDS = 150
 _STEPS_PER_ROUND = 20

@@ -12,8 +12,10 @@ import numpy as np
 from scipy import sparse
 
 from ctrlfast._arrays import Array, namespace
-from ctrlfast._exact.products import TILE_ROWS, column_tiles, inner, spans
-from ctrlfast._validation import beside, check_finite, check_memory, float_type
+from ctrlfast._exact.products import TILE_ROWS, column_tiles, inner
+from ctrlfast._memory import check_memory
+from ctrlfast._rows import class_members, spans
+from ctrlfast._validation import beside, check_finite, float_type
 
 # Float64 sums up to this size are cheap. Past it we sketch, and sum float32 input in float32.
 _BUDGET_BYTES = 2**30
@@ -133,7 +135,7 @@ class Moments:
 
     def _sum_moments(self, X: Array, labels: np.ndarray) -> None:
         step = max(_MIN_CHUNK_ROWS, _CHUNK_ENTRIES // X.shape[1])
-        for j, members in _members(labels):
+        for j, members in class_members(labels):
             total: Array = self.sums[j]
             if sparse.issparse(X) and X.nnz < _DENSE_ENOUGH * X.shape[0] * X.shape[1]:
                 rows = X[members].astype(np.float64, copy=False)
@@ -151,7 +153,7 @@ class Moments:
         for slab in spans(len(labels), max(1, _SLAB_BYTES // row_bytes)):
             rows = X if slab.stop - slab.start >= len(labels) else X[slab]
             projected = inner(rows, omega, dtype)
-            for j, members in _members(labels[slab]):
+            for j, members in class_members(labels[slab]):
                 own = projected[members]
                 wide = own.astype(np.float64)
                 self.cores[j] += wide.T @ wide
@@ -182,13 +184,6 @@ def _add(left: Array | None, right: Array | None) -> Array | None:
     if left is None or right is None:
         return right if left is None else left
     return beside(left, right) + right
-
-
-def _members(labels: np.ndarray) -> list[tuple[int, np.ndarray]]:
-    """Each class that occurs, with the indices of its rows."""
-    order = np.argsort(labels, kind="stable")
-    groups = np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
-    return [(labels[group[0]], group) for group in groups]
 
 
 def _add_product(total: Array, left: Array, X: Array, members: np.ndarray) -> float:

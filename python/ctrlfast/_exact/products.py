@@ -5,6 +5,7 @@ from typing import Any
 from scipy import sparse
 
 from ctrlfast._arrays import Array, namespace, on_device
+from ctrlfast._rows import spans
 
 # Entries per tile: within a core's cache on the host, enough to fill a GPU on the device.
 _HOST_TILE = 2**18
@@ -12,10 +13,6 @@ _DEVICE_TILE = 2**25
 _MIN_COLUMNS = 512
 _CONVERT_WHOLE = 2**22
 TILE_ROWS = 2048
-
-
-def spans(length: int, step: int) -> list[slice]:
-    return [slice(start, start + step) for start in range(0, length, step)]
 
 
 def column_tiles(X: Array, n_rows: int) -> list[slice]:

@@ -11,7 +11,8 @@ from ctrlfast._exact.moments import Moments
 from ctrlfast._exact.products import combine, eigh_descending, inner
 from ctrlfast._exact.span import closed_form, span_of
 from ctrlfast._exact.spectra import class_spectra
-from ctrlfast._validation import beside, check_memory
+from ctrlfast._memory import check_memory
+from ctrlfast._validation import beside
 
 # A closed form that spends more than this on the full data is magnifying noise.
 _OVERSPENT = 1.25
@@ -34,7 +35,7 @@ class Solution:
     converged: bool = True
 
 
-class Game:
+class MomentGame:
     """The game that some moments, of non-empty classes, pose for a code size and a precision."""
 
     def __init__(

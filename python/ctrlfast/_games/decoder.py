@@ -2,20 +2,11 @@
 
 import math
 
+from ctrlfast._adam import adam_move
 from ctrlfast._arrays import Array, namespace
 from ctrlfast._rates.api import rate_distance
 
-BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
 LONGEST_STIEFEL_STEP = 0.5
-
-
-def adam_move(first: Array, second: Array, gradient: Array, squared: Array, step: int) -> Array:
-    """Update Adam's moments in place, and return its move along `gradient` at a rate of 1."""
-    first *= BETA1
-    first += (1 - BETA1) * gradient
-    second *= BETA2
-    second += (1 - BETA2) * squared
-    return first / (1 - BETA1**step) / (namespace(first).sqrt(second / (1 - BETA2**step)) + EPSILON)
 
 
 def tangent(point: Array, vector: Array) -> Array:

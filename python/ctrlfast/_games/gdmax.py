@@ -11,13 +11,13 @@ import numpy as np
 from ctrlfast._arrays import Array, library_of, namespace, to_host
 from ctrlfast._games import decoder as reference
 from ctrlfast._games.loop import History, Schedule, play
-from ctrlfast._games.rows import row_blocks, split_classes, take_rows
+from ctrlfast._memory import check_memory
 from ctrlfast._rates import execute, native
 from ctrlfast._rates.api import coding_rate, rate_distance, rate_reduction
+from ctrlfast._rows import row_blocks, split_classes, take_rows
 from ctrlfast._validation import (
     check_choice,
     check_integer,
-    check_memory,
     check_positive,
     float_type,
     make_generator,

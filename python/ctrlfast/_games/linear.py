@@ -9,7 +9,7 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils.validation import check_is_fitted
 
 from ctrlfast._arrays import Array
-from ctrlfast._exact import cluster
+from ctrlfast._exact import dask
 from ctrlfast._exact.moments import Moments, plan_width
 from ctrlfast._exact.products import inner
 from ctrlfast._games import gdmax
@@ -156,8 +156,8 @@ class LinearEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
         if not self._labelled:
             y = None if is_dask(X) else np.zeros(X.shape[0], np.intp)
         elif is_dask(X):
-            X, y = cluster.align(X, y)
-            classes, sources = self._admit(cluster.distinct_labels(y), declared)
+            X, y = dask.align(X, y)
+            classes, sources = self._admit(dask.distinct_labels(y), declared)
         else:
             found, indices = encode_labels(y, X.shape[0])
             classes, sources = self._admit(found, declared)
@@ -174,7 +174,7 @@ class LinearEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
             moments = self._moments().select(sources).narrowed(width)
         if is_dask(X):
             empty = Moments.empty(len(sources), moments.width, moments.seed)
-            moments += cluster.sum_moments(empty, X, y, classes)
+            moments += dask.sum_moments(empty, X, y, classes)
         else:
             moments = moments.add_rows(
                 X, y, None if last else self.__dict__.setdefault("_buffers", [])
@@ -249,4 +249,4 @@ def apply_to_rows(function: Callable[..., Array], X: Any, *weights: Any) -> Arra
     if not is_dask(X):
         return function(X, *weights)
     like = function(np.zeros((0, X.shape[1]), X.dtype), *weights)
-    return cluster.map_rows(function, X, *weights, like=like)
+    return dask.map_rows(function, X, *weights, like=like)

@@ -13,14 +13,14 @@ from sklearn.utils.validation import check_is_fitted
 from ctrlfast._arrays import Array, namespace, to_host
 from ctrlfast._exact.advice import advise
 from ctrlfast._exact.moments import Moments
-from ctrlfast._exact.products import spans
-from ctrlfast._exact.solve import Game
+from ctrlfast._exact.solve import MomentGame
 from ctrlfast._games import gdmax
 from ctrlfast._games.linear import LinearEstimator, apply_to_rows, multiply
+from ctrlfast._memory import check_memory
+from ctrlfast._rows import spans
 from ctrlfast._validation import (
     beside,
     check_integer,
-    check_memory,
     check_rows,
     float_type,
     labels_at,
@@ -133,14 +133,14 @@ class CTRLMSP(ClassifierMixin, LinearEstimator):
         if np.ndim(self.rank) and len(self.rank) != len(classes):
             raise ValueError(f"rank has {len(self.rank)} entries for {len(classes)} classes")
 
-    def _game(self, moments: Moments, dtype: np.dtype) -> Game:
+    def _game(self, moments: Moments, dtype: np.dtype) -> MomentGame:
         seen = np.flatnonzero(moments.counts)
         if len(seen) < 2:
             raise NotFittedError("partial_fit has seen only one class: give it rows of another")
         self._check_classes(self.classes_)
         rank = np.asarray(self.rank)[seen] if np.ndim(self.rank) else self.rank
         settings = self._code_size(), float(self.eps_sq), rank, self.backend
-        return Game(moments.select(seen), dtype, *settings)
+        return MomentGame(moments.select(seen), dtype, *settings)
 
     def _solve(self, moments: Moments, dtype: np.dtype) -> dict[str, Any]:
         game = self._game(moments, dtype)
@@ -173,7 +173,7 @@ class CTRLMSP(ClassifierMixin, LinearEstimator):
         return tags
 
 
-def _describe(game: Game, counts: np.ndarray, F: Array) -> dict[str, Any]:
+def _describe(game: MomentGame, counts: np.ndarray, F: Array) -> dict[str, Any]:
     """The attributes that follow from the encoder's leading rows F. Empty classes get zeros."""
     own, decoder = game.decode(F)
     factors = game.xp.zeros((len(counts), *own.shape[1:]))

@@ -11,14 +11,14 @@ from sklearn.utils.validation import check_is_fitted
 
 from ctrlfast._arrays import Array, namespace
 from ctrlfast._games.loop import Schedule, play
-from ctrlfast._games.rows import row_blocks
+from ctrlfast._memory import check_memory
+from ctrlfast._rows import row_blocks
 from ctrlfast._validation import (
     all_or_nothing,
     beside,
     check_finite,
     check_integer,
     check_matrix,
-    check_memory,
     check_positive,
     check_rows,
     make_generator,

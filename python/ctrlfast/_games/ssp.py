@@ -12,8 +12,9 @@ from ctrlfast._exact.products import combine, gram, inner
 from ctrlfast._exact.spectra import Spectrum, class_spectra
 from ctrlfast._games import gdmax
 from ctrlfast._games.linear import LinearEstimator
+from ctrlfast._memory import check_memory
 from ctrlfast._rates.api import rate_from_moment
-from ctrlfast._validation import beside, check_memory
+from ctrlfast._validation import beside
 
 # Past this order, a whole eigendecomposition is too dear for directions that hold only noise.
 _LARGEST_DECOMPOSED = 2048

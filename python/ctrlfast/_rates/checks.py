@@ -54,7 +54,7 @@ def check_order(order: int, name: str) -> None:
         )
 
 
-def check_rows(
+def check_batched_rows(
     library: Library, Z: Any, name: str, like: Array = None, may_be_empty: bool = False
 ) -> Array:
     Z = library.floats(Z, name, like)
@@ -79,7 +79,7 @@ def check_square(library: Library, A: Any, name: str) -> Array:
     if A.ndim < 2 or A.shape[-1] != A.shape[-2]:
         raise ValueError(f"{name} must be square, of shape (..., m, m), not {tuple(A.shape)}")
     check_order(A.shape[-1], name)
-    return check_rows(library, A, name)
+    return check_batched_rows(library, A, name)
 
 
 def _broadcasts(shape: tuple[int, ...], batch: tuple[int, ...]) -> bool:
@@ -132,7 +132,7 @@ def check_class_count(n_classes: Any) -> int:
 def _second_rows(
     library: Library, Z1: Array, Z2: Any, names: tuple[str, ...], may_be_empty: bool
 ) -> tuple[Array, ...]:
-    Z2 = check_rows(library, Z2, names[1], Z1, may_be_empty)
+    Z2 = check_batched_rows(library, Z2, names[1], Z1, may_be_empty)
     if Z2.shape[:-2] != Z1.shape[:-2] or Z2.shape[-1] != Z1.shape[-1]:
         raise ValueError(
             f"{names[0]} and {names[1]} must agree in their batch axes and their width d, "
@@ -168,7 +168,7 @@ def check_request(
 ) -> Request:
     """`names` are the caller's own for Z1, Z2, y1 and y2. With no name for Z2 there is no Z2."""
     check_options(precision, backend)
-    Z1 = check_rows(library, Z1, names[0], None, may_be_empty)
+    Z1 = check_batched_rows(library, Z1, names[0], None, may_be_empty)
     n, d = Z1.shape[-2:]
     if names[1]:
         Z1, Z2 = _second_rows(library, Z1, Z2, names, may_be_empty)

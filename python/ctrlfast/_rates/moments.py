@@ -46,7 +46,7 @@ class ClassMoments:
         """Add rows Z (n, d) with labels y (n,). A chunk that is refused changes nothing."""
         Z = library_of(Z).for_sums(Z)
         library, k = library_of(Z), self._n_classes
-        Z = checks.check_rows(library, Z, "Z", may_be_empty=True)
+        Z = checks.check_batched_rows(library, Z, "Z", may_be_empty=True)
         if Z.ndim != 2:
             raise ValueError(f"Z must have shape (n, d), not {tuple(Z.shape)}; reshape it")
         n, d = Z.shape

@@ -9,7 +9,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from ctrlfast._arrays import Array, namespace
-from ctrlfast._exact.products import spans
+from ctrlfast._rows import spans
 from ctrlfast._validation import all_or_nothing, check_finite, check_matrix, check_rows
 from ctrlfast.compression._measures import reconstruction_loss
 

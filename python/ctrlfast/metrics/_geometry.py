@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ctrlfast._arrays import Array, to_host
-from ctrlfast._games.rows import row_blocks, split_classes, take_rows
-from ctrlfast._validation import check_integer, check_matrix, check_memory, is_dask
+from ctrlfast._memory import check_memory
+from ctrlfast._rows import row_blocks, split_classes, take_rows
+from ctrlfast._validation import check_integer, check_matrix, is_dask
 
 _SAMPLE_ENTRIES = 2**26
 _ENERGY_KEPT = 0.95

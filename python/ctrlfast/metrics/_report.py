@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ctrlfast._arrays import Array, to_host
-from ctrlfast._games.rows import row_blocks, split_classes
 from ctrlfast._rates.api import coding_rate, rate_distance, rate_reduction
+from ctrlfast._rows import row_blocks, split_classes
 from ctrlfast._table import format_table
 from ctrlfast._validation import check_matrix, encode_labels, host_labels
 from ctrlfast.metrics import _assumptions, _geometry

@@ -9,7 +9,7 @@ import ctrlfast as cf
 from ctrlfast._saving import ESTIMATORS
 from saved_models import outputs, skip_without_extra
 
-FILES = sorted(Path(__file__).with_name("saved_models").glob("*/*.ctrl"))
+FILES = sorted((Path(__file__).parents[1] / "saved_models").glob("*/*.ctrl"))
 
 
 def test_every_class_has_a_file():

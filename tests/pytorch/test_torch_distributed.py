@@ -146,6 +146,7 @@ def run_rank(rank, folder):
 def launch(folder):
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     env = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
+    env["PYTHONPATH"] = os.pathsep.join(sys.path)
     commands = [[sys.executable, __file__, str(rank), str(folder)] for rank in range(RANKS)]
     processes = [subprocess.Popen(command, env=env) for command in commands]
     try:

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ctrlfast._games.network_estimator import NetworkEstimator
-from ctrlfast._games.players import ClosedLoop, NetworkGame, Objective, Tensor, nn, training
+from ctrlfast._networks.estimator import NetworkEstimator
+from ctrlfast._networks.players import ClosedLoop, NetworkGame, Objective, Tensor, nn, training
 from ctrlfast._rates.api import ctrl_objective
 
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from ctrlfast._arrays import Array
-from ctrlfast._games.players import NetworkGame, Player, training
-from ctrlfast._games.two_layers import Encoder
+from ctrlfast._networks.players import NetworkGame, Player, training
+from ctrlfast._networks.two_layers import Encoder
 
 # The default encoder's weight decay per unit of rate, and its cap per step. It can be this strong
 # because features of unit norm do not shrink with the weights.

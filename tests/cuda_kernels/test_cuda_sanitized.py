@@ -25,7 +25,7 @@ CASES = {
     ],
     "test_cuda_limits.py": ["h100 and (bad_label or bad_weight)"],
     "test_cuda_tensor_cores.py": ["crowded and (float32 and ragged and shape1 or classes)"],
-    "test_rate_precision.py": ["shim"],
+    "../rates/test_rate_precision.py": ["shim"],
 }
 
 
@@ -40,7 +40,7 @@ def test_kernels_stay_in_bounds(file):
         "LD_PRELOAD": (folder / "runtime.txt").read_text().strip(),
         "ASAN_OPTIONS": "detect_leaks=0:redzone=256:malloc_context_size=0",
     }
-    cases = [str(Path(__file__).with_name(file)), "-k", " or ".join(CASES[file])]
+    cases = [str(Path(__file__).parent / file), "-k", " or ".join(CASES[file])]
     command = [sys.executable, "-m", "pytest", "-qxs", "-p", "no:cacheprovider", *cases]
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-4000:] + run.stderr[:4000]

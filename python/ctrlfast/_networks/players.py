@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.optim.adam import adam
 
 from ctrlfast._arrays import Array, on_device, to_host
-from ctrlfast._games.rows import take_rows
-from ctrlfast._games.two_layers import Decoder, Encoder
+from ctrlfast._networks.two_layers import Decoder, Encoder
 from ctrlfast._rates.api import rate_distance, rate_reduction
+from ctrlfast._rows import take_rows
 
 
 def _call(network: nn.Module, rows: Tensor) -> Tensor:

@@ -4,10 +4,10 @@ import urllib.error
 import numpy as np
 import pytest
 import sklearn.datasets
+from test_datasets import idx_bytes
 
 from ctrlfast import _reproduce
 from ctrlfast._reproduce import experiments, figures
-from test_datasets import idx_bytes
 
 pytest.importorskip("matplotlib")
 

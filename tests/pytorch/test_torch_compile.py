@@ -6,12 +6,12 @@ import ctrlfast as cf
 
 torch = pytest.importorskip("torch")
 
+from test_torch_operator import every_rate, inputs  # noqa: E402
 from torch._functorch import config as autograd_config  # noqa: E402
 from torch._inductor import config as inductor_config  # noqa: E402
 
 from ctrlfast.torch import CTRLLoss, MCR2Loss, TotalCodingRateLoss  # noqa: E402
 from loss_oracle import assert_near, differentiate, labels, needs_gpu, unit_rows  # noqa: E402
-from test_torch_operator import every_rate, inputs  # noqa: E402
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,7 @@ import pytest
 from scipy import sparse
 
 import ctrlfast as cf
+from ctrlfast._adam import BETA1
 from ctrlfast._games import decoder as reference
 from ctrlfast._games import gdmax
 from ctrlfast._games.loop import Checkpoint, Schedule, play
@@ -64,7 +65,7 @@ def test_native_decoder_phase_follows_the_reference(sizes, D, d, stiefel):
 
 def first_gradient(backend, arguments):
     backend.decoder_phase(*arguments, eps_sq=0.5, rate=0.01, steps_taken=0, steps=1, stiefel=False)
-    return arguments[-2] / (1 - reference.BETA1)
+    return arguments[-2] / (1 - BETA1)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-11), (np.float32, 1e-4)])

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ctrlfast._games.network_estimator import NetworkEstimator
-from ctrlfast._games.players import ClosedLoop, NetworkGame, Objective, Tensor, nn, training
-from ctrlfast._games.replay import Step, capture
+from ctrlfast._networks.estimator import NetworkEstimator
+from ctrlfast._networks.players import ClosedLoop, NetworkGame, Objective, Tensor, nn, training
+from ctrlfast._networks.replay import Step, capture
 from ctrlfast._validation import check_integer
 
 

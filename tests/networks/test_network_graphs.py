@@ -14,7 +14,7 @@ nn = torch.nn
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from torch.utils._pytree import tree_leaves  # noqa: E402
 
-from ctrlfast._games.networks import SequentialGame  # noqa: E402
+from ctrlfast._networks.sequential import SequentialGame  # noqa: E402
 
 X, y = cf.datasets.make_subspaces(20, 8, (2, 2, 1), random_state=0)
 QUICK = {

@@ -16,7 +16,7 @@ import pytest
 import ctrlfast as cf
 from ctrlfast._cli import _build_parser
 
-PINNED = Path(__file__).with_name("public_surface.txt")
+PINNED = Path(__file__).parents[1] / "public_surface.txt"
 MODULES = ["compression", "datasets", "jax", "metrics", "plots", "projections", "torch"]
 
 

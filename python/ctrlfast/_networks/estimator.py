@@ -24,8 +24,9 @@ from sklearn.utils.validation import check_is_fitted
 from ctrlfast._arrays import Array, namespace, on_device, to_host
 from ctrlfast._extras import require
 from ctrlfast._games.loop import Checkpoint, Schedule, play
-from ctrlfast._games.rows import row_blocks, take_rows
+from ctrlfast._memory import check_memory
 from ctrlfast._rates.terms import BACKENDS
+from ctrlfast._rows import row_blocks, take_rows
 from ctrlfast._saving import fitted_attributes
 from ctrlfast._validation import (
     all_or_nothing,
@@ -34,7 +35,6 @@ from ctrlfast._validation import (
     check_finite,
     check_integer,
     check_matrix,
-    check_memory,
     check_positive,
     check_rows,
     encode_labels,
@@ -49,9 +49,9 @@ require("torch", "torch", "A game between networks (CTRLSG, CTRL)")
 import torch  # noqa: E402
 from torch import Tensor, nn  # noqa: E402
 
-from ctrlfast._games.players import NetworkGame, as_tensor, seeded, storable  # noqa: E402
-from ctrlfast._games.two_layers import Decoder, Encoder, TwoLayers  # noqa: E402
-from ctrlfast._games.warmup import WarmedUp  # noqa: E402
+from ctrlfast._networks.players import NetworkGame, as_tensor, seeded, storable  # noqa: E402
+from ctrlfast._networks.two_layers import Decoder, Encoder, TwoLayers  # noqa: E402
+from ctrlfast._networks.warmup import WarmedUp  # noqa: E402
 
 _DEFAULT_COMPONENTS = 150
 # What "auto" means: the steps to reach, and the most epochs to spend on them.

@@ -1,0 +1,1 @@
+"""The games between PyTorch networks."""
