@@ -1,0 +1,46 @@
+"""JAX's spelling of the operations that second derivatives are written in."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ctrlfast._rates.derivatives import Arrays, Operations
+
+
+def count(y: Array, k: int) -> Array:
+    """The size of each class (..., k), from labels (..., n)."""
+    return jnp.vectorize(functools.partial(jnp.bincount, length=k), signature="(n)->(k)")(y)
+
+
+def _invert(upper: Array) -> Array:
+    identity = jnp.broadcast_to(jnp.eye(upper.shape[-1], dtype=upper.dtype), upper.shape)
+    return jax.lax.linalg.triangular_solve(upper, identity, left_side=True)
+
+
+def _sum_over(part: Callable[[Array | int], Arrays], parts: int) -> Arrays:
+    """Under a checkpoint, so that a further derivative keeps no part's intermediates either."""
+    if parts == 1:
+        return part(0)
+    part = jax.checkpoint(part)
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(part, 0))
+    return jax.lax.fori_loop(
+        0, parts, lambda i, total: jax.tree.map(jnp.add, total, part(i)), zeros
+    )
+
+
+OPERATIONS = Operations(
+    xp=jnp,
+    widen=lambda x: x.astype(float),
+    constant=jax.lax.stop_gradient,
+    arange=lambda stop, _: jnp.arange(stop),
+    take=functools.partial(jnp.take_along_axis, mode="clip"),
+    count=count,
+    triangle=functools.partial(jnp.linalg.qr, mode="r"),
+    invert=_invert,
+    cholesky=jnp.linalg.cholesky,
+    vjp=jax.vjp,
+    sum_over=_sum_over,
+)
