@@ -1,4 +1,4 @@
-"""A strict stand-in for CuPy 13 over NumPy, so that device paths are tested without a GPU.
+"""A strict stand-in for CuPy over NumPy, so that device paths are tested without a GPU.
 
 It refuses what CuPy refuses: implicit copies to the host, NumPy operands, string and object
 arrays, and the functions and keywords that CuPy lacks. It is stricter in one way: NumPy's own
@@ -7,36 +7,87 @@ functions do not dispatch to it. It shows nothing about streams, speed or cuSOLV
 
 import functools
 import importlib
+import inspect
 import operator
+import re
 import sys
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
 
-# Every name below exists in CuPy 13.6.
+# test_device_standin.py holds these names and parameters against CuPy's own.
 CONSTANTS = """e inf nan newaxis pi bool_ int8 int16 int32 int64 intp uint8 uint16 uint32 uint64
     float16 float32 float64 floating integer number dtype finfo iinfo issubdtype promote_types
     isscalar"""
-UFUNCS = """abs absolute add arccos arcsin arctan2 ceil copysign cos divide equal exp expm1 floor
-    floor_divide fmax fmin greater greater_equal hypot isfinite isinf isnan less less_equal log
-    log10 log1p log2 logaddexp logical_and logical_not logical_or maximum minimum mod multiply
-    negative not_equal power reciprocal rint sign sin sqrt square subtract tanh"""
-FUNCTIONS = """all allclose amax amin any arange argmax argmin argpartition argsort argwhere
-    array_equal array_split ascontiguousarray asfortranarray atleast_1d atleast_2d average bincount
-    broadcast_arrays broadcast_to can_cast clip column_stack concatenate copy copyto count_nonzero
-    cumprod cumsum diag diag_indices diagonal diff dot einsum empty empty_like expand_dims eye
-    fill_diagonal flatnonzero flip full full_like histogram hstack identity isclose isin ix_ kron
-    linspace matmul max may_share_memory mean median min moveaxis nan_to_num nanmax nanmean nanmin
-    nansum ndim nonzero ones ones_like outer pad partition percentile prod quantile ravel repeat
-    reshape result_type roll round searchsorted shape shares_memory size sort split squeeze stack
-    std sum swapaxes take take_along_axis tensordot tile trace transpose tril tril_indices triu
-    triu_indices unique var vdot vstack where zeros zeros_like"""
-LINALG = "det eigh eigvalsh lstsq matrix_power matrix_rank norm pinv qr slogdet svd"
-METHODS = """all any argmax argmin argsort astype clip copy cumsum diagonal dot fill flatten max
-    mean min nonzero prod ravel repeat reshape round sort squeeze std sum swapaxes take trace
-    transpose var view"""
-MISSING_KEYWORDS = {"where", "initial", "hermitian", "rtol", "stable", "device", "upper", "like"}
+UFUNCS = """abs absolute add arccos arcsin arctan2 ceil copysign cos divide equal exp exp2 expm1
+    floor floor_divide fmax fmin frexp greater greater_equal hypot isfinite isinf isnan ldexp less
+    less_equal log log10 log1p log2 logaddexp logical_and logical_not logical_or logical_xor maximum
+    minimum mod multiply negative not_equal power reciprocal rint sign signbit sin sqrt square
+    subtract tanh"""
+# The parameters that CuPy and NumPy share, in CuPy's order. A question mark is a default value.
+UFUNC_PARAMETERS = "*args,out?,casting?,dtype?"
+FUNCTIONS = """
+    all(a,axis?,out?,keepdims?) allclose(a,b,rtol?,atol?,equal_nan?) amax(a,axis?,out?,keepdims?)
+    amin(a,axis?,out?,keepdims?) any(a,axis?,out?,keepdims?) append(arr,values,axis?)
+    arange(start,stop?,step?,dtype?) argmax(a,axis?,*,out?,keepdims?)
+    argmin(a,axis?,*,out?,keepdims?) argpartition(a,kth,axis?) argsort(a,axis?,kind?) argwhere(a)
+    array_equal(a1,a2,equal_nan?) array_split(ary,indices_or_sections,axis?)
+    ascontiguousarray(a,dtype?) asfortranarray(a,dtype?) atleast_1d(*args) atleast_2d(*args)
+    average(a,axis?,weights?,returned?,*,keepdims?) bincount(x,weights?,minlength?)
+    broadcast_arrays(*args) broadcast_to(array,shape) can_cast(from_,to,casting?)
+    clip(a,a_min,a_max,out?) column_stack(tup) concatenate(tup,axis?,out?,*,dtype?,casting?)
+    copy(a,order?) copyto(dst,src,casting?,where?) count_nonzero(a,axis?)
+    cov(a,y?,rowvar?,bias?,ddof?,fweights?,aweights?,*,dtype?) cumprod(a,axis?,dtype?,out?)
+    cumsum(a,axis?,dtype?,out?) diag(v,k?) diag_indices(n,ndim?) diagonal(a,offset?,axis1?,axis2?)
+    diff(a,n?,axis?,prepend?,append?) digitize(x,bins,right?) dot(a,b,out?)
+    einsum(*args,dtype?,optimize?) empty(shape,dtype?,order?)
+    empty_like(prototype,dtype?,order?,subok?,shape?) expand_dims(a,axis) eye(N,M?,k?,dtype?,order?)
+    fill_diagonal(a,val,wrap?) flatnonzero(a) flip(a,axis?) full(shape,fill_value,dtype?,order?)
+    full_like(a,fill_value,dtype?,order?,subok?,shape?) histogram(x,bins?,range?,density?,weights?)
+    hstack(tup,*,dtype?,casting?) identity(n,dtype?) inner(a,b) interp(x,xp,fp,left?,right?,period?)
+    isclose(a,b,rtol?,atol?,equal_nan?) isin(element,test_elements,assume_unique?,invert?)
+    ix_(*args) kron(a,b) lexsort(keys) linspace(start,stop,num?,endpoint?,retstep?,dtype?,axis?)
+    matmul(*args,casting?,dtype?,out?) max(a,axis?,out?,keepdims?) may_share_memory(a,b,max_work?)
+    mean(a,axis?,dtype?,out?,keepdims?) median(a,axis?,out?,overwrite_input?,keepdims?)
+    meshgrid(*args) min(a,axis?,out?,keepdims?) moveaxis(a,source,destination)
+    nan_to_num(x,copy?,nan?,posinf?,neginf?) nanargmax(a,axis?,dtype?,out?,keepdims?)
+    nanargmin(a,axis?,dtype?,out?,keepdims?) nanmax(a,axis?,out?,keepdims?)
+    nanmean(a,axis?,dtype?,out?,keepdims?) nanmin(a,axis?,out?,keepdims?)
+    nansum(a,axis?,dtype?,out?,keepdims?) ndim(a) nonzero(a) ones(shape,dtype?,order?)
+    ones_like(a,dtype?,order?,subok?,shape?) outer(a,b,out?)
+    pad(array,pad_width,mode?,*,constant_values?) partition(a,kth,axis?)
+    percentile(a,q,axis?,out?,overwrite_input?,method?,keepdims?)
+    prod(a,axis?,dtype?,out?,keepdims?) ptp(a,axis?,out?,keepdims?)
+    put_along_axis(arr,indices,values,axis)
+    quantile(a,q,axis?,out?,overwrite_input?,method?,keepdims?) ravel(a,order?)
+    repeat(a,repeats,axis?) reshape(a,newshape,order?) result_type(*args) roll(a,shift,axis?)
+    round(a,decimals?,out?) searchsorted(a,v,side?,sorter?) setdiff1d(ar1,ar2,assume_unique?)
+    shape(a) shares_memory(a,b,max_work?) size(a,axis?) sort(a,axis?,kind?)
+    split(ary,indices_or_sections,axis?) squeeze(a,axis?) stack(tup,axis?,out?,*,dtype?,casting?)
+    std(a,axis?,dtype?,out?,ddof?,keepdims?) sum(a,axis?,dtype?,out?,keepdims?)
+    swapaxes(a,axis1,axis2) take(a,indices,axis?,out?) take_along_axis(a,indices,axis)
+    tensordot(a,b,axes?) tile(A,reps) trace(a,offset?,axis1?,axis2?,dtype?,out?) transpose(a,axes?)
+    tril(m,k?) tril_indices(n,k?,m?) triu(m,k?) triu_indices(n,k?,m?)
+    unique(ar,return_index?,return_inverse?,return_counts?,axis?,*,equal_nan?)
+    unravel_index(indices,dims,order?) var(a,axis?,dtype?,out?,ddof?,keepdims?) vdot(a,b)
+    vstack(tup,*,dtype?,casting?) where(condition,x?,y?) zeros(shape,dtype?,order?)
+    zeros_like(a,dtype?,order?,subok?,shape?)"""
+LINALG = """
+    cholesky(a) det(a) eigh(a,UPLO?) eigvalsh(a,UPLO?) inv(a) lstsq(a,b,rcond?) matrix_power(M,n)
+    matrix_rank(M,tol?) norm(x,ord?,axis?,keepdims?) pinv(a,rcond?) qr(a,mode?) slogdet(a)
+    solve(a,b) svd(a,full_matrices?,compute_uv?)"""
+METHODS = """
+    all(axis?,out?,keepdims?) any(axis?,out?,keepdims?) argmax(axis?,*,out?,keepdims?)
+    argmin(axis?,*,out?,keepdims?) argsort(axis?,kind?) astype(dtype,order?,casting?,subok?,copy?)
+    clip(min?,max?,out?) copy(order?) cumsum(axis?,dtype?,out?) diagonal(offset?,axis1?,axis2?)
+    dot(b,out?) fill(value) flatten(order?) max(axis?,out?,keepdims?)
+    mean(axis?,dtype?,out?,keepdims?) min(axis?,out?,keepdims?) nonzero()
+    prod(axis?,dtype?,out?,keepdims?) ravel(order?) repeat(repeats,axis?) reshape(*args,order?)
+    round(decimals?,out?) sort(axis?,kind?) squeeze(axis?) std(axis?,dtype?,out?,ddof?,keepdims?)
+    sum(axis?,dtype?,out?,keepdims?) swapaxes(axis1,axis2) take(indices,axis?,out?)
+    trace(offset?,axis1?,axis2?,dtype?,out?) transpose(*args) var(axis?,dtype?,out?,ddof?,keepdims?)
+    view(dtype?,type?)"""
 
 
 class Device:
@@ -130,11 +181,38 @@ def _index(index):
     return _unwrap(index, host_allowed=True)
 
 
-def _lift(function, name):
+def signature_of(parameters):
+    """The signature that a list such as "a,axis?,*,out?" stands for."""
+    made, kind = [], inspect.Parameter.POSITIONAL_OR_KEYWORD
+    for word in filter(None, parameters.split(",")):
+        if word.startswith("*"):
+            kind = inspect.Parameter.KEYWORD_ONLY
+            made += (
+                [inspect.Parameter(word[1:], inspect.Parameter.VAR_POSITIONAL)] if word[1:] else []
+            )
+        else:
+            default = None if word.endswith("?") else inspect.Parameter.empty
+            made.append(inspect.Parameter(word.rstrip("?"), kind, default=default))
+    return inspect.Signature(made)
+
+
+def entries(table):
+    """The names of a table, each with its parameters."""
+    return re.findall(r"(\w+)\((.*?)\)", table)
+
+
+def _lift(function, name, parameters="*args"):
+    signature = signature_of(parameters)
+
+    @functools.cache
+    def check_call(n_positional, *keywords):
+        try:
+            signature.bind(*range(n_positional), **dict.fromkeys(keywords))
+        except TypeError as error:
+            raise TypeError(f"CuPy's {name}() cannot be called so: {error}") from None
+
     def lifted(*args, **kwargs):
-        missing = MISSING_KEYWORDS.intersection(kwargs) - ({"rtol"} if "close" in name else set())
-        if missing:
-            raise TypeError(f"{name}() got an unexpected keyword argument {missing.pop()!r}")
+        check_call(len(args), *kwargs)
         if name == "repeat" and isinstance(args[1], ndarray):
             raise ValueError("cupy.ndarray cannot be specified as `repeats` argument")
         if name == "searchsorted" and not isinstance(args[1], ndarray):
@@ -188,8 +266,8 @@ def _asarray(a, dtype=None, order=None):
 def _complete_ndarray():
     for name in ["shape", "dtype", "ndim", "size", "strides", "itemsize", "nbytes", "flags"]:
         setattr(ndarray, name, property(operator.attrgetter(f"_host.{name}")))
-    for name in METHODS.split():
-        setattr(ndarray, name, _lift(getattr(np.ndarray, name), name))
+    for name, parameters in entries(METHODS):
+        setattr(ndarray, name, _lift(getattr(np.ndarray, name), name, f"self,{parameters}"))
     on_host = "item tolist __len__ __bool__ __int__ __float__ __format__"
     for name in [*on_host.split(), "__dlpack__", "__dlpack_device__"]:
         setattr(ndarray, name, functools.partialmethod(_call_on_host, name))
@@ -206,8 +284,8 @@ def _call_on_host(array, name, *args, **kwargs):
 def _build_module():
     module = ModuleType("cupy")
     vars(module).update({name: getattr(np, name) for name in CONSTANTS.split()})
-    vars(module).update({name: _lift(getattr(np, name), name) for name in FUNCTIONS.split()})
-    vars(module).update({name: _lift(getattr(np, name), name) for name in UFUNCS.split()})
+    for name, parameters in entries(FUNCTIONS) + [(u, UFUNC_PARAMETERS) for u in UFUNCS.split()]:
+        setattr(module, name, _lift(getattr(np, name), name, parameters))
     module.add.at = _lift(np.add.at, "at")
     module.ndarray, module.array, module.asarray = ndarray, _array, _asarray
     module.asnumpy = lambda a: a.get() if isinstance(a, ndarray) else np.asarray(a)
@@ -215,14 +293,12 @@ def _build_module():
     module.get_array_module = lambda *arrays: (
         module if any(isinstance(a, ndarray) for a in arrays) else np
     )
-    module.linalg = SimpleNamespace(
-        LinAlgError=np.linalg.LinAlgError,
-        **{name: _lift(getattr(np.linalg, name), name) for name in LINALG.split()},
-        **{
-            name: _lift(_nan_on_failure(getattr(np.linalg, name)), name)
-            for name in ("cholesky", "inv", "solve")
-        },
-    )
+    module.linalg = SimpleNamespace(LinAlgError=np.linalg.LinAlgError)
+    for name, parameters in entries(LINALG):
+        function = getattr(np.linalg, name)
+        if name in ("cholesky", "inv", "solve"):
+            function = _nan_on_failure(function)
+        setattr(module.linalg, name, _lift(function, name, parameters))
     stream = SimpleNamespace(ptr=0, synchronize=lambda: None)
     module.cuda = SimpleNamespace(Device=Device, get_current_stream=lambda device_id=-1: stream)
     return module
@@ -242,7 +318,8 @@ def real_cupy():
     return module if module.cuda.is_available() else None
 
 
-@pytest.fixture
+# The mark lets `-m gpu` select every test that takes the fixture.
+@pytest.fixture(params=[pytest.param("cupy", marks=pytest.mark.gpu)])
 def cupy(monkeypatch):
     """CuPy where a device exists; otherwise the stand-in, importable as `cupy` in this test."""
     if real_cupy() is None:

@@ -4,7 +4,7 @@ import operator
 import os
 from typing import Any
 
-from ctrlfast import _native
+from ctrlfast import _native, _tuning
 
 _MAX_THREADS = 1024
 
@@ -12,11 +12,13 @@ _MAX_THREADS = 1024
 def info() -> dict[str, Any]:
     """Which kernels this process has.
 
-    The keys are "cuda_built", "cuda_available", "cpu_isa" and "threads".
+    The keys are "cuda_built", "cuda_available", "cuda_tuned" (whether settings that `tune` saved
+    are in use), "cpu_isa" and "threads".
     """
     return {
         "cuda_built": _native.cuda_built(),
         "cuda_available": _native.cuda_device_count() > 0,
+        "cuda_tuned": _tuning.load(),
         "cpu_isa": _native.cpu_isa(),
         "threads": _native.threads(),
     }
