@@ -64,6 +64,7 @@ if(with_cuda)
   list(APPEND architectures ${newest})
   file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu)
   target_sources(_native PRIVATE ${cuda_sources})
+  include(csrc/cuda/build_id.cmake)
   target_compile_options(_native PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra>")
   set_target_properties(_native PROPERTIES CUDA_ARCHITECTURES "${architectures}" CUDA_STANDARD 17
                         CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)

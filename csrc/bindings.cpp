@@ -239,6 +239,10 @@ PYBIND11_MODULE(CTRLFAST_MODULE, module) {
   module.def("decoder_phase", decoder_phase);
   module.def("cuda_built", cuda::built);
   module.def("cuda_device_count", cuda::device_count);
+  module.def("cuda_build", cuda::build_id);
+  module.def("cuda_device", cuda::device_facts);
+  module.def("cuda_settings", cuda::settings);
+  module.def("cuda_set_setting", cuda::set_setting);
   module.def("cpu_isa", cpu::instruction_set);
   module.def("cpu_isas", cpu::instruction_sets);
   module.def("set_cpu_isa", cpu::use_instruction_set);

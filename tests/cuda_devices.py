@@ -1,6 +1,8 @@
 """Places to run the CUDA kernels: the host shim, posing as several GPUs, and a real one."""
 
+import contextlib
 import ctypes
+from collections import namedtuple
 
 import numpy as np
 import pytest
@@ -55,6 +57,9 @@ class ShimMemory(NumPy):
         return 0, 0
 
 
+Launched = namedtuple("Launched", "kernel blocks threads shared_bytes")
+
+
 class Device:
     """Runs a function of `ctrlfast._rates.native` on host arrays, by way of a device."""
 
@@ -75,19 +80,50 @@ class Device:
         """How many kernels the shim has run so far."""
         return ctypes.CDLL(self.module.__file__).shim_launches()
 
+    @contextlib.contextmanager
+    def recording(self):
+        """A list, which afterwards holds the shim's launches."""
+        first, launches = self.launches(), []
+        yield launches
+        for number in range(first, self.launches()):
+            fields = (ctypes.c_uint64 * 4)()
+            ctypes.CDLL(self.module.__file__).shim_launched(number, fields)
+            launches.append(Launched(*fields))
+
+    def queries(self):
+        """How many other calls of the CUDA runtime the shim has served so far."""
+        return ctypes.CDLL(self.module.__file__).shim_queries()
+
+    def set(self, **settings):
+        """Change settings until the test ends."""
+        for name, value in settings.items():
+            self.module.cuda_set_setting(0, name, value)
+
+
+def pose_as(name, monkeypatch, request):
+    """Make the shim a fresh device of this kind, with default settings, until the test ends."""
+    order, processors, kibibytes = SHIMS[name]
+    monkeypatch.setenv("CTRLFAST_SHIM_ORDER", order)
+    monkeypatch.setenv("CTRLFAST_SHIM_PROCESSORS", str(processors))
+    monkeypatch.setenv("CTRLFAST_SHIM_SHARED_BYTES", str(kibibytes << 10))
+    reset = ctypes.CDLL(shim_module().__file__).shim_reset
+    reset()
+    request.addfinalizer(reset)
+
 
 @pytest.fixture
 def device(request, monkeypatch):
     if request.param == "gpu":
-        return Device(CUPY, _native, enter("cuda", monkeypatch, request).xp.asarray)
-    order, processors, kibibytes = SHIMS[request.param]
-    monkeypatch.setenv("CTRLFAST_SHIM_ORDER", order)
-    monkeypatch.setenv("CTRLFAST_SHIM_PROCESSORS", str(processors))
-    monkeypatch.setenv("CTRLFAST_SHIM_SHARED_BYTES", str(kibibytes << 10))
+        device = Device(CUPY, _native, enter("cuda", monkeypatch, request).xp.asarray)
+        before = {name: facts[0] for name, facts in _native.cuda_settings(0).items()}
+        yield device
+        device.set(**before)
+        return
+    pose_as(request.param, monkeypatch, request)
     library = ShimMemory()
     monkeypatch.setattr(native, "_native", shim_module())
     monkeypatch.setattr(native, "library_of", lambda _: library)
-    return Device(library, shim_module(), lambda x: x)
+    yield Device(library, shim_module(), lambda x: x)
 
 
 def seeded_rows(*shape, dtype=np.float32, rank=None, seed=0):

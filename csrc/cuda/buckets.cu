@@ -157,7 +157,7 @@ __global__ void __launch_bounds__(kBlock) masses_kernel(const __grid_constant__ 
 Bucketing::Bucketing(Problem& problem, const Queue& queue, Workspace& workspace) {
   const Rates& job = problem.job;
   const Index batch = job.batch.size, k = job.classes;
-  one_block_ = std::max(problem.rows(0), problem.rows(1)) <= kOneBlockSortRows ||
+  one_block_ = std::max(problem.rows(0), problem.rows(1)) <= queue.settings().one_block_sort_rows ||
                batch >= queue.processors();
   if (problem.soft()) problem.masses = workspace.take<double>(batch * k);
   for (int s = 0; s < 2; ++s) {

@@ -29,12 +29,11 @@ struct Layout {
 
   static std::size_t bytes(int slots) { return sizeof(Layout) + sizeof(T) * slots * kChunkCells; }
 
-  static int slots(int length, std::size_t limit) {
+  static int slots(int length, const Queue& queue) {
     const int chunks = ceil_div(length, kChunk);
-    return chunks <= 2 ||
-                   bytes(chunks) <= smaller(limit, S::kThreads * kHeldCellsPerThread * sizeof(T))
-               ? chunks
-               : 2;
+    const std::size_t room =
+        smaller(queue.shared_limit(), S::kThreads * queue.settings().held_cells * sizeof(T));
+    return chunks <= 2 || bytes(chunks) <= room ? chunks : 2;
   }
 };
 
@@ -193,13 +192,14 @@ void for_each_launch(const Problem& problem, const Bounds& bounds, const Queue& 
   const Rates& job = problem.job;
   const int order = static_cast<int>(bounds.order), length = static_cast<int>(bounds.length);
   const Index typical_class = (problem.rows(0) + problem.rows(1)) / std::max<Index>(job.classes, 1);
-  const bool warps = job.batch.size * problem.terms >= kCrowdedTerms * queue.processors() &&
-                     smaller(typical_class, order) <= kWarpOrder;
+  const bool warps =
+      job.batch.size * problem.terms >= queue.settings().warp_terms * queue.processors() &&
+      smaller(typical_class, order) <= kWarpOrder;
   for_each_pass(problem, [&](auto real, Pass pass) {
     const auto launch = [&](auto shape, int least_order) {
       using S = decltype(shape);
       using L = Layout<decltype(real), S>;
-      const int slots = L::slots(length, queue.shared_limit());
+      const int slots = L::slots(length, queue);
       const Tier tier{least_order, S::kOrder, order <= S::kOrder, length, slots};
       f(fused_kernel<decltype(real), S>, S::kThreads, L::bytes(slots), tier, pass);
     };
@@ -217,8 +217,9 @@ bool FusedRoute::suits(const Problem& problem, const Bounds& bounds, const Queue
   // Rare enough that the float kernels need not know how to write doubles.
   if (problem.wide_results() && problem.job.precision == Precision::narrow) return false;
   const Index padded = std::max<Index>(bounds.order, Warp32::kOrder);
-  bool suits = padded * padded * bounds.length <= kFusedWork ||
-               2 * problem.job.batch.size >= queue.processors();
+  bool suits =
+      padded * padded * bounds.length <= queue.settings().fused_work ||
+      100 * problem.job.batch.size >= queue.settings().fused_batch_percent * queue.processors();
   for_each_launch(problem, bounds, queue, [&](auto, int, std::size_t shared, Tier, Pass) {
     suits = suits && shared <= queue.shared_limit();
   });

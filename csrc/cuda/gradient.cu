@@ -141,7 +141,7 @@ void launch_gradients(const Plan& plan, const Problem& problem, const Queue& que
     const bool reaches[2] = {round.gradient[0] && problem.family(kind, 0).present(),
                              round.gradient[1] && problem.family(kind, 1).present()};
     if (!reaches[0] && !reaches[1]) continue;
-    with_tile<T>(plan, [&](auto shape) {
+    with_tile<T>(plan, queue, [&](auto shape) {
       using S = decltype(shape);
       queue.launch(gradient_kernel<T, S>, plan.blocks_for(round.list, queue), kBlock,
                    Tile<T, S>::kSharedBytes, plan, round);

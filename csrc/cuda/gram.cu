@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(kBlock) assemble_kernel(const __grid_constant_
 template <class T>
 void launch_grams(const Plan& plan, const Queue& queue) {
   if (plan.goal != Goal::factors) {
-    with_tile<T>(plan, [&](auto shape) {
+    with_tile<T>(plan, queue, [&](auto shape) {
       using S = decltype(shape);
       queue.launch(gram_kernel<T, S>, plan.blocks_for(kGramTiles, queue), kBlock,
                    Tile<T, S>::kSharedBytes, plan);

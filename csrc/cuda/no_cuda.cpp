@@ -14,7 +14,12 @@ namespace {
 }  // namespace
 
 bool built() { return false; }
+std::string build_id() { return ""; }
 int device_count() { return 0; }
+
+DeviceFacts device_facts(int) { refuse(); }
+std::map<std::string, SettingFacts> settings(int) { refuse(); }
+void set_setting(int, const std::string&, Index) { refuse(); }
 
 std::size_t run(const Rates&, const Launch&) { refuse(); }
 std::size_t run(const Grams&, const Launch&) { refuse(); }

@@ -2,8 +2,6 @@
 //
 // A block plans an entry: a thread per term describes it and counts its items, a warp per list
 // turns the counts into starts, and a thread per term reads its offsets from those.
-#include <cstdlib>
-#include <string_view>
 #include <vector>
 
 #include "cuda/staged.cuh"
@@ -128,14 +126,13 @@ void choose_tile_and_split(Plan& plan, const std::vector<Extent>& families, bool
     large_tiles = std::max(large_tiles, plan.batch * ceil_div(rows, kLarge) * ceil_div(d, kLarge));
   }
   const Index order = plan.largest_order;
-  const bool large =
-      any_narrow && round_up(order, kLarge) < kLargeTileGain * round_up(order, SmallTile::kOrder) &&
-      4 * large_tiles >= 3 * queue.processors() &&
-      Tile<float, LargeTile>::kSharedBytes <= queue.shared_limit();
+  const Settings& settings = queue.settings();
+  const bool large = any_narrow &&
+                     100 * round_up(order, kLarge) <
+                         settings.large_tile_padding_percent * round_up(order, SmallTile::kOrder) &&
+                     100 * large_tiles >= settings.large_tile_percent * queue.processors() &&
+                     Tile<float, LargeTile>::kSharedBytes <= queue.shared_limit();
   plan.tile = large ? kLarge : SmallTile::kOrder;
-  // Off unless asked for: no device has confirmed the layouts in mma.cuh.
-  const char* asked = std::getenv("CTRLFAST_TENSOR_CORES");
-  plan.tensor_cores = asked && std::string_view(asked) == "1";
 
   // Past kLongestSplit, a longer split keeps the partial Grams smaller than the input.
   plan.split = kLongestSplit * std::max<Index>(1, ceil_div(plan.largest_order, kLongestSplit));
@@ -144,7 +141,7 @@ void choose_tile_and_split(Plan& plan, const std::vector<Extent>& families, bool
     const Index tiles = plan.batch * (family.divided ? 1 : family.terms) *
                         triangle(ceil_div(family.order(family.rows, d), plan.tile));
     const Index splits =
-        std::max<Index>(1, kItemsPerProcessor * queue.processors() / std::max<Index>(tiles, 1));
+        std::max<Index>(1, settings.split_items * queue.processors() / std::max<Index>(tiles, 1));
     wanted = std::max(wanted, round_up(ceil_div(family.length(family.rows, d), splits), kSumBlock));
   }
   plan.split = smaller(plan.split, wanted);
@@ -160,10 +157,10 @@ void measure(Plan& plan, const Problem& problem, bool any_narrow, const Queue& q
   }
   choose_tile_and_split(plan, families, any_narrow, queue);
   for (int s = 0; s < 2; ++s) {
-    plan.shares[s] =
-        problem.job.pooled[s].present() && problem.job.within[s].present() && !problem.soft() &&
-        problem.job.classes > 0 && problem.rows(s) >= d &&
-        1.0 * plan.batch * problem.rows(s) * d * d >= kSharingWork * queue.processors();
+    plan.shares[s] = problem.job.pooled[s].present() && problem.job.within[s].present() &&
+                     !problem.soft() && problem.job.classes > 0 && problem.rows(s) >= d &&
+                     1.0 * plan.batch * problem.rows(s) * d * d >=
+                         1.0 * queue.settings().sharing_work * queue.processors();
   }
 
   plan.in_place = !plan.shares[0] && !plan.shares[1];

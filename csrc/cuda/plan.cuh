@@ -68,7 +68,6 @@ struct Plan {
   Index largest_order;
   Index split;  // longest run of a Gram's sum in one block
   int tile;     // side of Gram and gradient items
-  bool tensor_cores;
   bool gradient;
   bool shares[2];  // whether a source's long classes share with its pooled term
   bool in_place;   // no Gram has several parts, so each is written where its matrix goes

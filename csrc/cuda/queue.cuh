@@ -5,8 +5,7 @@
 
 #include <algorithm>
 
-#include "cuda/backend.h"
-#include "cuda/tuning.h"
+#include "cuda/device.cuh"
 
 namespace ctrlfast::cuda {
 
@@ -28,15 +27,27 @@ CF_SHARED constexpr T smaller(T a, std::common_type_t<T> b) {
 // The caller's stream. Its device is current while the queue lives.
 class Queue {
  public:
-  explicit Queue(const Launch& launch);
-  // A device that is only imagined, to size a workspace for it.
-  Queue(int processors, int shared_limit) : processors_(processors), shared_limit_(shared_limit) {}
-  ~Queue();
+  explicit Queue(const Launch& launch) : Queue(launch, device_numbered(launch.device)) {}
+
+  Queue(const Launch& launch, const Device& device)
+      : device_(device), stream_(static_cast<cudaStream_t>(launch.stream)), number_(launch.device) {
+    // A lone device is always current.
+    if (device_count() > 1) check(cudaGetDevice(&previous_));
+    if (number_ != previous_) check(cudaSetDevice(number_));
+  }
+
+  // Only to size a workspace, for a device that may be imagined.
+  explicit Queue(const Device& device) : device_(device) {}
+
+  ~Queue() {
+    if (number_ != previous_) cudaSetDevice(previous_);
+  }
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
 
-  Index processors() const { return processors_; }
-  std::size_t shared_limit() const { return shared_limit_; }
+  Index processors() const { return device_.processors; }
+  std::size_t shared_limit() const { return device_.shared_limit; }
+  const Settings& settings() const { return device_.settings; }
 
   // Every kernel strides over its work, so any number of blocks gives the same result.
   template <class... Parameters, class... Arguments>
@@ -45,11 +56,8 @@ class Queue {
     constexpr std::size_t kDefaultSharedLimit = 48 << 10;
     constexpr Index kMostBlocks = 1 << 20;
     if (blocks <= 0) return;
-    if (shared_bytes > kDefaultSharedLimit) {
-      // Always the device's limit: another thread may be launching the same kernel with more.
-      check(
-          cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_limit_));
-    }
+    if (shared_bytes > kDefaultSharedLimit)
+      allow_all_shared_memory(number_, reinterpret_cast<const void*>(kernel));
     cudaLaunchConfig_t config = {};
     config.gridDim = dim3(static_cast<unsigned>(smaller(blocks, kMostBlocks)));
     config.blockDim = dim3(threads);
@@ -59,10 +67,9 @@ class Queue {
   }
 
  private:
-  static void check(cudaError_t status);
-
+  Device device_;
   cudaStream_t stream_ = nullptr;
-  int device_ = 0, previous_device_ = 0, processors_ = 0, shared_limit_ = 0;
+  int number_ = 0, previous_ = 0;
 };
 
 }  // namespace ctrlfast::cuda

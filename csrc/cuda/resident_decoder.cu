@@ -272,7 +272,8 @@ Layout layout_of(const DecoderPhase& job) {
 
 bool resident_decoder_suits(const DecoderPhase& job, const Queue& queue) {
   const auto limit = static_cast<Index>(queue.shared_limit());
-  return !job.stiefel && 2 * job.largest_class <= Largest::kOrder && job.components <= kSumBlock &&
+  return queue.settings().resident_decoder && !job.stiefel &&
+         2 * job.largest_class <= Largest::kOrder && job.components <= kSumBlock &&
          job.rows + job.features <= limit && layout_of(job).bytes <= limit;
 }
 

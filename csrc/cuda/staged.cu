@@ -54,7 +54,8 @@ StagedRoute::StagedRoute(const Problem& problem, const OtherArrays& other, const
   if (!soft || !plan_.gradient) return;
 
   const Index bands = std::max<Index>(1, batch * ceil_div(n, SmallTile::kOrder));
-  soft_.groups = smaller(ceil_div(kItemsPerProcessor * queue.processors(), bands), job.classes);
+  soft_.groups =
+      smaller(ceil_div(queue.settings().split_items * queue.processors(), bands), job.classes);
   if (job.gradient[0]) {
     soft_.parts = workspace.take<char>(soft_.groups * batch * n * d * (wide ? 8 : 4));
     outputs_.array[0].parts = soft_.groups;

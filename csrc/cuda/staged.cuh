@@ -57,9 +57,11 @@ void launch_membership_gradient(const Plan& plan, const Problem& problem, const 
 
 // Calls f(S{}) with the tile that kernels of type T use. A small tile covers a large item in turns.
 template <class T, class F>
-void with_tile(const Plan& plan, F f) {
+void with_tile(const Plan& plan, const Queue& queue, F f) {
+  const bool tensor_cores = sizeof(T) == 4 ? queue.settings().tensor_cores_float32
+                                           : queue.settings().tensor_cores_float64;
   const auto use = [&](auto shape) {
-    plan.tensor_cores ? f(OnTensorCores<decltype(shape)>{}) : f(shape);
+    tensor_cores ? f(OnTensorCores<decltype(shape)>{}) : f(shape);
   };
   if constexpr (sizeof(T) == 4) {
     if (plan.tile == LargeTile::kOrder) return use(LargeTile{});

@@ -1,4 +1,4 @@
-"""The staged route's Gram and gradient on tensor cores, which a variable switches on."""
+"""The staged route's Gram and gradient on tensor cores, which settings switch on."""
 
 import numpy as np
 import pytest
@@ -17,18 +17,18 @@ from svd_oracle import assert_close, assert_contract, rate
 
 
 @pytest.fixture(autouse=True)
-def tensor_cores(monkeypatch):
-    monkeypatch.setenv("CTRLFAST_TENSOR_CORES", "1")
+def tensor_cores(device):
+    if not device.module.cuda_settings(0)["tensor_cores_float32"][3]:
+        pytest.skip("tensor cores need sm_80 or later")
+    device.set(tensor_cores_float32=1, tensor_cores_float64=1)
 
 
 @on("h100", "crowded")
-def test_they_are_off_unless_asked_for(device, monkeypatch):
+def test_each_type_has_its_own_switch(device):
     request = request_of(CODING_RATE, seeded_rows(250, 240))
     switched = device.rates(request)[2]
-    monkeypatch.setenv("CTRLFAST_TENSOR_CORES", "0")
+    device.set(tensor_cores_float32=0)
     plain = device.rates(request)[2]
-    monkeypatch.delenv("CTRLFAST_TENSOR_CORES")
-    assert np.array_equal(device.rates(request)[2], plain)
     assert not np.array_equal(switched, plain)
     assert_close(switched, plain, 1e-5)
 

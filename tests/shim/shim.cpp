@@ -5,7 +5,7 @@
 // launch fails on a deadlock, on a limit that a device would enforce, and on a write past its
 // shared memory.
 //
-// The environment describes the device, and is read at each call:
+// The environment describes the device, and ctrlfast keeps what it learns until `shim_reset`:
 //   CTRLFAST_SHIM_ORDER         "reverse" runs blocks, warps and lanes backwards
 //   CTRLFAST_SHIM_SHARED_BYTES  per block; the default is an H100's
 //   CTRLFAST_SHIM_PROCESSORS    the default is an H100's
@@ -14,12 +14,15 @@
 #include <sanitizer/asan_interface.h>
 
 #include <algorithm>
+#include <atomic>
+#include <cstdio>
 #include <cstdlib>
 #include <map>
 #include <mutex>
 #include <string_view>
 #include <vector>
 
+#include "cuda/device.cuh"
 #include "fiber.h"
 
 dim3 threadIdx, blockIdx, blockDim, gridDim;
@@ -70,7 +73,13 @@ struct Warp {
 };
 
 std::mutex device_mutex;
+struct Launched {
+  std::uint64_t kernel, blocks, threads, shared_bytes;
+};
+constexpr int kRecordedLaunches = 4096;
+Launched recent[kRecordedLaunches];
 int launches = 0;
+std::atomic<int> queries = 0;  // calls of the runtime that are not launches
 std::map<Kernel, int> allowed_shared_bytes;
 thread_local const char* last_failure = "";
 
@@ -91,6 +100,12 @@ int setting(const char* name, int otherwise) {
 
 int shared_limit() {
   return std::min(setting("CTRLFAST_SHIM_SHARED_BYTES", kMostSharedBytes), kMostSharedBytes);
+}
+
+// That of the devices which have this much shared memory, as 10 × major + minor.
+int capability() {
+  const int kibibytes = shared_limit() >> 10;
+  return kibibytes <= 64 ? 75 : kibibytes <= 99 ? 86 : kibibytes <= 163 ? 80 : 90;
 }
 
 cudaError_t refuse(const char* reason) {
@@ -155,13 +170,6 @@ void run_block(bool reverse) {
 
 }  // namespace
 
-cudaError_t allow_shared_bytes(Kernel kernel, int bytes) {
-  if (bytes > shared_limit()) return refuse("the device has less shared memory than that");
-  const std::lock_guard lock(device_mutex);
-  allowed_shared_bytes[kernel] = bytes;
-  return cudaSuccess;
-}
-
 cudaError_t launch(const cudaLaunchConfig_t& config, Kernel kernel,
                    const std::function<void()>& thread) {
   const std::lock_guard lock(device_mutex);
@@ -175,7 +183,8 @@ cudaError_t launch(const cudaLaunchConfig_t& config, Kernel kernel,
 
   const char* order = std::getenv("CTRLFAST_SHIM_ORDER");
   const bool reverse = order && std::string_view(order) == "reverse";
-  ++launches;
+  recent[launches++ % kRecordedLaunches] = {reinterpret_cast<std::uintptr_t>(kernel), blocks,
+                                            threads, config.dynamicSmemBytes};
   gridDim = config.gridDim;
   blockDim = config.blockDim;
   thread_body = &thread;
@@ -208,7 +217,20 @@ const std::uint64_t* exchange(unsigned mask, std::uint64_t offer) {
 using namespace shim;
 
 // For tests, through ctypes.
-extern "C" __attribute__((visibility("default"))) int shim_launches() { return launches; }
+#pragma GCC visibility push(default)
+extern "C" int shim_launches() { return launches; }
+extern "C" void shim_launched(int number, Launched* to) {
+  *to = recent[number % kRecordedLaunches];
+}
+extern "C" int shim_queries() { return queries; }
+
+// As if the process had just started: ctrlfast knows no device, and no setting has been changed.
+extern "C" void shim_reset() {
+  ctrlfast::cuda::forget_devices();
+  const std::lock_guard lock(device_mutex);
+  allowed_shared_bytes.clear();
+}
+#pragma GCC visibility pop
 
 void __barrier_sync_count(unsigned barrier, unsigned threads) {
   if (barrier >= kNamedBarriers || threads % kWarp) failure = "invalid barrier";
@@ -242,23 +264,42 @@ void __pipeline_wait_prior(std::size_t groups) {
 }
 
 cudaError_t cudaGetDeviceCount(int* count) {
+  ++queries;
   *count = 1;
   return cudaSuccess;
 }
 
 cudaError_t cudaGetDevice(int* device) {
+  ++queries;
   *device = 0;
   return cudaSuccess;
 }
 
 cudaError_t cudaSetDevice(int device) {
+  ++queries;
   return device == 0 ? cudaSuccess : refuse("invalid device");
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
   *value = attribute == cudaDevAttrMultiProcessorCount ? setting("CTRLFAST_SHIM_PROCESSORS", 132)
-                                                       : shared_limit();
+           : attribute == cudaDevAttrComputeCapabilityMajor ? capability() / 10
+                                                            : shared_limit();
   return cudaSetDevice(device);
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
+  std::snprintf(properties->name, sizeof properties->name, "Host shim");
+  properties->major = capability() / 10;
+  properties->minor = capability() % 10;
+  return cudaSetDevice(device);
+}
+
+cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute, int bytes) {
+  ++queries;
+  if (bytes > shared_limit()) return refuse("the device has less shared memory than that");
+  const std::lock_guard lock(device_mutex);
+  allowed_shared_bytes[kernel] = bytes;
+  return cudaSuccess;
 }
 
 cudaError_t cudaGetLastError() { return cudaSuccess; }

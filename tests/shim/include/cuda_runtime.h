@@ -7,6 +7,8 @@
 #include <functional>
 #include <tuple>
 
+#define CTRLFAST_CUDA_BUILD "shim"
+
 #define __global__
 #define __device__
 #define __host__
@@ -25,9 +27,18 @@ struct dim3 {
 extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 enum cudaError_t { cudaSuccess, cudaErrorLaunchFailure };
-enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount, cudaDevAttrMaxSharedMemoryPerBlockOptin };
+enum cudaDeviceAttr {
+  cudaDevAttrMultiProcessorCount,
+  cudaDevAttrMaxSharedMemoryPerBlockOptin,
+  cudaDevAttrComputeCapabilityMajor
+};
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 using cudaStream_t = struct Stream*;
+
+struct cudaDeviceProp {
+  char name[256];
+  int major, minor;
+};
 
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
@@ -39,14 +50,15 @@ cudaError_t cudaGetDeviceCount(int* count);
 cudaError_t cudaGetDevice(int* device);
 cudaError_t cudaSetDevice(int device);
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device);
+cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute, int bytes);
 cudaError_t cudaGetLastError();
 const char* cudaGetErrorString(cudaError_t status);
 
 namespace shim {
 
-using Kernel = void (*)();
+using Kernel = const void*;
 
-cudaError_t allow_shared_bytes(Kernel kernel, int bytes);
 cudaError_t launch(const cudaLaunchConfig_t& config, Kernel kernel,
                    const std::function<void()>& thread);
 
@@ -64,11 +76,6 @@ T shuffle(unsigned mask, T value, unsigned lane) {
 inline unsigned lane() { return threadIdx.x % 32; }
 
 }  // namespace shim
-
-template <class... Parameters>
-cudaError_t cudaFuncSetAttribute(void (*kernel)(Parameters...), cudaFuncAttribute, int bytes) {
-  return shim::allow_shared_bytes(reinterpret_cast<shim::Kernel>(kernel), bytes);
-}
 
 template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
