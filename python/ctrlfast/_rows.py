@@ -1,19 +1,32 @@
-"""Reading a NumPy, CuPy or CSR matrix a few rows at a time."""
+"""Reading any matrix that `check_matrix` returns, a few rows at a time."""
 
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from ctrlfast._arrays import Array
-from ctrlfast._validation import encode_labels
+from ctrlfast._arrays import Array, namespace, on_device
+from ctrlfast._kinds import is_dask
+from ctrlfast._memory import check_memory
+from ctrlfast._stored import StoredRows
+from ctrlfast._validation import check_matrix, encode_labels
 
 _BLOCK_ENTRIES = 2**22
 
 
+def gather_rows(X: Array, rows: np.ndarray | slice) -> Array:
+    """Some rows of X, in any order, in memory. Sparse rows stay sparse."""
+    if is_dask(X):
+        return check_matrix(_sized(X)[rows].compute(), large=True)
+    return X[rows]
+
+
 def take_rows(X: Array, rows: np.ndarray | slice) -> Array:
     """Some rows of X, as a dense array on its device."""
-    return X[rows].toarray() if sparse.issparse(X) else X[rows]
+    taken = gather_rows(X, rows)
+    return taken.toarray() if sparse.issparse(taken) else taken
 
 
 def spans(length: int, step: int) -> list[slice]:
@@ -24,6 +37,71 @@ def spans(length: int, step: int) -> list[slice]:
 def row_blocks(n_rows: int, width: int) -> list[slice]:
     """Spans of rows that hold a few million entries each."""
     return spans(n_rows, max(1, _BLOCK_ENTRIES // width))
+
+
+def local(X: Array) -> Array:
+    """X, or for a Dask array `StoredRows` that computes the rows as they are asked for."""
+    if not is_dask(X):
+        return X
+    X = _sized(X)
+    return StoredRows(_Computed(X), max(X.chunks[0]))
+
+
+class _Computed:
+    def __init__(self, X: Array) -> None:
+        self.X, self.shape, self.dtype = X, X.shape, X.dtype
+
+    def __getitem__(self, tile: tuple[slice, slice]) -> Array:
+        block = self.X[tile].compute()
+        return block.get() if on_device(block) else block
+
+
+def _sized(X: Array) -> Array:
+    """A Dask array whose blocks have known sizes, which those of a frame have not."""
+    if not np.isnan(X.shape).any():
+        return X
+    return check_matrix(X.copy().compute_chunk_sizes(), large=True)
+
+
+def map_blocks(function: Callable[[Array], Array], X: Array) -> Array:
+    """`function` of each of the `dense_blocks` of X, as one array."""
+    X = local(X)
+    return stack_rows(map(function, dense_blocks(X)), X.shape[0])
+
+
+def slabs(X: Array) -> Iterator[tuple[slice, Array]]:
+    """One pass over X, as spans and their rows in memory. What is in memory is one slab."""
+    X = local(X)
+    return X.slabs() if isinstance(X, StoredRows) else iter([(slice(0, X.shape[0]), X)])
+
+
+def dense_blocks(X: Array) -> Iterator[Array]:
+    """One pass over X, as dense blocks of a few million entries, in X's own type."""
+    for _, slab in slabs(X):
+        for rows in row_blocks(*slab.shape):
+            yield take_rows(slab, rows)
+
+
+def map_slabs(function: Callable[..., Array], X: Array, *args: Any) -> Array:
+    """`function(X, *args)`, for a function that gives one row of results for each row."""
+    X = local(X)
+    if not isinstance(X, StoredRows):
+        return function(X, *args)
+    return stack_rows((function(slab, *args) for _, slab in X.slabs()), len(X))
+
+
+def stack_rows(blocks: Iterator[Array], n_rows: int) -> Array:
+    """Blocks of results, with `n_rows` in all, as one array."""
+    first = next(blocks)
+    if len(first) == n_rows:
+        return first
+    check_memory(n_rows * first[:1].nbytes, f"the results for {n_rows} rows", "pass fewer at once")
+    result = namespace(first).empty((n_rows, *first.shape[1:]), first.dtype)
+    done = 0
+    for block in itertools.chain([first], blocks):
+        result[done : done + len(block)] = block
+        done += len(block)
+    return result
 
 
 def class_members(labels: np.ndarray) -> list[tuple[int, np.ndarray]]:

@@ -1,4 +1,4 @@
-"""Checks of what users pass to an estimator, for host, device and Dask arrays alike."""
+"""Checks of what users pass to an estimator, for every kind of input in `_kinds` alike."""
 
 import math
 import numbers
@@ -9,13 +9,11 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 from sklearn.utils.multiclass import type_of_target
-from sklearn.utils.validation import assert_all_finite, check_array, column_or_1d, validate_data
+from sklearn.utils.validation import check_array, column_or_1d, validate_data
 
 from ctrlfast._arrays import Array, namespace, on_device, to_host
-
-
-def is_dask(X: Any) -> bool:
-    return hasattr(X, "__dask_graph__")
+from ctrlfast._kinds import as_labels, as_rows, collected, header, is_dask, is_missing
+from ctrlfast._stored import StoredRows
 
 
 def float_type(X: Array) -> np.dtype:
@@ -35,12 +33,13 @@ def check_matrix(X: Any, *, name: str = "X", large: bool = False) -> Array:
     """X as a non-empty real matrix. A CuPy array stays on its device.
 
     The result is dense, finite, and float32 or float64. With `large`, X is neither read nor
-    converted, and may be sparse (it becomes CSR) or a Dask array: the caller converts a piece
-    at a time, and calls `check_finite` on what it computes.
+    converted, and may be sparse (it becomes CSR), a Dask array or `StoredRows`: the caller
+    converts a piece at a time, and calls `check_finite` on what it computes.
     """
-    if large and is_dask(X):
-        X = X.to_dask_array() if hasattr(X, "to_dask_array") else X
-    elif not on_device(X):
+    X = as_rows(X, name)
+    if is_dask(X) and not large:
+        X = as_rows(X.compute(), name)
+    if not (on_device(X) or is_dask(X) or (large and isinstance(X, StoredRows))):
         X = check_array(
             X, accept_sparse="csr" if large else False, ensure_all_finite=False, input_name=name
         )
@@ -57,11 +56,9 @@ def check_matrix(X: Any, *, name: str = "X", large: bool = False) -> Array:
 
 def check_rows(estimator: Any, X: Any, *, reset: bool, large: bool = False) -> Array:
     """`check_matrix`, and record (`reset`) or compare the number and names of the features."""
-    rows = check_matrix(X, large=large)
-    validate_data(
-        estimator, X if hasattr(X, "iloc") and not is_dask(X) else rows,
-        reset=reset, skip_check_array=True,
-    )  # fmt: skip
+    X = collected(X)
+    rows, names = check_matrix(X, large=large), header(X)
+    validate_data(estimator, rows if names is None else names, reset=reset, skip_check_array=True)
     return rows
 
 
@@ -71,10 +68,12 @@ def check_finite(result: Array, X: Array, *, name: str = "X") -> None:
         return
     if _is_finite(X.data if sparse.issparse(X) else X):
         raise ValueError(f"the products of {name} overflow {result.dtype}: scale {name} down")
-    raise ValueError(f"{name} contains NaN or infinity: drop or impute those entries")
+    raise ValueError(f"{name} contains NaN or infinity: drop or impute missing values")
 
 
 def _is_finite(array: Array) -> bool:
+    if isinstance(array, StoredRows):
+        return all(_is_finite(slab) for _, slab in array.slabs())
     # NaN and both infinities reach the extremes, and these need no mask as large as the array.
     return array.size == 0 or (math.isfinite(array.min()) and math.isfinite(array.max()))
 
@@ -83,13 +82,60 @@ def host_labels(y: Any) -> np.ndarray:
     """Class labels as a NumPy vector."""
     if y is None:
         raise ValueError("this estimator requires y to be passed, but the target y is None")
-    y = column_or_1d(to_host(y) if on_device(y) else y, warn=True)
-    assert_all_finite(y, input_name="y")
-    if y.dtype == object and len({isinstance(label, str) for label in y}) > 1:
-        raise ValueError("y mixes strings with other values: give every row a label of one type")
+    given = as_labels(y)
+    y = column_or_1d(np.asarray(given), warn=True)
+    if isinstance(given, list | tuple) and y.dtype.kind in "fU":
+        # NumPy turns a list of mixed types into strings or floats, and NaN into "nan".
+        exact = _of_one_type(np.array(given, object).ravel())
+        y = y if exact.dtype == object else exact
+    elif y.dtype.kind in "OST":
+        y = _of_one_type(y.astype(object, copy=False))
+    if y.dtype.kind == "f" and not np.isfinite(y).all():
+        raise _missing_label(int(np.isfinite(y).argmin()))
     if y.dtype.kind not in "biuU" and (kind := type_of_target(y)) not in ("binary", "multiclass"):
         raise ValueError(f"Unknown label type: {kind}. y must hold integers or strings")
     return y
+
+
+def _of_one_type(y: np.ndarray) -> np.ndarray:
+    """Labels that are Python objects, as strings or as an array of numbers."""
+    types = set(map(type, y))
+    if all(issubclass(kind, str) for kind in types):
+        return y
+    if all(issubclass(kind, bytes) for kind in types):
+        return np.array([label.decode() for label in y])
+    if all(issubclass(kind, numbers.Integral) and kind is not bool for kind in types):
+        values = list(map(int, y))
+        return np.array(values, _integer_type(min(values), max(values)))
+    for index, label in enumerate(y):
+        if is_missing(label):
+            raise _missing_label(index)
+    if any(issubclass(kind, str | bytes) for kind in types):
+        raise ValueError("y mixes strings with other values: give every row a label of one type")
+    return np.array(y.tolist())
+
+
+def _missing_label(index: int) -> ValueError:
+    return ValueError(
+        f"y contains NaN, infinity or a missing label at index {index}: drop or label that row"
+    )
+
+
+def _integer_type(lowest: int, highest: int) -> type[np.integer]:
+    for dtype in (np.int64, np.uint64):
+        if np.iinfo(dtype).min <= lowest and highest <= np.iinfo(dtype).max:
+            return dtype
+    raise ValueError(f"no integer type holds labels from {lowest} to {highest}: use strings")
+
+
+def comparable_labels(*labels: np.ndarray) -> list[np.ndarray]:
+    """The vectors in types that compare exactly. NumPy joins int64 and uint64 as rounded floats."""
+    filled = [y for y in labels if len(y)]
+    kinds = {y.dtype.kind for y in filled}
+    if len(kinds) < 2 or not kinds <= set("iuf"):
+        return list(labels)
+    dtype = _integer_type(min(int(y.min()) for y in filled), max(int(y.max()) for y in filled))
+    return [y.astype(dtype) for y in labels]
 
 
 def encode_labels(y: Any, n_rows: int) -> tuple[np.ndarray, np.ndarray]:

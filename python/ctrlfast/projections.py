@@ -7,7 +7,7 @@ import numpy as np
 from scipy import linalg, optimize
 
 from ctrlfast._arrays import Array, namespace, on_device, to_host
-from ctrlfast._rows import split_classes, take_rows
+from ctrlfast._rows import local, split_classes, take_rows
 from ctrlfast._validation import check_matrix
 
 __all__ = ["project_class_norms", "project_stiefel"]
@@ -43,7 +43,7 @@ def project_class_norms(F: Array, X: Array, y: Any) -> Array:
     -------
     A new (d, D) array: float32 if F is, else float64.
     """
-    F, X = check_matrix(F, name="F"), check_matrix(X, large=True)
+    F, X = check_matrix(F, name="F"), local(check_matrix(X, large=True))
     if F.shape[1] != X.shape[1]:
         raise ValueError(f"F has {F.shape[1]} columns and X has {X.shape[1]}: they must agree")
     if on_device(F) != on_device(X):

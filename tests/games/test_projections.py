@@ -76,7 +76,7 @@ def test_class_norms_take_input_as_users_hold_it(rows, cupy):
         (np.ones(3), np.ones((2, 3)), [0, 1], "2D"),
         (np.ones((2, 3)), np.ones((2, 3)), [0], "2 rows but y has 1"),
         (np.ones((2, 3)), np.ones((2, 3)), [0, np.nan], "y contains NaN"),
-        (np.ones((2, 3)), np.ones((2, 3)), ["a", None], "one type"),
+        (np.ones((2, 3)), np.ones((2, 3)), ["a", 1], "one type"),
         (np.ones((2, 3)), np.full((2, 3), np.inf), [0, 1], "X contains NaN"),
     ],
 )

@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from ctrlfast._arrays import Array, namespace
 from ctrlfast._games.loop import Schedule, play
 from ctrlfast._memory import check_memory
-from ctrlfast._rows import row_blocks
+from ctrlfast._rows import dense_blocks, local, map_blocks
 from ctrlfast._validation import (
     all_or_nothing,
     beside,
@@ -21,6 +21,7 @@ from ctrlfast._validation import (
     check_matrix,
     check_positive,
     check_rows,
+    float_type,
     make_generator,
 )
 from ctrlfast.projections import project_stiefel
@@ -34,7 +35,7 @@ class Covariance:
 
     def __init__(self, X: Array, mean: Array, scale: float) -> None:
         self.n, D = X.shape
-        blocks = ((X[rows] - mean) / scale for rows in row_blocks(self.n, D))
+        blocks = ((block - mean) / scale for block in dense_blocks(X))
         self.wide = self.n < D
         if self.wide:
             self.held = namespace(X).concatenate(list(blocks))
@@ -45,6 +46,22 @@ class Covariance:
 
     def __matmul__(self, basis: Array) -> Array:
         return self.held.T @ (self.held @ basis) / self.n if self.wide else self.held @ basis
+
+
+def _mean_and_scale(X: Array) -> tuple[Array, float]:
+    """The mean row, and the largest distance of an entry from its column's mean."""
+    xp = namespace(X)
+    total: Array = 0.0
+    lowest, highest = np.float64(np.inf), np.float64(-np.inf)
+    with np.errstate(over="ignore", invalid="ignore"):
+        for block in dense_blocks(X):
+            total = total + block.sum(axis=0, dtype=np.float64)
+            lowest = xp.minimum(block.min(axis=0), lowest)
+            highest = xp.maximum(block.max(axis=0), highest)
+        mean = total / X.shape[0]
+        spread = xp.maximum(highest - mean, mean - lowest)
+        check_finite(spread**2, X)
+    return mean, float(spread.max()) or 1.0
 
 
 class BestResponses:
@@ -93,6 +110,7 @@ class PCAGame(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     A semi-orthogonal encoder F and decoder G both minimise the squared error of the centred rows,
     by best responses in turn. The result is then rotated to the principal axes, which changes
     neither utility. NumPy and CuPy arrays are both worked on where they lie, in float64.
+    `fit` reads X twice, a block at a time, so X may be larger than memory.
 
     Parameters
     ----------
@@ -135,18 +153,14 @@ class PCAGame(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             check_integer("n_components", self.n_components, also=(None,))
             check_integer("max_iter", self.max_iter)
             check_positive("tol", self.tol, zero=True)
-            X = check_rows(self, X, reset=True)
+            X = local(check_rows(self, X, reset=True, large=True))
             (n, D), xp = X.shape, namespace(X)
             d = int(self.n_components or min(n, D))
             if d > D:
                 raise ValueError(f"n_components={d} exceeds n_features={D} of X")
             check_memory(8 * D * (2 * min(n, D) + 10 * d), "the game", "lower n_components")
 
-            with np.errstate(over="ignore", invalid="ignore"):
-                mean = X.mean(axis=0, dtype=np.float64)
-                spread = xp.maximum(X.max(axis=0) - mean, mean - X.min(axis=0))
-                check_finite(spread**2, X)
-            scale = float(spread.max()) or 1.0
+            mean, scale = _mean_and_scale(X)
             S = Covariance(X, mean, scale)
             start = make_generator(self.random_state).standard_normal((D, d))
             game = BestResponses(S, project_stiefel(xp.asarray(start)))
@@ -169,21 +183,25 @@ class PCAGame(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             variances, axes = xp.linalg.eigh(game.G.T @ (S @ game.G))
             F = (game.G @ axes[:, ::-1]).T
             F = F * xp.sign(F[xp.arange(d), abs(F).argmax(axis=1)])[:, None]
-            self.encoder_ = F.astype(X.dtype, order="C")
+            self.encoder_ = F.astype(float_type(X), order="C")
             self.decoder_ = self.encoder_.T.copy()
             self.mean_ = mean
             self.explained_variance_ = variances[::-1].clip(0) * (scale**2 * n / max(n - 1, 1))
         return self
 
-    def _centred(self, X: Any) -> Array:
+    def _rows(self, X: Any) -> Array:
         check_is_fitted(self)
-        X = check_rows(self, X, reset=False)
-        return X - beside(self.mean_, X, X.dtype)
+        return local(check_rows(self, X, reset=False, large=True))
+
+    def _centred(self, block: Array) -> Array:
+        block = check_matrix(block)
+        return block - beside(self.mean_, block, block.dtype)
 
     def transform(self, X: Any) -> Array:
         """Encode rows: Z = (X - mean) Fᵀ."""
-        X = self._centred(X)
-        return X @ beside(self.encoder_, X, X.dtype).T
+        X = self._rows(X)
+        F = beside(self.encoder_, X, float_type(X))
+        return map_blocks(lambda block: self._centred(block) @ F.T, X)
 
     def inverse_transform(self, Z: Any) -> Array:
         """Decode features: X̂ = Z Gᵀ + mean."""
@@ -197,9 +215,12 @@ class PCAGame(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
     def score(self, X: Any, y: Any = None) -> float:
         """The players' utility per row: minus the mean squared distance from X̂ to X."""
-        X = self._centred(X)
+        X = self._rows(X)
         F, G = (beside(weights, X, np.float64) for weights in (self.encoder_, self.decoder_))
-        return -float(((X - X @ F.T @ G.T) ** 2).sum()) / len(X)
+        blocks = map(self._centred, dense_blocks(X))
+        return (
+            -sum(float(((block - block @ F.T @ G.T) ** 2).sum()) for block in blocks) / X.shape[0]
+        )
 
     @property
     def _n_features_out(self) -> int:
@@ -207,5 +228,6 @@ class PCAGame(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags

@@ -9,7 +9,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from ctrlfast._arrays import Array, namespace
-from ctrlfast._rows import spans
+from ctrlfast._rows import map_blocks, spans
 from ctrlfast._validation import all_or_nothing, check_finite, check_matrix, check_rows
 from ctrlfast.compression._measures import reconstruction_loss
 
@@ -36,7 +36,8 @@ class Coder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def transform(self, X: Array) -> Array:
         """The codes of the rows of X, (n, code_length_)."""
         check_is_fitted(self)
-        return _apply(self._encode, check_rows(self, X, reset=False), "X")
+        X = check_rows(self, X, reset=False, large=True)
+        return map_blocks(lambda block: _apply(self._encode, check_matrix(block), "X"), X)
 
     def inverse_transform(self, Z: Array) -> Array:
         """The rows that the codes Z stand for, (n, D)."""
