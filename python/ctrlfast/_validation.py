@@ -66,12 +66,14 @@ def check_finite(result: Array, X: Array, *, name: str = "X") -> None:
     """Raise if `result`, which was computed from all of X, is not finite, and say why."""
     if _is_finite(result):
         return
-    if _is_finite(X.data if sparse.issparse(X) else X):
+    if result is not X and _is_finite(X):
         raise ValueError(f"the products of {name} overflow {result.dtype}: scale {name} down")
     raise ValueError(f"{name} contains NaN or infinity: drop or impute missing values")
 
 
 def _is_finite(array: Array) -> bool:
+    if sparse.issparse(array):
+        return _is_finite(array.data)
     if isinstance(array, StoredRows):
         return all(_is_finite(slab) for _, slab in array.slabs())
     # NaN and both infinities reach the extremes, and these need no mask as large as the array.
