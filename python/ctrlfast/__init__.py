@@ -14,6 +14,7 @@ from ctrlfast._rates.api import (
 )
 from ctrlfast._rates.moments import ClassMoments
 from ctrlfast._runtime import info, set_num_threads
+from ctrlfast._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from ctrlfast import compression, datasets, metrics, plots, projections
@@ -23,8 +24,6 @@ if TYPE_CHECKING:
     from ctrlfast._networks.sequential import CTRLSG as CTRLSG
     from ctrlfast._networks.simultaneous import CTRL as CTRL
     from ctrlfast._saving import load, save
-
-__version__ = "0.1.0"
 
 # CTRL and CTRLSG are public too. They are left out so that `import *` works without PyTorch.
 __all__ = [

@@ -1,56 +1,31 @@
 """Trees of arrays in one versioned file, written atomically and read without pickle.
 
 The file is an uncompressed ZIP archive: `header.json`, and one `.npy` member per array. A tree is
-made of arrays, numbers, strings, None, random generators, and lists, tuples and dicts of these. In
-the header, whatever JSON lacks is an object with one key, which names its type.
+made of arrays, CSR matrices, numbers, strings, None, random generators, and lists, tuples and dicts
+of these. In the header, whatever JSON lacks is an object with one key, which names its type.
 """
 
 import contextlib
 import json
 import math
 import os
-import secrets
-import shutil
 import zipfile
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
+from scipy import sparse
 
-import ctrlfast
 from ctrlfast._arrays import on_device, to_host
+from ctrlfast._atomic import FilePath, atomic_write
+from ctrlfast._version import __version__
 
 FORMAT = "ctrlfast"
-VERSION = 1
+# Version 2 added sparse matrices, pipelines, and the classifiers' state.
+VERSION = 2
 HEADER = "header.json"
 
-FilePath = str | os.PathLike[str]
-
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
-
-
-@contextlib.contextmanager
-def atomic_write(path: FilePath) -> Iterator[BinaryIO]:
-    """Yield a binary file that replaces `path` only if the block ends without an error."""
-    target = Path(os.path.realpath(path))
-    if target.exists() and not target.is_file():
-        raise ValueError(f"cannot write {path}: it exists and is not a regular file")
-    draft = target.with_name(f".{secrets.token_hex(8)}.part")
-    try:
-        file = draft.open("xb")
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-    try:
-        with file:
-            if target.exists():
-                shutil.copymode(target, draft)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def write_tree(path: FilePath, tree: Any, *, kind: str) -> None:
@@ -59,7 +34,7 @@ def write_tree(path: FilePath, tree: Any, *, kind: str) -> None:
     header = {
         "format": FORMAT,
         "version": VERSION,
-        "written_by": ctrlfast.__version__,
+        "written_by": __version__,
         "kind": kind,
         "content": _encode(tree, arrays, kind),
     }
@@ -82,10 +57,10 @@ def read_tree(path: FilePath, *, kind: str) -> Any:
             header = json.loads(archive.read(HEADER)) if HEADER in archive.namelist() else None
         if not isinstance(header, dict) or header.get("format") != FORMAT:
             raise foreign
-        if header.get("version") != VERSION:
+        if header.get("version") not in range(1, VERSION + 1):
             raise ValueError(
                 f"{path} has file format {header.get('version')}, written by ctrlfast "
-                f"{header.get('written_by')}, and this release reads format {VERSION}: "
+                f"{header.get('written_by')}, and this release reads up to {VERSION}: "
                 "upgrade ctrlfast"
             )
         if header.get("kind") != kind:
@@ -120,6 +95,9 @@ def _encode(value: Any, arrays: list[np.ndarray], where: str) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         arrays.append(np.asarray(value))
         return {"array" if isinstance(value, np.ndarray) else "scalar": f"{len(arrays) - 1}.npy"}
+    if isinstance(value, sparse.csr_array | sparse.csr_matrix):
+        parts = [value.data, value.indices, value.indptr, value.shape]
+        return {type(value).__name__: each(parts)}
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": repr(value)}
     if value is None or isinstance(value, int | float | str):
@@ -158,6 +136,10 @@ def _decode(node: Any, archive: zipfile.ZipFile) -> Any:
         case "objects":
             shape, items = body
             return np.fromiter(items, object, len(items)).reshape(shape)
+        case "csr_array" | "csr_matrix":
+            matrix = getattr(sparse, tag)(tuple(body[:3]), shape=body[3])
+            matrix.check_format()  # SciPy's kernels believe the indices
+            return matrix
         case "float":
             return float(body)
         case "tuple":

@@ -2,14 +2,18 @@
 
 A file holds an estimator's class name, parameters and fitted attributes. An estimator with other
 state, such as networks, defines `_export_state()`, which returns a tree for `_archive`, and
-`_import_state(state)`, which is called on a new instance that has the saved parameters.
+`_import_state(state)`, which is called on a new instance that has the saved parameters. The state
+of a Pipeline is its steps.
 """
 
-import operator
+import pkgutil
 from typing import Any
 
-import ctrlfast
-from ctrlfast._archive import FilePath, read_tree, write_tree
+import numpy as np
+
+from ctrlfast._archive import read_tree, write_tree
+from ctrlfast._atomic import FilePath
+from ctrlfast._pipelines import pack_step, unpack_step
 
 # A file can name these classes and no others. The values are their public paths under ctrlfast.
 ESTIMATORS = {
@@ -23,70 +27,37 @@ ESTIMATORS = {
     "SpectralAutoencoder": "compression.SpectralAutoencoder",
     "TensorPowerPCA": "compression.TensorPowerPCA",
 }
+_PIPELINE = "Pipeline"
 _SECTIONS = {"class": str, "params": dict, "code_params": list, "state": dict, "output": dict}
 
 
 def save(m: Any, path: FilePath) -> None:
-    """Write the fitted estimator `m` to one file, with no pickle.
+    """Write the fitted estimator `m`, or a `Pipeline`, to one file, with no pickle.
 
     A file already at `path` is replaced only once the new one is complete. Code is never stored:
-    of a network of your own the file keeps the weights, and `load` needs `into`.
+    of a network of your own the file keeps the weights, and `load` needs `into`. A Pipeline's
+    scikit-learn steps need the 'pipeline' extra.
     """
     from sklearn.utils.validation import check_is_fitted
 
-    name = type(m).__name__
-    if name not in ESTIMATORS or type(m) is not estimator_class(name):
+    if not _is_known(m):
         raise TypeError(
-            f"save(m, path) takes one of ctrlfast's estimators ({', '.join(ESTIMATORS)}), "
-            f"not {name}"
+            f"save(m, path) takes one of ctrlfast's estimators ({', '.join(ESTIMATORS)}) or a "
+            f"Pipeline, not {type(m).__name__}. Of a search, save its best_estimator_; for "
+            "anything else use pickle, which runs code when it loads"
         )
     check_is_fitted(m)
-    params = m.get_params(deep=False)
-    if not isinstance(params.get("device"), int | None):
-        params["device"] = str(params["device"])  # a torch.device goes by its name
-    code = [key for key, value in params.items() if callable(value)]
-    content = {
-        "class": name,
-        "params": {key: value for key, value in params.items() if key not in code},
-        "code_params": code,
-        "state": m._export_state() if hasattr(m, "_export_state") else fitted_attributes(m),
-        "output": getattr(m, "_sklearn_output_config", {}),
-    }
-    write_tree(path, content, kind="model")
+    write_tree(path, _describe(m), kind="model")
 
 
 def load(path: FilePath, into: Any = None) -> Any:
     """Read an estimator written by `save`. Its arrays are on the host, wherever it was fitted.
 
     If the model was built with networks or objectives of your own, pass as `into` a new estimator
-    of the same class that holds them. It receives the weights and all other parameters, and is
-    returned. A damaged, foreign or newer file raises ValueError.
+    of the same class that holds them, or a Pipeline with such a step. It receives the weights and
+    all other parameters, and is returned. A damaged, foreign or newer file raises ValueError.
     """
-    content = read_model(path)
-    name = content["class"]
-    if name not in ESTIMATORS:
-        raise ValueError(f"{path} holds a {name}, which this release lacks: upgrade ctrlfast")
-    cls = estimator_class(name)
-    if into is not None and type(into) is not cls:
-        raise TypeError(f"{path} holds a {name}, so into must be one, not {type(into).__name__}")
-    code = {key: getattr(into, key, None) for key in content["code_params"]}
-    if not all(map(callable, code.values())):
-        raise ValueError(
-            f"{path} was saved with your own {', '.join(code)}, and files hold no code: "
-            f"call ctrlfast.load(path, into={name}({', '.join(f'{key}=...' for key in code)}))"
-        )
-    if unknown := sorted(content["params"].keys() - set(cls._get_param_names())):
-        raise ValueError(
-            f"{path} sets {', '.join(unknown)}, which {name} lacks in this release: "
-            "upgrade ctrlfast"
-        )
-    m = cls(**content["params"], **code)
-    if hasattr(m, "_import_state"):
-        m._import_state(content["state"])
-    else:
-        vars(m).update(content["state"])
-    if content["output"]:
-        m.set_output(**content["output"])
+    m = _build(read_model(path), path, into)
     if into is None:
         return m
     into.__dict__ = vars(m)
@@ -95,7 +66,10 @@ def load(path: FilePath, into: Any = None) -> Any:
 
 def read_model(path: FilePath) -> dict[str, Any]:
     """What `save` wrote, without building the estimator."""
-    content = read_tree(path, kind="model")
+    return _checked(read_tree(path, kind="model"), path)
+
+
+def _checked(content: Any, path: FilePath) -> dict[str, Any]:
     if not isinstance(content, dict) or not all(
         isinstance(content.get(key), kind) for key, kind in _SECTIONS.items()
     ):
@@ -103,9 +77,83 @@ def read_model(path: FilePath) -> dict[str, Any]:
     return content
 
 
+def _is_known(m: Any) -> bool:
+    name = type(m).__name__
+    return name in (*ESTIMATORS, _PIPELINE) and type(m) is estimator_class(name)
+
+
+def _describe(m: Any) -> dict[str, Any]:
+    name, params = type(m).__name__, m.get_params(deep=False)
+    if name == _PIPELINE:
+        del params["memory"]  # a cache of this machine's, which only `fit` uses
+        state = {key: _describe_step(key, step) for key, step in params.pop("steps")}
+    else:
+        state = m._export_state() if hasattr(m, "_export_state") else fitted_attributes(m)
+    if not isinstance(params.get("device"), int | None):
+        params["device"] = str(params["device"])  # a torch.device goes by its name
+    code = [key for key, value in params.items() if callable(value)]
+    return {
+        "class": name,
+        "params": {key: value for key, value in params.items() if key not in code},
+        "code_params": code,
+        "state": state,
+        "output": getattr(m, "_sklearn_output_config", {}),
+    }
+
+
+def _describe_step(name: str, step: Any) -> Any:
+    if isinstance(step, str | None):  # "passthrough"
+        return step
+    return _describe(step) if _is_known(step) else pack_step(name, step)
+
+
+def _build(content: dict[str, Any], path: FilePath, into: Any) -> Any:
+    name = content["class"]
+    if name not in (*ESTIMATORS, _PIPELINE):
+        raise ValueError(f"{path} holds a {name}, which this release lacks: upgrade ctrlfast")
+    cls = estimator_class(name)
+    if into is not None and type(into) is not cls:
+        raise TypeError(f"{path} holds a {name}, so into must be one, not {type(into).__name__}")
+    code = {key: getattr(into, key, None) for key in content["code_params"]}
+    if not all(map(callable, code.values())):
+        raise ValueError(
+            f"{path} was saved with your own {', '.join(code)}, and files hold no code: "
+            f"call ctrlfast.load(path, into={name}({', '.join(f'{key}=...' for key in code)})), "
+            "inside a Pipeline if it was saved in one"
+        )
+    if unknown := sorted(content["params"].keys() - set(cls._get_param_names())):
+        raise ValueError(
+            f"{path} sets {', '.join(unknown)}, which {name} lacks in this release: "
+            "upgrade ctrlfast"
+        )
+    if name == _PIPELINE:
+        given = {} if into is None else into.named_steps
+        steps = content["state"].items()
+        built = [(key, _build_step(key, step, path, given.get(key))) for key, step in steps]
+        return cls(built, **content["params"])
+    m = cls(**content["params"], **code)
+    if hasattr(m, "_import_state"):
+        m._import_state(content["state"])
+    else:
+        vars(m).update(content["state"])
+    if content["output"]:
+        m.set_output(**content["output"])
+    return m
+
+
+def _build_step(name: str, saved: Any, path: FilePath, into: Any) -> Any:
+    if isinstance(saved, str | None):
+        return saved
+    if isinstance(saved, np.ndarray):
+        return unpack_step(name, saved)
+    return _build(_checked(saved, path), path, into)
+
+
 def estimator_class(name: str) -> Any:
     """The class that a file or the command line calls `name`."""
-    return operator.attrgetter(ESTIMATORS[name])(ctrlfast)
+    return pkgutil.resolve_name(
+        "sklearn.pipeline:Pipeline" if name == _PIPELINE else f"ctrlfast:{ESTIMATORS[name]}"
+    )
 
 
 def fitted_attributes(m: Any) -> dict[str, Any]:

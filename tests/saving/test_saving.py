@@ -7,11 +7,12 @@ import zipfile
 
 import numpy as np
 import pytest
+from scipy import sparse
 from sklearn.decomposition import PCA
 from sklearn.exceptions import NotFittedError
 
 import ctrlfast as cf
-from ctrlfast._archive import atomic_write, read_tree, write_tree
+from ctrlfast._archive import read_tree, write_tree
 from ctrlfast._saving import ESTIMATORS
 from saved_models import LABELS, X, make_model, outputs
 
@@ -117,7 +118,7 @@ def test_trees_come_back_with_their_types(path):
     write_tree(path, tree, kind="test")
     assert_same(read_tree(path, kind="test"), tree)
     with np.load(path) as archive:
-        assert json.loads(archive["header.json"])["version"] == 1
+        assert json.loads(archive["header.json"])["version"] == 2
     generator = np.random.default_rng(0)
     write_tree(path, generator, kind="test")
     assert read_tree(path, kind="test").random() == generator.random()
@@ -144,7 +145,7 @@ def test_no_damaged_byte_goes_unnoticed(path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "file format 2.*upgrade"),
+        ('"version": 2', '"version": 3', "file format 3.*upgrade"),
         ('"CTRLSSP"', '"Later"', "Later.*upgrade"),
         ('"epochs"', '"later"', "later.*upgrade"),
         ('"model"', '"checkpoint"', "holds a checkpoint"),
@@ -186,12 +187,14 @@ def test_failed_save_keeps_the_old_file(path, monkeypatch):
     assert [file.read_bytes() for file in path.parent.iterdir()] == [b"earlier"]
 
 
-def test_replacing_a_file_keeps_its_mode_and_its_links(path):
-    path.write_bytes(b"earlier")
-    path.chmod(0o600)
-    link = path.with_name("latest")
-    link.symlink_to(path)
-    with atomic_write(link) as file:
-        file.write(b"later")
-    assert link.is_symlink()
-    assert (path.read_bytes(), path.stat().st_mode & 0o777) == (b"later", 0o600)
+@pytest.mark.parametrize("kind", [sparse.csr_array, sparse.csr_matrix])
+def test_sparse_matrices_come_back_and_their_indices_are_checked(kind, path):
+    matrix = kind(np.triu(np.arange(12, dtype=np.float32).reshape(3, 4)))
+    write_tree(path, matrix, kind="test")
+    loaded = read_tree(path, kind="test")
+    assert type(loaded) is kind
+    assert_same(loaded.toarray(), matrix.toarray())
+    matrix.indices[0] = 4
+    write_tree(path, matrix, kind="test")
+    with pytest.raises(ValueError, match="damaged"):
+        read_tree(path, kind="test")

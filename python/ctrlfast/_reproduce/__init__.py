@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ctrlfast._archive import atomic_write
+from ctrlfast._atomic import atomic_write
 from ctrlfast._extras import require
 from ctrlfast._table import format_table
 
