@@ -1,0 +1,199 @@
+"""The problems that are checked and timed: their shapes, their inputs and their exact answers."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from ctrlfast._arrays import Array
+from ctrlfast._games import decoder
+from ctrlfast._rates.api import coding_rate, rate_reduction
+
+DECODER_RATE, CHECKED_STEPS = 1e-3, 5
+
+Answer = tuple[np.ndarray, ...]
+
+
+class Errors(NamedTuple):
+    """Relative errors in the Frobenius norm. An error is NaN if any number behind it is."""
+
+    value: float
+    gradient: float
+
+    @property
+    def worst(self) -> float:
+        return float(np.max(self))
+
+    def within(self, limits: "Errors") -> bool:
+        return self.value <= limits.value and self.gradient <= limits.gradient
+
+
+# What the docs promise for float32 at the default precision, and what float64 must do here.
+LIMITS = {"float32": Errors(1e-4, 1e-3), "float64": Errors(1e-8, 1e-7)}
+
+
+def errors_of(actual: Sequence[np.ndarray], exact: Answer) -> Errors:
+    """Compare a value and its gradients."""
+    errors = []
+    for ours, theirs in zip(actual, exact, strict=True):
+        if ours.shape != theirs.shape:
+            raise ValueError(f"a result has shape {ours.shape} in place of {theirs.shape}")
+        errors.append(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
+    return Errors(float(errors[0]), float(np.max(errors[1:])))
+
+
+def equal_runs(sizes: Sequence[int]) -> list[tuple[slice, int]]:
+    """For each run of sorted classes of one size: its rows, and that size."""
+    runs, start = [], 0
+    for size, same in itertools.groupby(sizes):
+        runs.append((slice(start, start := start + size * len(list(same))), size))
+    return runs
+
+
+def unit_rows(*shape: int, dtype: str, seed: int = 0) -> np.ndarray:
+    rows = np.random.default_rng([seed, *shape]).standard_normal(shape, np.dtype(dtype))
+    rows /= np.sqrt(np.einsum("...i,...i", rows, rows))[..., None]
+    return rows
+
+
+@dataclass(frozen=True)
+class Case:
+    """Unit Gaussian rows of shape (batch, n, d). With classes the job is their rate reduction."""
+
+    batch: int
+    n: int
+    d: int
+    sizes: tuple[int, ...] = ()  # of the classes
+    features: int = 0  # With these, the job is a decoder's step towards so many features.
+    rank: int = 0  # With this, each class has so many dimensions and entries of one sign.
+    dtype: str = "float32"
+    eps_sq: float = 0.5
+
+    @property
+    def kind(self) -> Literal["rate", "reduction", "decoder"]:
+        return "decoder" if self.features else "reduction" if self.sizes else "rate"
+
+    @property
+    def name(self) -> str:
+        shape = {
+            "rate": [self.batch, self.n, self.d],
+            "reduction": [self.batch] * (self.batch > 1) + [self.n, self.d, len(self.sizes)],
+            "decoder": [self.n, self.features, self.d, len(self.sizes)],
+        }
+        return f"{self.kind} {', '.join(map(str, shape[self.kind]))}"
+
+    @property
+    def n_bytes(self) -> int:
+        """Roughly what the inputs, the float64 answer and the contenders hold at their peak."""
+        cells = sum(min(rows, self.d) ** 2 for rows in (self.n, *self.sizes))
+        return 8 * self.batch * (7 * self.n * self.d + 6 * cells)
+
+
+def even_sizes(n: int, k: int) -> tuple[int, ...]:
+    return (n // k + 1,) * (n % k) + (n // k,) * (k - n % k)
+
+
+def reduction(n: int, d: int, k: int) -> Case:
+    return Case(1, n, d, even_sizes(n, k))
+
+
+def decoder_step(n: int, features: int, d: int, k: int) -> Case:
+    return Case(1, n, d, even_sizes(n, k), features)
+
+
+STANDARD = (
+    Case(1, 50, 40),
+    Case(2, 64, 256),
+    Case(4096, 64, 32),
+    Case(16384, 16, 64),
+    Case(1024, 256, 64),
+    Case(100, 100, 1024),
+    Case(64, 1024, 512),
+    Case(1, 2048, 1024),
+    reduction(51, 40, 3),
+    reduction(200, 150, 10),
+    reduction(1000, 128, 10),
+    reduction(1000, 128, 100),
+    reduction(2000, 500, 100),
+    reduction(1_000_000, 128, 1000),
+    decoder_step(51, 50, 40, 3),
+    decoder_step(200, 784, 150, 10),
+)
+
+
+class Problem:
+    """A case's inputs on the host. Rows are sorted by class, and `shuffle` is another order."""
+
+    def __init__(self, case: Case) -> None:
+        self.case = case
+        self.rows = unit_rows(case.batch, case.n, case.d, dtype=case.dtype)
+        self.labels = np.repeat(np.arange(len(case.sizes)), case.sizes or 0)
+        self.shuffle = np.random.default_rng(0).permutation(case.n)
+        if case.rank:
+            for j, block in enumerate(
+                np.split(self.rows, np.cumsum(case.sizes[:-1], dtype=int), 1)
+            ):
+                basis = unit_rows(case.rank, case.d, dtype=case.dtype, seed=j)
+                block[...] = abs(block[..., : case.rank]) @ abs(basis)
+            self.rows /= np.linalg.norm(self.rows, axis=-1, keepdims=True)
+
+    def rate(self, Z: Array, y: Array, backend: str) -> tuple[Array, Array]:
+        """The value and the gradient, through the public function."""
+        eps_sq, k = self.case.eps_sq, len(self.case.sizes)
+        if k:
+            return rate_reduction(
+                Z, y, eps_sq=eps_sq, n_classes=k, return_grad=True, backend=backend
+            )
+        return coding_rate(Z, eps_sq=eps_sq, return_grad=True, backend=backend)
+
+    @functools.cached_property
+    def players(self) -> tuple[np.ndarray, np.ndarray]:
+        """The encoder, and the decoder's start."""
+        d, D, dtype = self.case.d, self.case.features, self.case.dtype
+        return unit_rows(d, D, dtype=dtype), unit_rows(D, d, dtype=dtype, seed=1)
+
+    def phase(
+        self, run: Callable[..., None], put: Callable[[np.ndarray], Array]
+    ) -> Callable[[int], Array]:
+        """A function that takes steps from the start with `run`, and returns the decoder."""
+        sizes, (encoder, start) = self.case.sizes, self.players
+        Z, y, F, start, G, first, second = (
+            put(x.copy()) for x in (self.rows[0], self.labels, encoder, *[start] * 4)
+        )
+
+        def take(steps: int) -> Array:
+            G[...], first[...], second[...] = start, 0, 0
+            run(
+                Z, y, len(sizes), max(sizes), F, G, first, second,
+                eps_sq=self.case.eps_sq, rate=DECODER_RATE, steps_taken=0, steps=steps, stiefel=False,
+            )  # fmt: skip
+            return G
+
+        return take
+
+    @functools.cached_property
+    def exact(self) -> Answer:
+        """From the float64 reference: value and gradient, or the decoder after the checked steps."""
+        if self.case.features:
+            return (self.phase(decoder.decoder_phase, widened)(CHECKED_STEPS),)
+        value, gradient = self.rate(widened(self.rows), self.labels, "reference")
+        return value, gradient.astype(self.case.dtype, copy=False)
+
+    def errors(self, outputs: Sequence[np.ndarray], shuffled: bool = False) -> Errors:
+        if self.case.features:
+            # The distance travelled is a sum of scaled gradients.
+            start = self.players[1]
+            moved, exact = outputs[0] - start, self.exact[0] - start
+            return Errors(0.0, float(np.linalg.norm(moved - exact) / np.linalg.norm(exact)))
+        value, gradient = self.exact
+        return errors_of(outputs, (value, gradient[:, self.shuffle] if shuffled else gradient))
+
+
+def widened(x: np.ndarray) -> np.ndarray:
+    return x.astype(np.float64, copy=False) if x.dtype.kind == "f" else x
+
+
+problem_of = functools.lru_cache(maxsize=1)(Problem)

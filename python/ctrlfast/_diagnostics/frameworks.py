@@ -1,0 +1,217 @@
+"""How each array library takes inputs, compiles or captures a call, and is timed."""
+
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+
+from ctrlfast import _runtime
+from ctrlfast._arrays import Array, to_host
+from ctrlfast._diagnostics.isolation import Unavailable
+from ctrlfast._diagnostics.timing import Lap, on_the_clock
+
+T = TypeVar("T")
+
+# Twice the largest L2 cache of any GPU so far.
+_BALLAST_BYTES = 256 << 20
+
+
+class Framework:
+    """NumPy, and what the others have in common with it."""
+
+    module = "numpy"
+    has_graphs = False
+
+    def __init__(self, device: str) -> None:
+        self.device = device
+        self.xp = importlib.import_module(self.module)
+
+    def use(self, dtype: str) -> None:
+        """Get ready for inputs of this type."""
+
+    def put(self, x: np.ndarray) -> Array:
+        return x
+
+    def get(self, x: Array) -> np.ndarray:
+        return to_host(x)
+
+    def compile(self, function: Callable[..., T]) -> Callable[..., T]:
+        return function
+
+    def wait(self, outputs: object = None) -> None:
+        """Return when the device has made `outputs`."""
+
+    def capture(self, call: Callable[[], T]) -> tuple[Callable[[], object], T]:
+        """Record `call` as a CUDA graph. Returns the replay, and the outputs that it writes."""
+        raise NotImplementedError
+
+    def device_seconds(self, call: Callable[[], object]) -> float:
+        """The time between two CUDA events, one on each side of `call`."""
+        raise NotImplementedError
+
+    @functools.cached_property
+    def _ballast(self) -> Array:
+        return self.put(np.ones(_BALLAST_BYTES // 4, np.float32))
+
+    def evict(self) -> Array:
+        """Queue a read that pushes everything else out of a GPU's L2 cache."""
+        return self._ballast.sum()
+
+    def eager_lap(self, call: Callable[[], object]) -> Lap:
+        """By the host's clock, from the call until its results are there."""
+        if self.device == "cpu":
+            return on_the_clock(call)
+        lap = on_the_clock(lambda: self.wait(call()))
+
+        def cold_lap() -> float:
+            self.wait(self.evict())
+            return lap()
+
+        return cold_lap
+
+    def replay_lap(self, replay: Callable[[], object]) -> Lap:
+        """By the device's clock. The host queues the replay while the eviction still runs."""
+
+        def cold_lap() -> float:
+            self.evict()
+            return self.device_seconds(replay)
+
+        return cold_lap
+
+
+class CuPy(Framework):
+    module = "cupy"
+    has_graphs = True
+
+    def put(self, x: np.ndarray) -> Array:
+        return self.xp.asarray(x)
+
+    def wait(self, outputs: object = None) -> None:
+        self.xp.cuda.Device().synchronize()
+
+    def capture(self, call: Callable[[], T]) -> tuple[Callable[[], object], T]:
+        call()
+        self.wait()
+        with self.xp.cuda.Stream(non_blocking=True) as stream:
+            stream.begin_capture()
+            try:
+                outputs = call()
+            finally:
+                graph = stream.end_capture()
+        # The graph holds bare addresses, so the replay keeps their owners alive.
+        owners = call, outputs, stream
+        return lambda: (graph.launch(), owners), outputs
+
+    def device_seconds(self, call: Callable[[], object]) -> float:
+        start, end = self.xp.cuda.Event(), self.xp.cuda.Event()
+        start.record()
+        call()
+        end.record()
+        end.synchronize()
+        return self.xp.cuda.get_elapsed_time(start, end) / 1e3
+
+
+class PyTorch(Framework):
+    module = "torch"
+
+    def __init__(self, device: str) -> None:
+        super().__init__(device)
+        self.has_graphs = device == "cuda"
+        if device == "cuda" and not self.xp.cuda.is_available():
+            raise Unavailable("this PyTorch sees no GPU")
+
+    def put(self, x: np.ndarray) -> Array:
+        return self.xp.from_numpy(x).to(self.device)
+
+    def wait(self, outputs: object = None) -> None:
+        if self.device == "cuda":
+            self.xp.cuda.synchronize()
+
+    def capture(self, call: Callable[[], T]) -> tuple[Callable[[], object], T]:
+        cuda = self.xp.cuda
+        graph, side = cuda.CUDAGraph(), cuda.Stream()
+        self.wait()
+        # If a capture fails, `cuda.graph` stays on its stream. The outer block leaves it.
+        with cuda.stream(side):
+            for _ in range(3):
+                call()
+            with cuda.graph(graph, stream=side):
+                outputs = call()
+        self.wait()
+        owners = call, outputs
+        return lambda: (graph.replay(), owners), outputs
+
+    def device_seconds(self, call: Callable[[], object]) -> float:
+        start, end = (self.xp.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        call()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3
+
+
+class Jax(Framework):
+    module = "jax"
+
+    def __init__(self, device: str) -> None:
+        super().__init__(device)
+        try:
+            self._place = self.xp.devices(device)[0]
+        except RuntimeError:
+            raise Unavailable(f"this JAX has no {device} device") from None
+        # No TF32, which is also PyTorch's default.
+        self.xp.config.update("jax_default_matmul_precision", "highest")
+
+    def use(self, dtype: str) -> None:
+        self.xp.config.update("jax_enable_x64", dtype == "float64")
+
+    def put(self, x: np.ndarray) -> Array:
+        return self.xp.device_put(x, self._place)
+
+    def compile(self, function: Callable[..., T]) -> Callable[..., T]:
+        return self.xp.jit(function)
+
+    def wait(self, outputs: object = None) -> None:
+        self.xp.block_until_ready(outputs)
+
+    def eager_lap(self, call: Callable[[], object]) -> Lap:
+        if self.device == "cuda":
+            return super().eager_lap(call)
+        # JAX is asynchronous on a CPU too. Its outputs come from one executable, all at once.
+        return on_the_clock(lambda: call()[0].block_until_ready())  # type: ignore[index]
+
+
+FRAMEWORKS = {"NumPy": Framework, "CuPy": CuPy, "PyTorch": PyTorch, "JAX": Jax}
+
+
+def present(device: str) -> list[str]:
+    """The installed libraries that have arrays on this kind of device. None is imported."""
+    names = ["NumPy" if device == "cpu" else "CuPy", "PyTorch", "JAX"]
+    return [name for name in names if importlib.util.find_spec(FRAMEWORKS[name].module)]
+
+
+@functools.cache
+def _opened(name: str, device: str) -> Framework:
+    return FRAMEWORKS[name](device)
+
+
+def framework(name: str, device: str, dtype: str = "float32") -> Framework:
+    opened = _opened(name, device)
+    opened.use(dtype)
+    return opened
+
+
+def missing_gpu() -> str | None:
+    """Why the CUDA kernels cannot run here, if they cannot."""
+    facts = _runtime.info()
+    if not facts["cuda_built"]:
+        return "ctrlfast was built without CUDA (reinstall it with nvcc on the PATH)"
+    return None if facts["cuda_available"] else "ctrlfast's CUDA runtime finds no usable GPU"
+
+
+def require_gpu(what: str) -> None:
+    if reason := missing_gpu():
+        raise RuntimeError(f"{what} needs a GPU, but {reason}")

@@ -1,0 +1,208 @@
+"""What ctrlfast is measured against, in PyTorch.
+
+"usual" is what papers ship: `logdet` with autograd, one call per class. "tuned" is the best that
+the framework gives: the smaller Gram side, classes already sorted, batched Cholesky and the
+analytic gradient, by whichever of `METHODS` is fastest on the shape.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ctrlfast._diagnostics.cases import equal_runs
+
+METHODS = ("cholesky_solve", "triangular_solves", "cholesky_inverse", "triangular_inverse")
+# On a GPU the other two may wait for the device, which a graph cannot hold.
+CAPTURABLE = ("triangular_solves", "triangular_inverse")
+
+ValueAndGradient = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+
+def usual_rate(Z: Tensor, eps_sq: float) -> Tensor:
+    n, d = Z.shape[-2:]
+    identity = torch.eye(d, dtype=Z.dtype, device=Z.device)
+    return torch.logdet(identity + d / (n * eps_sq) * Z.mT @ Z) / 2
+
+
+def usual_reduction(Z: Tensor, y: Tensor, n_classes: int, eps_sq: float) -> Tensor:
+    value = usual_rate(Z, eps_sq)
+    for j in range(n_classes):
+        rows = Z[..., y == j, :]
+        if rows.shape[-2]:
+            value = value - rows.shape[-2] / len(y) * usual_rate(rows, eps_sq)
+    return value
+
+
+def with_autograd(loss: Callable[[Tensor], Tensor], Z: Tensor) -> tuple[Tensor, Tensor]:
+    """A loss's value and gradient."""
+    Z = Z.detach().requires_grad_()
+    value = loss(Z)
+    return value.detach(), torch.autograd.grad(value.sum(), Z)[0]
+
+
+class _Factor:
+    """Solves with I + αG for a batch of Grams G."""
+
+    def __init__(self, shifted: Tensor, method: str, identity: Tensor) -> None:
+        self.lower = torch.linalg.cholesky_ex(shifted).L
+        self.method, self.identity = method, identity
+
+    def value(self) -> Tensor:
+        return self.lower.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+
+    def inverse(self) -> Tensor:
+        if self.method == "cholesky_inverse":
+            return torch.cholesky_inverse(self.lower)
+        if self.method == "cholesky_solve":
+            return torch.cholesky_solve(self.identity, self.lower)
+        half = torch.linalg.solve_triangular(self.lower, self.identity, upper=False)
+        return half.mT @ half
+
+    def solve(self, B: Tensor) -> Tensor:
+        if self.method == "cholesky_solve":
+            return torch.cholesky_solve(B, self.lower)
+        half = torch.linalg.solve_triangular(self.lower, B, upper=False)
+        return torch.linalg.solve_triangular(self.lower.mT, half, upper=True)
+
+
+def _gram_factor(
+    Z: Tensor, eps_sq: float, method: str, identity: Tensor
+) -> tuple[_Factor, Tensor, float]:
+    _, n, d = Z.shape
+    alpha, wide = d / (n * eps_sq), Z if n < d else Z.mT
+    return (
+        _Factor(torch.baddbmm(identity, wide, wide.mT, alpha=alpha), method, identity),
+        wide,
+        alpha,
+    )
+
+
+def _identity(order: int, like: Tensor) -> Tensor:
+    return torch.eye(order, dtype=like.dtype, device=like.device)
+
+
+def tuned_rate(Z: Tensor, eps_sq: float, method: str, weight: float = 1.0) -> ValueAndGradient:
+    """For inputs shaped like Z (batch, n, d): their rates, and `weight` times the gradients."""
+    _, n, d = Z.shape
+    identity = _identity(min(n, d), Z)
+
+    def run(Z: Tensor) -> tuple[Tensor, Tensor]:
+        factor, wide, alpha = _gram_factor(Z, eps_sq, method, identity)
+        if method.endswith("inverse"):
+            inverse = factor.inverse().mul_(alpha * weight)
+            return factor.value(), inverse @ Z if n < d else Z @ inverse
+        solved = factor.solve(wide).mul_(alpha * weight)
+        return factor.value(), solved if n < d else solved.mT
+
+    return run
+
+
+def _equal_classes(Z: Tensor, k: int, eps_sq: float, method: str) -> ValueAndGradient:
+    batch, n, d = Z.shape
+    if n // k < d:
+        pooled = tuned_rate(Z, eps_sq, method)
+        classes = tuned_rate(Z.view(batch * k, -1, d), eps_sq, method, -1 / k)
+
+        def apart(Z: Tensor) -> tuple[Tensor, Tensor]:
+            (whole, gradient), (parts, by_class) = pooled(Z), classes(Z.view(batch * k, -1, d))
+            return whole - parts.view(batch, k).mean(1), gradient.add_(by_class.reshape(-1, n, d))
+
+        return apart
+
+    identity, alpha = _identity(d, Z), d / (n * eps_sq)
+
+    def folded(Z: Tensor) -> tuple[Tensor, Tensor]:
+        blocks = Z.view(batch * k, -1, d)
+        shifted = torch.baddbmm(identity, blocks.mT, blocks, alpha=alpha * k).view(batch, k, d, d)
+        factor = _Factor(torch.cat([shifted.mean(1, keepdim=True), shifted], 1), method, identity)
+        values, inverses = factor.value(), factor.inverse()
+        operators = (inverses[:, :1] - inverses[:, 1:]).mul_(alpha).flatten(0, 1)
+        return values[:, 0] - values[:, 1:].mean(1), blocks.bmm(operators).view(batch, n, d)
+
+    return folded
+
+
+def tuned_reduction(
+    Z: Tensor, sizes: Sequence[int], eps_sq: float, method: str
+) -> ValueAndGradient:
+    """ΔR and its gradient, for inputs shaped like Z (batch, n, d) with sorted classes.
+
+    Neighbours of one size go as a batch. Where no class has fewer than d rows, the pooled Gram is
+    the sum of theirs, and the pooled inverse folds into theirs.
+    """
+    batch, n, d = Z.shape
+    runs = equal_runs(sizes)
+    if len(runs) == 1:
+        return _equal_classes(Z, len(sizes), eps_sq, method)
+    if min(sizes) < d:
+        pooled = tuned_rate(Z, eps_sq, method)
+        rates = [
+            tuned_rate(Z[:, rows].reshape(-1, size, d), eps_sq, method, -size / n)
+            for rows, size in runs
+        ]
+
+        def apart(Z: Tensor) -> tuple[Tensor, Tensor]:
+            value, gradient = pooled(Z)
+            for (rows, size), rate in zip(runs, rates, strict=True):
+                parts, by_class = rate(Z[:, rows].reshape(-1, size, d))
+                value = value.sub(parts.view(batch, -1).sum(1), alpha=size / n)
+                gradient[:, rows].add_(by_class.reshape(batch, -1, d))
+            return value, gradient
+
+        return apart
+
+    identity, alpha = _identity(d, Z), d / (n * eps_sq)
+    shares = Z.new_tensor(sizes) / n
+    scales = (d / eps_sq / Z.new_tensor([n, *sizes]))[:, None, None]
+    counts = [(rows.stop - rows.start) // size for rows, size in runs]
+
+    def folded(Z: Tensor) -> tuple[Tensor, Tensor]:
+        blocks = [Z[:, rows].unflatten(1, (-1, size)) for rows, size in runs]
+        grams = torch.cat([block.mT @ block for block in blocks], 1)
+        grams = torch.cat([grams.sum(1, keepdim=True), grams], 1)
+        factor = _Factor(torch.addcmul(identity, scales, grams), method, identity)
+        values, inverses = factor.value(), factor.inverse()
+        operators = (inverses[:, :1] - inverses[:, 1:]).mul_(alpha).split(counts, 1)
+        gradient = torch.empty_like(Z)
+        for (rows, _), block, operator in zip(runs, blocks, operators, strict=True):
+            if batch == 1:
+                torch.bmm(block[0], operator[0], out=gradient[0, rows].view_as(block[0]))
+            else:
+                gradient[:, rows] = (block @ operator).flatten(1, 2)
+        return values[:, 0] - values[:, 1:] @ shares, gradient
+
+    return folded
+
+
+def tuned_decoder_step(
+    codes: Tensor,
+    n_classes: int,
+    encoder: Tensor,
+    decoder: Tensor,
+    *,
+    eps_sq: float,
+    rate: float,
+    method: str = "triangular_inverse",
+) -> Callable[[], None]:
+    """One Adam step on `decoder`, in place, per call. Classes are equal and sorted."""
+    (n, d), k = codes.shape, n_classes
+    blocks = codes.view(k, n // k, d)
+    joint = tuned_rate(torch.cat([blocks, blocks], 1), eps_sq, method)
+    alone = tuned_rate(blocks, eps_sq, method)
+    first, second = torch.zeros_like(decoder), torch.zeros_like(decoder)
+    count = torch.zeros((), device=decoder.device)
+
+    def step() -> None:
+        loop = (codes @ (encoder @ decoder).T).view(k, -1, d)
+        pull = joint(torch.cat([blocks, loop], 1))[1][:, n // k :].sub(alone(loop)[1], alpha=0.5)
+        gradient = encoder.T @ (pull.reshape(n, d).T @ codes)
+        count.add_(1)
+        # The operator under torch.optim.Adam(fused=True), without the optimiser's Python.
+        torch._fused_adam_(
+            [decoder], [gradient], [first], [second], [], [count],
+            lr=rate, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=1e-8,
+            amsgrad=False, maximize=False,
+        )  # fmt: skip
+
+    return step
