@@ -13,7 +13,7 @@ from torch import Tensor
 import ctrlfast as cf
 from bench import report
 from bench.baselines import usual_rate, usual_reduction
-from bench.timing import graphed, in_turns, median_seconds
+from bench.timing import in_turns, replay_seconds
 from ctrlfast.torch import MCR2Loss
 
 EPS_SQ, WIDTH = 0.5, 128
@@ -61,7 +61,7 @@ def against_usual(k: int, device: str) -> list[object]:
     target = 50 if device == "cuda" else {10: 4, 100: 30}[k]
     row = [k, f"{slow * 1e3:.2f}", f"{fast * 1e3:.3f}", f"{slow / fast:.1f}×", f"{target}×"]
     if device == "cuda":
-        row.append(f"{median_seconds(graphed(step(ours, Z)), device) * 1e3:.3f}")
+        row.append(f"{replay_seconds(step(ours, Z)) * 1e3:.3f}")
     return [*row, f"{error:.0e}"]
 
 

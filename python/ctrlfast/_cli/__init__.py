@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import ctrlfast
-from ctrlfast import _reproduce
+from ctrlfast import _diagnostics, _reproduce
 from ctrlfast._saving import ESTIMATORS
 
 _DATA_HELP = "rows in a .npy, .npz, .mat or IDX file; FILE:NAME picks one of several arrays"
@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             # Imported late, so that --help need not wait for scikit-learn.
             module, function = args.run
-            getattr(importlib.import_module(f"ctrlfast.{module}"), function)(args)
+            status = getattr(importlib.import_module(f"ctrlfast.{module}"), function)(args)
         except KeyboardInterrupt:
             _say("error", "interrupted")
             return 130
@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             else:
                 _say("error", str(error) or type(error).__name__)
             return 1
-    return 0
+    return status or 0
 
 
 def _say(level: str, message: Any) -> None:
@@ -93,6 +93,7 @@ def _build_parser() -> argparse.ArgumentParser:
     info = command("info", "describe this installation, or a model", "_cli.commands", "info")
     info.add_argument("model", type=Path, nargs="?", metavar="MODEL")
 
+    _diagnostics.add_commands(command)
     _reproduce.add_arguments(command("reproduce", "make the paper's figures", "_reproduce", "run"))
     return parser
 

@@ -21,8 +21,8 @@ def add_commands(command: Callable[[str, str, str, str], argparse.ArgumentParser
         help="only the rows that have these words, such as 'jax cuda'",
     )  # fmt: skip
     check.add_argument(
-        "--timeout", type=float, default=40, metavar="SECONDS",
-        help="when a route counts as hung (default: 40)",
+        "--timeout", type=float, default=90, metavar="SECONDS",
+        help="when a route counts as hung (default: 90)",
     )  # fmt: skip
 
     bench = command("bench", "time a shape beside PyTorch and JAX", "_diagnostics.bench", "run")

@@ -83,7 +83,7 @@ def bench(
     timeout: float = 120,
     verbose: bool = True,
 ) -> Report[Timing]:
-    """Time value plus gradient beside the reference, and the usual and tuned PyTorch and JAX losses.
+    """Time value plus gradient beside the reference and the usual and tuned framework losses.
 
     Each installed library's arrays go to ctrlfast and to that library's own losses. The rows are
     unit Gaussians, and every answer is compared with the float64 reference first.

@@ -167,8 +167,8 @@ class Problem:
         def take(steps: int) -> Array:
             G[...], first[...], second[...] = start, 0, 0
             run(
-                Z, y, len(sizes), max(sizes), F, G, first, second,
-                eps_sq=self.case.eps_sq, rate=DECODER_RATE, steps_taken=0, steps=steps, stiefel=False,
+                Z, y, len(sizes), max(sizes), F, G, first, second, eps_sq=self.case.eps_sq,
+                rate=DECODER_RATE, steps_taken=0, steps=steps, stiefel=False,
             )  # fmt: skip
             return G
 
@@ -176,7 +176,7 @@ class Problem:
 
     @functools.cached_property
     def exact(self) -> Answer:
-        """From the float64 reference: value and gradient, or the decoder after the checked steps."""
+        """By the float64 reference: value and gradient, or the decoder after the checked steps."""
         if self.case.features:
             return (self.phase(decoder.decoder_phase, widened)(CHECKED_STEPS),)
         value, gradient = self.rate(widened(self.rows), self.labels, "reference")

@@ -145,7 +145,7 @@ def heats(case: Case, library: str) -> list[tuple[str, ...]]:
     close = ("ctrlfast", "tuned") if in_framework else ("ctrlfast",)
     if case.kind == "decoder":
         return [] if library == "JAX" else [close]
-    found = [close, ("usual",) if in_framework else ("reference",)]
+    found: list[tuple[str, ...]] = [close, ("usual",) if in_framework else ("reference",)]
     if library == "PyTorch" and case.sizes and case.batch == 1 and importlib.util.find_spec("mcr2"):
         found.append(("mcr2",))
     return found

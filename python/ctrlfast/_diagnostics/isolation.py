@@ -10,16 +10,17 @@ import threading
 from collections.abc import Callable
 from typing import ParamSpec, Self, TypeVar
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
-class Unavailable(Exception):
+class Unavailable(RuntimeError):
     """What was asked for cannot run on this machine, which is no fault."""
 
 
-class Failure(Exception):
+class Failure(RuntimeError):
     """A call raised, crashed or ran out of time."""
 
 

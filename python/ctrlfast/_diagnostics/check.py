@@ -1,0 +1,139 @@
+"""`ctrlfast check`: every backend, route and framework that is present, against float64."""
+
+import argparse
+import contextlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ctrlfast import _native
+from ctrlfast._diagnostics import frameworks, routes
+from ctrlfast._diagnostics.cases import LIMITS
+from ctrlfast._diagnostics.isolation import Failure, Unavailable, Worker
+from ctrlfast._diagnostics.reports import Report, error_cell, machine
+from ctrlfast._diagnostics.routes import Route
+
+
+@dataclass(frozen=True)
+class Result:
+    device: str
+    input: str  # whose arrays go in and come out
+    route: str
+    # Against the float64 reference, by input type: the largest of any value or gradient.
+    float32_error: float | None = None
+    float64_error: float | None = None
+    status: str = "ok"  # or "wrong", "failed" or "skipped"
+    note: str = ""
+
+    @property
+    def failed(self) -> bool:
+        return self.status in ("wrong", "failed")
+
+    def cells(self) -> list[str]:
+        errors = map(error_cell, (self.float32_error, self.float64_error))
+        status = self.status.upper() if self.failed else self.status
+        remark = f"{status}: {self.note}" if self.note else status
+        return [self.device, self.input, self.route, *errors, remark]
+
+
+class Item(NamedTuple):
+    """A row of the table, before it has run."""
+
+    row: Result
+    routes: tuple[Route, ...] = ()
+    isa: str | None = None
+
+    def run(self, worker: Worker) -> Result:
+        row = self.row
+        if not self.routes:
+            return row
+        try:
+            errors = worker.run(routes.worst_errors, self.routes, row.input, row.device, self.isa)
+        except Unavailable as reason:
+            return replace(row, status="skipped", note=str(reason))
+        except Failure as failure:
+            return replace(row, status="failed", note=str(failure))
+        right = all(errors[dtype].within(limits) for dtype, limits in LIMITS.items())
+        if not right:
+            worker.stop()  # What gave a wrong result may have damaged its process.
+        return replace(
+            row,
+            float32_error=errors["float32"].worst,
+            float64_error=errors["float64"].worst,
+            status="ok" if right else "wrong",
+        )
+
+
+def _items_on(device: str) -> Iterator[Item]:
+    libraries = frameworks.present(device)
+    kernels = routes.KERNEL_ROUTES[device] + routes.TENSOR_CORE_ROUTES * (device == "cuda")
+    for library in libraries:
+        own = list(routes.FRAMEWORK_ROUTES[library])
+        if device == "cuda" and library != "JAX":
+            own.insert(0, routes.REPLAY)
+        if library == libraries[0]:
+            # The decoder loop works in place, which JAX arrays cannot.
+            own[:0] = [r for r in kernels if library != "JAX" or r.cases[0].kind != "decoder"]
+        yield from (Item(Result(device, library, route.name), (route,)) for route in own)
+        for isa in _native.cpu_isas() if library == "NumPy" else ():
+            if isa != _native.cpu_isa():
+                yield Item(Result(device, library, f"every route, with {isa}"), kernels, isa)
+
+
+def _items() -> list[Item]:
+    reason = frameworks.missing_gpu()
+    if not reason and not frameworks.present("cuda"):
+        reason = "GPU arrays need CuPy, PyTorch or JAX, and none is installed"
+    skipped = Item(Result("cuda", "", "every route", status="skipped", note=reason or ""))
+    return [*_items_on("cpu"), *([skipped] if reason else _items_on("cuda"))]
+
+
+def _matches(row: Result, words: str) -> bool:
+    text = f"{row.device} {row.input} {row.route}".lower()
+    return all(word in text for word in words.lower().split())
+
+
+def check(only: str = "", *, timeout: float = 90, verbose: bool = True) -> Report[Result]:
+    """Run every backend, route and installed framework, and compare each with float64.
+
+    The routes run in child processes, so one that crashes or hangs costs its own row alone.
+
+    Args:
+        only: Run only the rows that have all these words, such as "jax cuda".
+        timeout: Seconds after which a route counts as hung.
+        verbose: Print each row when it is ready.
+
+    Returns:
+        A report with `rows`, `to_json()` and `ok`. It is true if no route was wrong or failed, and
+        `str` gives its table.
+    """
+    items = [item for item in _items() if _matches(item.row, only)]
+    if not any(item.routes for item in items):
+        why = frameworks.missing_gpu() if "cuda" in only.lower() else None
+        raise ValueError(f"no route that can run here matches {only!r}{f': {why}' if why else ''}")
+
+    with contextlib.ExitStack() as stack:
+        # Most of the time goes to importing and compiling, so the libraries run side by side.
+        lanes = {}
+        for library in dict.fromkeys(item.row.input for item in items):
+            worker = stack.enter_context(Worker(timeout))
+            lanes[library] = stack.enter_context(ThreadPoolExecutor(1)), worker
+            stack.callback(worker.interrupt)
+        pending = [
+            lanes[item.row.input][0].submit(item.run, lanes[item.row.input][1]) for item in items
+        ]
+        width = max(len(item.row.route) for item in items)
+        columns = {"Device": 0, "Input": 7, "Route": width, "float32": 0, "float64": 0, "Result": 0}
+        report = Report[Result](machine(), columns, verbose)
+        for future in pending:
+            report.add(future.result())
+
+    statuses = [row.status for row in report.rows]
+    counts = [f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses)]
+    report.say(f"\nRelative errors against the float64 reference: {', '.join(counts)}.")
+    return report
+
+
+def run(args: argparse.Namespace) -> int:
+    return 0 if check(args.only, timeout=args.timeout) else 1

@@ -1,0 +1,239 @@
+"""What `ctrlfast check` runs: inputs for each route through the kernels and the frameworks."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ctrlfast import _native, _tuning
+from ctrlfast._arrays import Array
+from ctrlfast._diagnostics import cases, contenders
+from ctrlfast._diagnostics.cases import Case, Errors, Problem, errors_of, reduction, widened
+from ctrlfast._diagnostics.frameworks import Framework, framework
+from ctrlfast._diagnostics.isolation import Unavailable
+from ctrlfast._rates import api
+from ctrlfast._rates.moments import ClassMoments
+
+# Runs a problem on a library's arrays, and compares the result with the exact one.
+Job = Callable[[Problem, Framework], Errors]
+
+
+def main_job(problem: Problem, library: Framework) -> Errors:
+    ours = contenders.ours(problem, library)
+    return ours.errors(problem, library, (ours.checked_call or ours.call)())
+
+
+def _compare(
+    library: Framework, function: Callable[..., tuple[Array, ...]], *inputs: np.ndarray
+) -> Errors:
+    """`function(*inputs, backend)` on the kernels, against itself on the reference."""
+    actual = function(*map(library.put, inputs), "native")
+    return errors_of([library.get(x) for x in actual], function(*map(widened, inputs), "reference"))
+
+
+def _soft_classes(problem: Problem, library: Framework) -> Errors:
+    def run(Z: Array, weights: Array, backend: str) -> tuple[Array, ...]:
+        value, gradients = api.rate_reduction(
+            Z, membership=weights, eps_sq=0.5, return_grad=True, backend=backend
+        )
+        return value, *gradients
+
+    case = problem.case
+    weights = cases.unit_rows(case.n, len(case.sizes), dtype=case.dtype) ** 2
+    return _compare(library, run, problem.rows[0], weights)
+
+
+def _two_inputs(problem: Problem, library: Framework) -> Errors:
+    def run(Z: Array, Z_hat: Array, y: Array, backend: str) -> tuple[Array, ...]:
+        value, gradients = api.ctrl_objective(
+            Z, Z_hat, y, eps_sq=0.5, return_grad=True, backend=backend
+        )
+        return value, *gradients
+
+    Z = problem.rows[0]
+    return _compare(library, run, Z, Z[problem.shuffle], problem.labels)
+
+
+def _moments(problem: Problem, library: Framework) -> Errors:
+    def run(Z: Array, y: Array, A: Array, backend: str) -> tuple[Array, ...]:
+        sums = ClassMoments(len(problem.case.sizes), backend=backend).update(Z, y)
+        value, gradient = api.rate_from_moment(A, eps_sq=0.5, return_grad=True, backend=backend)
+        return value, gradient, sums.moments, *api.logdet(A, return_grad=True, backend=backend)
+
+    Z = problem.rows[0]
+    return _compare(library, run, Z, problem.labels, Z.T @ Z / len(Z))
+
+
+def _reference(problem: Problem, library: Framework) -> Errors:
+    """The reference itself, against the definition."""
+    Z, (n, d) = widened(problem.rows), problem.rows.shape[1:]
+    alpha = d / (n * problem.case.eps_sq)
+    A = np.eye(d) + alpha * Z.mT @ Z
+    actual = problem.rate(library.put(problem.rows), None, "reference")
+    exact = np.linalg.slogdet(A)[1] / 2, alpha * Z @ np.linalg.inv(A)
+    return errors_of([library.get(x) for x in actual], exact)
+
+
+def _replayed(problem: Problem, library: Framework) -> Errors:
+    """Capture on other rows. Arrays made after the capture must come through a replay untouched."""
+    Z, y = library.put(problem.rows[:, problem.shuffle]), library.put(problem.labels)
+    replay, outputs = library.capture(functools.partial(problem.rate, Z, y, "native"))
+    Z[...] = library.put(problem.rows)
+    bystanders = [library.put(np.ones(1 << size, np.float32)) for size in range(6, 22)]
+    replay()
+    replay()
+    library.wait()
+    if not all((library.get(x) == 1).all() for x in bystanders):
+        raise RuntimeError("a replay wrote into an array that is not its own")
+    return problem.errors([library.get(x) for x in outputs])
+
+
+def _torch_loss(problem: Problem, library: Framework, compiled: bool = False) -> Errors:
+    from ctrlfast.torch import MCR2Loss
+
+    case = problem.case
+    loss: Callable[..., Array] = MCR2Loss(
+        eps_sq=case.eps_sq, n_classes=len(case.sizes), backend="native"
+    )
+    if compiled:
+        # This backend traces both passes, and needs no C++ compiler.
+        loss = library.xp.compile(loss, backend="aot_eager", fullgraph=True)
+    Z = library.put(problem.rows).requires_grad_()
+    value = -loss(Z, library.put(problem.labels))
+    value.backward()
+    return problem.errors([library.get(value[None]), library.get(Z.grad)])
+
+
+def _jax_loss(problem: Problem, library: Framework, compiled: bool = False) -> Errors:
+    from ctrlfast.jax import mcr2_loss
+
+    jax, case = library.xp, problem.case
+    loss = functools.partial(
+        mcr2_loss, eps_sq=case.eps_sq, n_classes=len(case.sizes), backend="native"
+    )
+    run = jax.vmap(jax.value_and_grad(loss), (0, None))
+    outputs = (jax.jit(run) if compiled else run)(*map(library.put, (problem.rows, problem.labels)))
+    return problem.errors([-library.get(x) for x in outputs])
+
+
+class Route(NamedTuple):
+    name: str
+    cases: tuple[Case, ...]
+    job: Job = main_job
+    settings: Mapping[str, int] = {}  # of the CUDA kernels, which make small inputs take the route
+
+
+_NEVER = 1 << 40
+_STAGED = {"fused_work": 0, "fused_batch_percent": _NEVER, "large_tile_percent": _NEVER}
+_LARGE_TILES = _STAGED | {"large_tile_percent": 0, "large_tile_padding_percent": 201}
+_SHARING = _STAGED | {"sharing_work": 1, "one_block_sort_rows": 0}
+
+_TINY = (Case(37, 7, 20), Case(37, 40, 13), Case(5, 31, 33))
+_SMALL = (Case(1, 50, 40), Case(2, 64, 256), Case(2, 130, 90), Case(2, 100, 300), Case(1, 200, 128))
+_LONG = (Case(1, 700, 30), Case(2, 50, 900), Case(1, 300, 150))
+_LARGE = (Case(1, 300, 200), Case(1, 257, 270))
+_CLASSES = (reduction(51, 40, 3), Case(2, 200, 70, (1, 9, 40, 150)))
+_LONG_CLASSES = (Case(1, 1500, 48, (1000, 300, 170, 30)),)
+# Float32 alone misses its limits on these.
+_COLLAPSED = tuple(
+    replace(case, rank=1, eps_sq=1e-3) for case in (Case(2, 50, 40), reduction(400, 170, 2))
+)
+_TYPICAL = (Case(1, 50, 40), reduction(300, 64, 4))
+
+_ON_EVERY_DEVICE = (
+    Route("classes", _CLASSES),
+    Route("long classes", _LONG_CLASSES, settings=_SHARING),
+    Route("float64 redo", _COLLAPSED),
+    Route("soft classes", (reduction(150, 40, 3), reduction(20, 70, 4)), _soft_classes),
+    Route("two inputs", (reduction(51, 40, 3), reduction(300, 24, 3)), _two_inputs),
+    Route("moments and logdet", (reduction(400, 40, 3), reduction(400, 170, 2)), _moments),
+    Route(
+        "decoder, small", (cases.decoder_step(51, 50, 40, 3),), main_job, {"resident_decoder": 1}
+    ),
+    Route("decoder, general", (cases.decoder_step(80, 90, 70, 2),)),
+)
+
+KERNEL_ROUTES = {
+    "cpu": (
+        Route("tiny terms", _TINY),
+        Route("small terms", _SMALL),
+        Route("long terms", (*_LONG, Case(1, 9000, 20))),
+        Route("large terms", _LARGE),
+        *_ON_EVERY_DEVICE,
+    ),
+    "cuda": (
+        Route("fused, by warps", _TINY, settings={"fused_work": _NEVER, "warp_terms": 0}),
+        Route("fused, by blocks", _SMALL, settings={"fused_work": _NEVER, "warp_terms": _NEVER}),
+        Route("staged", _LONG, settings=_STAGED),
+        Route("staged, large tiles", _LONG, settings=_LARGE_TILES),
+        Route("staged, by panels", _LARGE, settings=_STAGED),
+        *_ON_EVERY_DEVICE,
+    ),
+}
+TENSOR_CORE_ROUTES = tuple(
+    Route(
+        f"tensor cores, {name}",
+        chosen,
+        settings={**settings, "tensor_cores_float32": 1, "tensor_cores_float64": 1},
+    )
+    for name, chosen, settings in [
+        ("small tiles", _LONG + _LARGE, _STAGED),
+        ("large tiles", _LONG, _LARGE_TILES),
+        ("classes", _CLASSES + _LONG_CLASSES + _COLLAPSED, _SHARING),
+    ]
+)
+REFERENCE = Route("reference backend", (Case(2, 50, 40), Case(2, 20, 30)), _reference)
+REPLAY = Route("graph replay", (*_TYPICAL, reduction(400, 170, 2)), _replayed)
+FRAMEWORK_ROUTES = {
+    "NumPy": (REFERENCE,),
+    "CuPy": (REFERENCE,),
+    "PyTorch": (
+        Route("rates", _TYPICAL),
+        Route("loss and backward", _TYPICAL[1:], _torch_loss),
+        Route("loss under compile", _TYPICAL[1:], functools.partial(_torch_loss, compiled=True)),
+    ),
+    "JAX": (
+        Route("rates under jit", _TYPICAL),
+        Route("loss, grad and vmap", _CLASSES[1:], _jax_loss),
+        Route("loss under jit", _CLASSES[1:], functools.partial(_jax_loss, compiled=True)),
+    ),
+}
+
+
+@contextlib.contextmanager
+def _forced(route: Route, device: str, isa: str | None) -> Iterator[None]:
+    if device == "cuda":
+        known = _tuning.settings()
+        if any(value > known[name].most for name, value in route.settings.items()):
+            raise Unavailable("this GPU has none")
+        with _tuning.overridden(route.settings):
+            yield
+        return
+    before = _native.cpu_isa()
+    _native.set_cpu_isa(isa or before)
+    try:
+        yield
+    finally:
+        _native.set_cpu_isa(before)
+
+
+_problem = functools.lru_cache(maxsize=128)(Problem)
+
+
+def worst_errors(
+    routes: tuple[Route, ...], library_name: str, device: str, isa: str | None = None
+) -> dict[str, Errors]:
+    """By input type, the largest errors on these routes. A NaN counts as the largest."""
+    worst = {}
+    for dtype in cases.LIMITS:
+        library, found = framework(library_name, device, dtype), []
+        for route in routes:
+            with _forced(route, device, isa):
+                found += [
+                    route.job(_problem(replace(c, dtype=dtype)), library) for c in route.cases
+                ]
+        worst[dtype] = Errors(*map(float, np.max(found, axis=0)))
+    return worst
