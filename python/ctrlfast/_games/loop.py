@@ -75,12 +75,15 @@ class Schedule:
 class Checkpoint:
     """Where a fit is kept, at most `every` seconds behind.
 
-    `identity` stands for the data and the settings. A file with another identity is refused.
+    `identity` stands for the data and the settings. A file with another identity is refused. So is
+    one in which `mismatch` finds something else that differs, which it names. It is given the
+    file's state, its objectives per round, and the batch of its last round.
     """
 
     path: str | os.PathLike[str]
     identity: str
     every: float = 30.0
+    mismatch: Callable[[Mapping[str, Array], History, np.ndarray], str | None] | None = None
 
 
 @dataclass(frozen=True)
@@ -151,8 +154,12 @@ def play(
         bar.close()
         if checkpoint is not None:
             _write(checkpoint, schedule, good)
-    names = good.records[0] if good.records else ("Q", "C")
-    return {name: np.array([record[name] for record in good.records]) for name in names}
+    return _history(good.records)
+
+
+def _history(records: list[dict[str, float]]) -> History:
+    names = records[0] if records else ("Q", "C")
+    return {name: np.array([record[name] for record in records]) for name in names}
 
 
 def _warn_not_finite(record: Mapping[str, float], done: int, rounds: int) -> None:
@@ -193,4 +200,8 @@ def _read(checkpoint: Checkpoint, schedule: Schedule) -> _Position:
             f"{checkpoint.path} is at step {len(records)}, past the {schedule.rounds} steps of "
             f"epochs={schedule.epochs}. {remedy}"
         )
+    if checkpoint.mismatch is not None:
+        batch = next(schedule.batches(max(len(records) - 1, 0), tree["seed"]))
+        if other := checkpoint.mismatch(tree["state"], _history(records), batch):
+            raise ValueError(f"{checkpoint.path} is the checkpoint of a fit with {other}. {remedy}")
     return _Position(len(records), tree["seed"], tree["state"], records)

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
-from ctrlfast._arrays import Array, on_device, to_host
+from ctrlfast._arrays import Array
+from ctrlfast._networks.tensors import as_tensor, restored, storable
 from ctrlfast._networks.two_layers import Decoder, Encoder
 from ctrlfast._rates.api import rate_distance, rate_reduction
 from ctrlfast._rows import take_rows
@@ -98,6 +99,8 @@ class NetworkGame(ABC):
         self.leader = Player(own, rates[0], self.momentum)
         self.follower = Player(rest, rates[1], self.momentum)
         self.players = {"leader": self.leader, "follower": self.follower}
+        # What a checkpoint keeps of how the fit began.
+        self.origin: dict[str, Array] = {}
         # Zero until a loss is not finite, then NaN. It stays on the device, so no step waits.
         self.alarm = like.new_zeros((), dtype=torch.float32)
 
@@ -150,16 +153,16 @@ class NetworkGame(ABC):
         state = {name: storable(tensor) for name, tensor in self._tensors()}
         for index, generator in enumerate(generators(self.like.device)):
             state[f"generator.{index}"] = generator.get_state()
-        return state
+        return state | self.origin
 
     def restore(self, state: Mapping[str, Array]) -> None:
         self.alarm.zero_()
         for name, tensor in self._tensors():
-            tensor.detach().copy_(_from_snapshot(state[name]))
+            tensor.detach().copy_(restored(state[name]))
         for index, generator in enumerate(generators(self.like.device)):
             # A checkpoint that was written on a CPU holds no state for a GPU's generator.
             if f"generator.{index}" in state:
-                generator.set_state(_from_snapshot(state[f"generator.{index}"]))
+                generator.set_state(restored(state[f"generator.{index}"]))
 
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
         yield from self.networks.named_parameters()
@@ -167,26 +170,6 @@ class NetworkGame(ABC):
         for role, player in self.players.items():
             for index, tensor in enumerate(player.first + player.second + player.steps):
                 yield f"{role}.{index}", tensor
-
-
-def _from_snapshot(value: Array) -> Tensor:
-    return value if isinstance(value, Tensor) else torch.tensor(value, device="cpu")
-
-
-def storable(tensor: Tensor) -> Tensor:
-    """An exact copy, in a type that NumPy has."""
-    dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype
-    return tensor.detach().to(dtype, copy=True)
-
-
-def as_tensor(rows: Array, like: Tensor) -> Tensor:
-    """A copy of NumPy or CuPy rows, in the dtype and on the device of `like`."""
-    if on_device(rows) and like.is_cuda:
-        return torch.from_dlpack(rows.copy(order="C")).to(like)
-    rows = to_host(rows)
-    dtype = np.float64 if like.dtype == torch.float64 else np.float32
-    with np.errstate(over="ignore"):
-        return torch.from_numpy(np.array(rows, dtype, order="C")).to(like)
 
 
 @contextmanager

@@ -1,0 +1,136 @@
+"""The pair of networks that a fit starts from, or that a file holds."""
+
+import copy
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ctrlfast._arrays import Array, on_device, to_host
+from ctrlfast._memory import check_memory
+from ctrlfast._networks.tensors import as_tensor, storable
+from ctrlfast._networks.two_layers import Decoder, Encoder, TwoLayers
+from ctrlfast._rows import dense_blocks, take_rows
+from ctrlfast._validation import float_type
+
+# The user's encoder and decoder. None stands for the default.
+Given = tuple[nn.Module | None, nn.Module | None]
+
+ROLES = {"encoder": Encoder, "decoder": Decoder}
+_DEFAULT_COMPONENTS = 150
+
+
+def first_float(*networks: nn.Module | None) -> Tensor | None:
+    """A weight or buffer that shows the networks' type and device, if they hold one."""
+    held = (itertools.chain(f.parameters(), f.buffers()) for f in networks if f is not None)
+    return next((x for x in itertools.chain(*held) if x.is_floating_point()), None)
+
+
+def choose_device(asked: Any, X: Any, given: Given) -> torch.device:
+    """The device that was asked for; else the GPU of X, or of the user's networks."""
+    held = [X, *map(first_float, given)]
+    found = [x.device for x in held if isinstance(x, Tensor) and not x.is_cpu]
+    if asked is None:
+        asked = f"cuda:{X.device.id}" if on_device(X) else next(iter(found), "cpu")
+    try:
+        return torch.empty(0, device=asked).device
+    except (AssertionError, RuntimeError, TypeError) as error:
+        raise ValueError(
+            f"PyTorch cannot use the device {asked!r} ({error}): pass device='cpu'"
+        ) from error
+
+
+def build(
+    given: Given, X: Array, n_components: int | None, hidden: int, device: torch.device, seed: int
+) -> tuple[nn.Module, nn.Module, Tensor]:
+    """An encoder and a decoder to train on X, and an empty batch of codes in their type."""
+    # Copied together, so that weights which they share stay shared.
+    encoder, decoder = copy.deepcopy(given)
+    types = [x.dtype for x in map(first_float, given) if x is not None]
+    if len(set(types)) > 1:
+        raise TypeError(f"the encoder is {types[0]} and the decoder {types[1]}: use one type")
+    dtype = types[0] if types else getattr(torch, float_type(X).name)
+    like = torch.empty(0, dtype=dtype, device=device)
+    generator, D = torch.Generator().manual_seed(seed), X.shape[1]
+    units = _centre_and_scale(X, dtype) if encoder is None or decoder is None else None
+
+    def default(kind: type[TwoLayers], inputs: int, outputs: int) -> TwoLayers:
+        # Gradients, and weights with four moments: in use, and in two snapshots.
+        size = 16 * dtype.itemsize * int(hidden) * (inputs + outputs)
+        check_memory(size, "training a network", "lower hidden_size or n_components")
+        assert units is not None
+        return kind.for_rows((inputs, hidden, outputs), *units, generator)
+
+    if encoder is None:
+        encoder = default(Encoder, D, int(n_components or min(D, _DEFAULT_COMPONENTS)))
+    Z = _try(encoder.to(device), "encoder", as_tensor(take_rows(X, slice(2)), like), n_components)
+    if decoder is None:
+        decoder = default(Decoder, Z.shape[1], D)
+    _try(decoder.to(device), "decoder", Z, D)
+    return encoder, decoder, like.new_empty(0, Z.shape[1])
+
+
+def weights_of(network: nn.Module) -> dict[str, Any]:
+    """A network's state, as a file holds it."""
+    return {
+        name: to_host(storable(value)) if isinstance(value, Tensor) else value
+        for name, value in network.state_dict().items()
+    }
+
+
+def rebuild(given: Given, saved: list[dict[str, Any]]) -> list[nn.Module]:
+    """Copies of the given networks, or default ones, with the `weights_of` each."""
+    like, networks = first_float(*given), []
+    for role, network, state in zip(ROLES, copy.deepcopy(given), saved, strict=True):
+        weights = {
+            name: torch.tensor(value, device="cpu") if isinstance(value, np.ndarray) else value
+            for name, value in state.items()
+        }
+        if network is None:
+            first, second = weights["first.weight"], weights["second.weight"]
+            sizes = (first.shape[1], len(first), len(second))
+            network = ROLES[role](sizes, weights["centre"], weights["scale"], torch.Generator())
+            network = network if like is None else network.to(like)
+        try:
+            network.load_state_dict(weights)
+        except RuntimeError as error:
+            raise ValueError(f"the saved weights do not fit this {role}: {error}") from error
+        networks.append(network.eval())
+    return networks
+
+
+def _centre_and_scale(X: Array, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The mean row, and the rows' root mean square distance from it, or 1 if they are all equal."""
+
+    def mean(of: Any) -> Any:
+        blocks = (block.astype(np.float64, order="C") for block in dense_blocks(X))
+        return sum(map(of, blocks)) / X.shape[0]
+
+    with np.errstate(over="ignore", invalid="ignore"):
+        centre = mean(lambda block: block.sum(axis=0))
+        variance = mean(lambda block: float(((block - centre) ** 2).sum()))
+    units = torch.tensor([*centre.tolist(), math.sqrt(variance)], dtype=dtype, device="cpu")
+    if not units.isfinite().all():
+        raise ValueError(f"X is too large for networks in {dtype}: scale X down")
+    return units[:-1], units[-1] if units[-1] else torch.ones_like(units[-1])
+
+
+def _try(network: nn.Module, role: str, rows: Tensor, width: int | None) -> Tensor:
+    """Check that a network maps rows to rows. This also gives lazy modules their weights."""
+    try:
+        with torch.no_grad():
+            out = network.eval()(rows)
+    except (RuntimeError, ValueError, IndexError) as error:
+        raise ValueError(
+            f"the {role} fails on {rows.dtype} rows of {rows.shape[1]} features: {error}"
+        ) from error
+    shape = tuple(out.shape) if isinstance(out, Tensor) else None
+    if shape is None or len(shape) != 2 or shape != (len(rows), width or shape[1]):
+        raise ValueError(
+            f"the {role} must map shape {tuple(rows.shape)} to a tensor of shape "
+            f"({len(rows)}, {width or 'd'}), and gave {shape or type(out).__name__}"
+        )
+    return out

@@ -1,0 +1,52 @@
+"""Moving numbers between PyTorch and the arrays that estimators and files hold."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ctrlfast._arrays import Array, namespace, on_device, to_host
+
+
+def storable(tensor: Tensor) -> Tensor:
+    """An exact copy, in a type that NumPy has."""
+    dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype
+    return tensor.detach().to(dtype, copy=True)
+
+
+def restored(value: Array) -> Tensor:
+    """An entry of a snapshot, which is a NumPy array if it came from a file."""
+    return value if isinstance(value, Tensor) else torch.tensor(value, device="cpu")
+
+
+def as_tensor(rows: Array, like: Tensor) -> Tensor:
+    """A copy of NumPy or CuPy rows, in the dtype and on the device of `like`."""
+    name = "float64" if like.dtype == torch.float64 else "float32"
+    if on_device(rows) and like.is_cuda:
+        tensor = torch.empty(rows.shape, dtype=getattr(torch, name), device=rows.device.id)
+        write_across(tensor, torch, rows, namespace(rows))
+        return tensor.to(like)
+    with np.errstate(over="ignore"):
+        return torch.from_numpy(np.array(to_host(rows), name, order="C")).to(like)
+
+
+def store(target: Array, tensor: Tensor) -> None:
+    """Write a tensor into a NumPy or CuPy array."""
+    xp, tensor = namespace(target), tensor.to(getattr(torch, target.dtype.name))
+    if on_device(target) and tensor.is_cuda and tensor.device.index == target.device.id:
+        write_across(target, xp, tensor, torch)
+    else:
+        target[...] = xp.asarray(to_host(tensor))
+
+
+def write_across(target: Array, owner: Any, source: Array, writer: Any) -> None:
+    """Copy between two libraries that may be on different streams.
+
+    A pool hands a freed block out again at once, which is safe only on the stream that it serves.
+    So `source` is read by its own library alone, and `target` is lent and then taken back. Each
+    DLPack import makes the importer's stream wait for the other's.
+    """
+    lent = writer.from_dlpack(target)
+    lent[...] = source
+    owner.from_dlpack(lent)
