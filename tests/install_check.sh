@@ -1,19 +1,31 @@
 #!/usr/bin/env bash
-# Builds an sdist, and a wheel from that with no CUDA, then uses the wheel as a new user would:
-# in a fresh environment outside the checkout, with no extras. The argument is a Python with `build`.
+# Uses a wheel as a new user would: in a fresh environment outside the checkout, with no extras and
+# no compiler.
+#
+#   tests/install_check.sh PYTHON [WHEEL]
+#
+# WHEEL must hold the CUDA kernels. Without it, PYTHON's `build` makes an sdist, and from that a
+# wheel with no CUDA.
 set -euo pipefail
 python=$1
 folder=$(mktemp -d)
 trap 'rm -rf "$folder"' EXIT
 
-CTRLFAST_CUDA=OFF "$python" -m build --outdir "$folder/dist" . >"$folder/build.log" 2>&1 ||
-  { cat "$folder/build.log"; exit 1; }
+if [[ $# == 2 ]]; then
+  install -D -t "$folder/dist" "$2"
+  export EXPECT_CUDA=1
+else
+  CTRLFAST_CUDA=OFF "$python" -m build --outdir "$folder/dist" . >"$folder/build.log" 2>&1 ||
+    { cat "$folder/build.log"; exit 1; }
+fi
 cd "$folder"
 "$python" -m venv fresh
-fresh/bin/pip install --quiet dist/*.whl
-fresh/bin/ctrlfast demo
+fresh/bin/pip install --quiet --only-binary :all: dist/*.whl
+PATH=$folder/fresh/bin ctrlfast check
+PATH=$folder/fresh/bin ctrlfast demo
 
 fresh/bin/python - <<'PYTHON'
+import os
 from importlib import import_module
 from importlib.resources import files
 
@@ -22,7 +34,7 @@ import numpy as np
 import ctrlfast as cf
 from ctrlfast import *
 
-assert not cf.info()["cuda_built"]
+assert cf.info()["cuda_built"] == ("EXPECT_CUDA" in os.environ)
 assert all((files(cf) / name).is_file() for name in ("py.typed", "_native.pyi"))
 
 features = [
