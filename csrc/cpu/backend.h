@@ -9,13 +9,17 @@
 
 namespace ctrlfast::cpu {
 
-void run(const Rates& job);
-void run(const Grams& job);
-void run(const Factors& job);
-void run(const Products& job);
+// Called on the caller's thread ten times a second, from 100 ms into a job on. If it throws, the
+// job stops on every thread and the exception reaches the caller, with the outputs unfinished.
+using Poll = std::function<void()>;
 
-// `poll` is called about 20 times a second. If it throws, the job's arrays are left as they were.
-void run(const DecoderPhase& job, const std::function<void()>& poll);
+void run(const Rates& job, const Poll& poll = {});
+void run(const Grams& job, const Poll& poll = {});
+void run(const Factors& job, const Poll& poll = {});
+void run(const Products& job, const Poll& poll = {});
+
+// If `poll` throws, this job's arrays are left as they were.
+void run(const DecoderPhase& job, const Poll& poll = {});
 
 // The instruction sets that this processor can run, best first. The best is in use at the start.
 std::vector<std::string> instruction_sets();

@@ -3,12 +3,12 @@
 // With H the gradient for Ẑ, the two ways to bracket the products are
 //   Ẑ = Z(GᵀFᵀ), ∇G = Fᵀ(HᵀZ)   and, cheaper for a batch of under about d/2 rows,
 //   Ẑ = (GZᵀ)ᵀFᵀ, ∇G = (HF)ᵀZ.
-#include <chrono>
 #include <cmath>
 #include <limits>
 #include <optional>
 
 #include "cpu/backend.h"
+#include "cpu/rates.h"
 #include "cpu/small_classes.h"
 #include "cpu/term.h"
 
@@ -22,7 +22,9 @@ using Job = DecoderPhase;
 template <class T>
 class Algebra {
  public:
-  explicit Algebra(Scratch& scratch) : scratch_(scratch) {}
+  Algebra(Scratch& scratch, int threads) : scratch_(scratch), threads_(threads) {}
+
+  int threads() const { return threads_; }
 
   Panel<T> zeros(Index rows, Index cols) {
     const Index ld = Panel<T>::stride(cols);
@@ -68,7 +70,7 @@ class Algebra {
 
  private:
   Scratch& scratch_;
-  const int threads_ = threads();
+  const int threads_;
 };
 
 // The gradient of Σⱼ distance(Zⱼ, Ẑⱼ) for G.
@@ -95,8 +97,9 @@ class LoopGradient {
       rates_.source[s].labels = {job.labels, Dtype::i64, n, 1, 1, 1};
     }
     rates_.classes = job.classes;
-    rates_.within[1] = {1, 0, 0, -1};
-    rates_.joint = {1, 1, 0, 0};
+    rates_.within[1].alpha_scale = rates_.joint.alpha_scale = 1;
+    rates_.within[1].per_pair = -1;
+    rates_.joint.constant = 1;
     rates_.eps_sq.value = job.eps_sq;
     rates_.gradient[1] = pull_.data;
     if (SmallClasses<T>::suits(job)) small_.emplace(job, z_, scratch);
@@ -126,7 +129,7 @@ class LoopGradient {
       if (small_->differentiate(pull_)) return;
     }
     algebra_.times(a, transposed, b, loop_);
-    run(rates_);
+    run_rates(rates_, algebra_.threads());
   }
 
   Algebra<T>& algebra_;
@@ -180,32 +183,27 @@ class StiefelAdam {
   Panel<T> square_, moved_;
 };
 
-// Calls step(its constants) for each step of the job, and `poll` now and then.
+// Calls step(its constants) for each step of the job.
 template <class Step>
-void take_steps(const Job& job, const std::function<void()>& poll, const Step& step) {
-  using Clock = std::chrono::steady_clock;
-  auto polled = Clock::now();
+void take_steps(const Job& job, const Step& step) {
   for (Index t = job.steps_taken + 1; t <= job.steps_taken + job.steps; ++t) {
     step(AdamStep{job.rate / (1 - std::pow(Job::kBeta1, t)),
                   1 / std::sqrt(1 - std::pow(Job::kBeta2, t))});
-    if (Clock::now() - polled < std::chrono::milliseconds(50)) continue;
-    poll();
-    polled = Clock::now();
   }
 }
 
 template <class T>
-void run_in(const Job& job, const std::function<void()>& poll) {
+void run_in(const Job& job, int threads) {
   const Index D = job.features, d = job.components;
   Scratch scratch;
-  Algebra<T> algebra(scratch);
+  Algebra<T> algebra(scratch, threads);
   LoopGradient<T> differentiate(job, algebra, scratch);
   const Panel<T> g = algebra.copy(job.decoder, D, d), gradient = algebra.zeros(D, d);
   const Panel<T> first = algebra.copy(job.first_moment, D, d);
 
   if (!job.stiefel) {
     const Panel<T> second = algebra.copy(job.second_moment, D, d);
-    take_steps(job, poll, [&](AdamStep step) {
+    take_steps(job, [&](AdamStep step) {
       differentiate(g, gradient);
       kernels<T>().adam(D * g.ld, gradient.data, first.data, second.data, g.data, step);
     });
@@ -218,7 +216,7 @@ void run_in(const Job& job, const std::function<void()>& poll) {
     const Panel<T> slope = wide ? algebra.zeros(d, D) : gradient;
     StiefelAdam<T> adam(point.rows, point.cols, algebra);
     T second = *static_cast<T*>(job.second_moment);
-    take_steps(job, poll, [&](AdamStep step) {
+    take_steps(job, [&](AdamStep step) {
       differentiate(g, gradient);
       if (wide) algebra.assign(slope, gradient.data, gradient.ld, true);
       adam.step(point, slope, momentum, second, step);
@@ -233,8 +231,10 @@ void run_in(const Job& job, const std::function<void()>& poll) {
 
 }  // namespace
 
-void run(const DecoderPhase& job, const std::function<void()>& poll) {
-  job.dtype == Dtype::f64 ? run_in<double>(job, poll) : run_in<float>(job, poll);
+void run(const DecoderPhase& job, const Poll& poll) {
+  run_job(poll, [&](int threads) {
+    job.dtype == Dtype::f64 ? run_in<double>(job, threads) : run_in<float>(job, threads);
+  });
 }
 
 }  // namespace ctrlfast::cpu

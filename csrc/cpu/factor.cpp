@@ -7,22 +7,63 @@
 namespace ctrlfast::cpu {
 namespace {
 
+double trace_of(const Panel<float>& matrix) {
+  double trace = 0;
+  for (Index i = 0; i < matrix.rows; ++i) trace += matrix.row(i)[i];
+  return trace;
+}
+
+// The exact trace of a term's Gram. `rows` is loaded unless it holds the whole term already.
+double squares_of(const Term& term, Panel<float>& rows, bool loaded) {
+  double total = 0;
+  for (Index first = 0, step = term.stretch<float>(); first < term.length(); first += step) {
+    if (!loaded) term.load(first, std::min(step, term.length() - first), rows);
+    note_work(20.0 * rows.rows * rows.cols);
+    total += kernels<float>().squares(rows.data, rows.rows, rows.cols, rows.ld);
+  }
+  return total;
+}
+
+// A value needs the inverse only where the bound ‖A⁻¹‖ ≤ 1 is too weak to vouch for it.
 template <class T>
-Solved attempt(const Term& term, const KnownGrams* known, double alpha, bool checked, bool invert,
+bool value_needs_inverse(const Norms& norms, double alpha) {
+  const Conditioning c{norms.trace, norms.squares, 0, 1};
+  if (holds<T>(c, alpha)) return false;
+  return sizeof(T) == 8 ||
+         !narrow_holds_closely(c, alpha, {least_logdet(c), 0, 0, kRoundoff}, Use::nothing);
+}
+
+template <class T>
+Solved attempt(const Term& term, const KnownGrams* known, double alpha, bool checked, Use use,
                int threads, Scratch& scratch) {
   const Panel<T> matrix = scratch.panel<T>(term.order(), term.order());
   Panel<T> rows = term.panel<T>(scratch);
   gram(term, known, matrix, rows, threads);
+  const bool loaded = !known && term.length() <= term.stretch<T>();
+  [[maybe_unused]] double trace = 0;
+  if constexpr (sizeof(T) == 4) trace = trace_of(matrix);
   const Norms norms = prepare(matrix, alpha);
-  // A value needs the inverse only where the bound ‖A⁻¹‖ ≤ 1 is too weak to vouch for it.
-  invert = invert || (checked && !holds<T>({norms.trace, norms.squares, 0, 1}, alpha));
+  const bool invert = use != Use::nothing || (checked && value_needs_inverse<T>(norms, alpha));
   const Swept swept = sweep(matrix, norms, true, invert, threads);
-  if (!std::isfinite(swept.logdet) || (checked && !holds<T>(swept.conditioning, alpha))) {
-    return {NAN, {}};
+  if (!std::isfinite(swept.logdet)) return {NAN, {}};
+
+  bool stands = !checked || holds<T>(swept.conditioning, alpha);
+  if constexpr (sizeof(T) == 4) {
+    if (!stands) {
+      Details details = details_of(matrix, swept, use);
+      const auto holds_with = [&](double rounding) {
+        details.rounding = rounding;
+        return narrow_holds_closely(swept.conditioning, alpha, details, use);
+      };
+      // The rows are read again only if that can change the verdict.
+      stands = holds_with(kWorstRounding) ||
+               (holds_with(0) && holds_with(std::abs(squares_of(term, rows, loaded) / trace - 1)));
+    }
   }
-  const bool at_hand = !known && !term.scales && term.length() <= term.stretch<T>();
+  if (!stands) return {NAN, {}};
   return {swept.logdet / 2,
-          {matrix.data, matrix.ld, sizeof(T) == 8, -alpha, at_hand ? rows.data : nullptr}};
+          {matrix.data, matrix.ld, sizeof(T) == 8, -alpha,
+           loaded && !term.scales ? rows.data : nullptr}};
 }
 
 }  // namespace
@@ -55,15 +96,52 @@ Swept sweep(const Panel<T>& a, const Norms& norms, bool shifted, bool invert, in
 template Swept sweep(const Panel<float>&, const Norms&, bool, bool, int);
 template Swept sweep(const Panel<double>&, const Norms&, bool, bool, int);
 
-Solved solve(const Term& term, const KnownGrams* known, double alpha, Precision precision,
-             bool invert, int threads, Scratch& scratch) {
-  if (precision != Precision::wide) {
-    const bool checked = precision == Precision::automatic;
-    const Solved narrow = attempt<float>(term, known, alpha, checked, invert, threads, scratch);
-    if (!checked || !std::isnan(narrow.value)) return narrow;
+Details details_of(const Panel<float>& matrix, const Swept& swept, Use use) {
+  if (use == Use::nothing || use == Use::inverse) return {swept.logdet, 0, 0};
+  return {swept.logdet, -trace_of(matrix),
+          kernels<float>().squares(matrix.data, matrix.rows, matrix.cols, matrix.ld)};
+}
+
+// Rows of low rank have the large eigenvalues of any sample of them, once α makes up for its size.
+bool needs_double(const Term& term, double alpha, Use use) {
+  const Rows& rows = term.parts[0];
+  if (term.work() < kSampledWork || term.scales || term.parts[1].count > 0 ||
+      term.order() < 4 * kSampleRows) {
+    return false;
+  }
+  std::int32_t index[kSampleRows];
+  for (Index i = 0; i < kSampleRows; ++i) {
+    const Index at = rows.first + i * rows.count / kSampleRows;
+    index[i] = rows.index ? rows.index[at] : static_cast<std::int32_t>(at);
+  }
+  const Term sample(
+      {rows.data, rows.dtype, rows.row_stride, rows.col_stride, index, 0, kSampleRows}, {}, term.d);
+  Scratch scratch;
+  const Panel<float> matrix = scratch.panel<float>(kSampleRows, kSampleRows);
+  Panel<float> panel = sample.panel<float>(scratch);
+  gram(sample, nullptr, matrix, panel, 1);
+  alpha *= 1.0 * rows.count / kSampleRows;
+  const Norms norms = prepare(matrix, alpha);
+  if (narrow_holds({norms.trace, norms.squares, 0, 1}, alpha)) return false;
+  const Swept swept = sweep(matrix, norms, true, true, 1);
+  Details details = details_of(matrix, swept, use);
+  details.rounding = 0;
+  return !narrow_gradient_holds(swept.conditioning, alpha, details, use);
+}
+
+Solved solve(const Term& term, const KnownGrams* known, double alpha, Precision precision, Use use,
+             int threads, Scratch& scratch) {
+  if (precision == Precision::narrow) {
+    return attempt<float>(term, known, alpha, false, use, threads, scratch);
+  }
+  if (precision == Precision::automatic) {
+    if (known || !needs_double(term, alpha, use)) {
+      const Solved narrow = attempt<float>(term, known, alpha, true, use, threads, scratch);
+      if (!std::isnan(narrow.value)) return narrow;
+    }
     known = nullptr;
   }
-  return attempt<double>(term, known, alpha, true, invert, threads, scratch);
+  return attempt<double>(term, known, alpha, true, use, threads, scratch);
 }
 
 }  // namespace ctrlfast::cpu

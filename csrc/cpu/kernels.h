@@ -41,7 +41,14 @@ struct Norms {
   double trace, squares;
 };
 
-// `lanes` terms of one shape. Outputs hold one number per lane.
+// What precision.h asks about a matrix, for each lane.
+template <class T>
+struct alignas(64) LaneSums {
+  using Numbers = T[64 / sizeof(T)];
+  Numbers trace, squares, smallest_excess, inverse_diagonal, inverse_trace, inverse_squares;
+};
+
+// `lanes` terms of one shape.
 template <class T>
 struct LaneTerms {
   Index n, d;
@@ -51,15 +58,15 @@ struct LaneTerms {
   T alpha;
   const T* scale;  // null if no gradient is wanted
   T* excess;       // a vector per pivot
-  T *trace, *squares, *inverse_diagonal;
+  LaneSums<T>* sums;
 };
 
-// `inverse_lanes` symmetric matrices M, interleaved. Outputs hold one number per lane.
+// `inverse_lanes` symmetric matrices M, interleaved.
 template <class T>
 struct LaneInverses {
   Index order;  // at most kSmallClassRows
   T* matrices;  // order² vectors: the lower triangle of M, and afterwards all of −(I + M)⁻¹
-  T *trace, *squares, *smallest_excess, *inverse_diagonal;
+  LaneSums<T>* sums;
 };
 
 struct AdamStep {
@@ -79,6 +86,8 @@ struct Kernels {
   void (*combine)(Index size, T keep, T* y, T scale, const T* x);
   // dots[i] ← xᵢ·yᵢ for the rows of two panels.
   void (*row_dots)(const T* x, const T* y, Index rows, Index cols, Index ld, double* dots);
+  // The sum of a panel's squares, made in double.
+  double (*squares)(const T* x, Index rows, Index cols, Index ld);
 
   void (*product)(const Product<T>& job);
   // The lower triangle of G ← (or +=) XYᵀ, for panels of at most lanes·kSumBlock columns.

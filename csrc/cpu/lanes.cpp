@@ -1,31 +1,35 @@
 #include "cpu/lanes.h"
 
-#include "cpu/backend.h"
+#include <numeric>
+
 #include "cpu/term.h"
 
 namespace ctrlfast::cpu {
 namespace {
 
+// The entries that share a vector.
+struct Group {
+  Index entries[16], count = 0;
+};
+
+// Writes the outputs of the entries that can be trusted in T, and returns the others.
 template <class T>
-void run_group(const Rates& job, Index first, const std::function<void(Index)>& redo) {
+Group run_group(const Rates& job, const Index* group, Index count) {
   const Kernels<T>& k = kernels<T>();
   const Strided& input = job.source[0].rows;
   const Index n = input.rows, d = input.cols, m = std::min(n, d), lanes = k.lanes;
-  const Index count = std::min(lanes, job.batch.size - first);
   const double alpha = job.pooled[0].alpha_scale * d / (n * job.eps_sq.get());
   const bool contiguous = input.col_stride == 1 && input.row_stride == d;
 
   Scratch scratch;
   // Rows are packed, so the padding that one is loaded with runs past it.
   const Panel<T> entries = scratch.panel<T>(lanes, n * d + lanes);
-  T* const numbers = scratch.take<T>((4 + m) * lanes);
-  T *scale = numbers, *trace = scale + lanes, *squares = trace + lanes, *largest = squares + lanes;
-  T* excess = largest + lanes;
+  T *const scale = scratch.take<T>((1 + m) * lanes), *const excess = scale + lanes;
   const auto weight = [&](Index entry) {
     return job.pooled[0].constant * (job.term_weights ? job.term_weights[entry] : 1);
   };
   for (Index lane = 0; lane < lanes; ++lane) {
-    const Index entry = first + std::min(lane, count - 1);
+    const Index entry = group[std::min(lane, count - 1)];
     const Rows rows = entry_rows(job.batch, input, entry);
     if (contiguous) {
       k.load(slice(rows, 0, 1), 0, n * d, nullptr, entries.row(lane), 0);
@@ -35,20 +39,25 @@ void run_group(const Rates& job, Index first, const std::function<void(Index)>& 
     }
     scale[lane] = static_cast<T>(alpha * weight(entry));
   }
+  LaneSums<T> sums;
   k.lane_terms({n, d, entries.data, entries.ld, scratch.take<T>((2 * entries.ld + m * m) * lanes),
-                static_cast<T>(alpha), job.gradient[0] ? scale : nullptr, excess, trace, squares,
-                largest});
+                static_cast<T>(alpha), job.gradient[0] ? scale : nullptr, excess, &sums});
 
+  Group left;
   for (Index lane = 0; lane < count; ++lane) {
-    const Index entry = first + lane;
-    const double value = sum_log1p(excess + lane, m, lanes) / 2;
-    Conditioning conditioning{trace[lane], squares[lane], 0, largest[lane]};
-    for (Index i = 0; i < m; ++i) {
-      conditioning.smallest_excess =
-          std::min<double>(conditioning.smallest_excess, excess[i * lanes + lane]);
-    }
-    if (!(alpha > 0 && std::isfinite(value) && holds<T>(conditioning, alpha))) {
-      redo(entry);
+    const Index entry = group[lane];
+    const double logdet = sum_log1p(excess + lane, m, lanes), value = logdet / 2;
+    const Conditioning c{sums.trace[lane], sums.squares[lane], sums.smallest_excess[lane],
+                         sums.inverse_diagonal[lane]};
+    const auto holds_closely = [&] {
+      return job.precision == Precision::narrow ||
+             narrow_holds_closely(c, alpha,
+                                  {logdet, sums.inverse_trace[lane], sums.inverse_squares[lane]},
+                                  job.gradient[0] ? Use::rows : Use::nothing);
+    };
+    if (!(alpha > 0 && std::isfinite(value) &&
+          (holds<T>(c, alpha) || (sizeof(T) == 4 && holds_closely())))) {
+      left.entries[left.count++] = entry;
       continue;
     }
     Output(job.values, input.dtype, entry).set(0, value);
@@ -57,6 +66,7 @@ void run_group(const Rates& job, Index first, const std::function<void(Index)>& 
     if (gradient.data)
       k.store(entries.row(lane), 0, n * d, 1, false, gradient.rows(slice({}, 0, 1), n * d));
   }
+  return left;
 }
 
 }  // namespace
@@ -68,15 +78,27 @@ bool suits_lanes(const Rates& job) {
          std::min(rows.rows, rows.cols) <= kLaneOrder && rows.rows * rows.cols <= kLaneElements;
 }
 
-void run_in_lanes(const Rates& job, const std::function<void(Index)>& redo) {
+void run_in_lanes(const Rates& job, int threads, const std::function<void(Index)>& redo) {
   const Strided& rows = job.source[0].rows;
-  with_type(resolve(job.precision, rows.dtype) == Precision::wide, [&](auto tag) {
-    using T = decltype(tag);
-    const Index lanes = kernels<T>().lanes;
-    const double work = lanes * Term(slice({}, 0, rows.rows), {}, rows.cols).work();
-    share_out((job.batch.size + lanes - 1) / lanes, threads(), [&](Index) { return work; },
-              [&](Index group, int) { run_group<T>(job, group * lanes, redo); });
-  });
+  const Precision precision = resolve(job.precision, rows.dtype);
+  const Index size = kernels<float>().lanes, half = kernels<double>().lanes;
+  const double work = size * Term(slice({}, 0, rows.rows), {}, rows.cols).work();
+  const auto give_up = [&](const Group& group) {
+    std::for_each_n(group.entries, group.count, redo);
+  };
+  share_out((job.batch.size + size - 1) / size, threads, [&](Index) { return work; },
+            [&](Index i, int) {
+              Group group;
+              group.count = std::min(size, job.batch.size - i * size);
+              std::iota(group.entries, group.entries + group.count, i * size);
+              if (precision != Precision::wide)
+                group = run_group<float>(job, group.entries, group.count);
+              if (precision == Precision::narrow) return give_up(group);
+              for (Index first = 0; first < group.count; first += half) {
+                give_up(run_group<double>(job, group.entries + first,
+                                          std::min(half, group.count - first)));
+              }
+            });
 }
 
 }  // namespace ctrlfast::cpu

@@ -9,7 +9,7 @@ namespace ctrlfast::cpu {
 
 bool suits_lanes(const Rates& job);
 
-// `redo` gets each entry that the first type cannot be trusted with.
-void run_in_lanes(const Rates& job, const std::function<void(Index)>& redo);
+// `redo` gets each entry that no type in the lanes can be trusted with.
+void run_in_lanes(const Rates& job, int threads, const std::function<void(Index)>& redo);
 
 }  // namespace ctrlfast::cpu

@@ -45,6 +45,9 @@ struct Output {
   }
   void set(Index i, double value) const { fill(i, 1, value); }
 
+  // Announces that `count` numbers are about to be written.
+  void expect(Index count) const { ask_for_huge_pages(data, count * (wide ? 8 : 4)); }
+
   // The rows that `like` picks, of this array taken as d wide, from column `col` on.
   Rows rows(const Rows& like, Index d, Index col = 0) const {
     const Dtype dtype = wide ? Dtype::f64 : Dtype::f32;

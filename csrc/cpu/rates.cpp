@@ -3,9 +3,10 @@
 // A class is "long" if it has at least d rows. Its Gram is made once, and summed into the pooled
 // and joint Grams; and every d-side operator that its rows take part in is folded into one product.
 // Threads share out entries, or classes, or the stages of one large term.
+#include "cpu/rates.h"
+
 #include <cmath>
 
-#include "cpu/backend.h"
 #include "cpu/lanes.h"
 #include "cpu/span.h"
 #include "cpu/term.h"
@@ -41,6 +42,9 @@ class Entry {
     const Output by_weight(job_.gradient_membership, dtype_, entry_ * n * job_.classes);
     double total = NAN;
     if (eps_sq_ > 0 && std::isfinite(eps_sq_)) {
+      if (precision_ == Precision::automatic && long_classes_need_double()) {
+        precision_ = Precision::wide;
+      }
       for (int s = 0; s < 2; ++s) {
         if (has_classes_ && !soft_) find_long_grams(s);
         solve_pooled(s);
@@ -84,7 +88,8 @@ class Entry {
                 bool invert, int threads, Scratch& scratch) {
     Solved solved;
     if (term.size() > 0) {
-      solved = solve(term, known, alpha, precision_, invert, threads, scratch);
+      const Use use = !invert ? Use::nothing : term.scales ? Use::weighted_rows : Use::rows;
+      solved = solve(term, known, alpha, precision_, use, threads, scratch);
       weighted_[t] = weight * outer_weight(t) * solved.value;
       solved.gradient.scale *= weight * outer_weight(t);
     }
@@ -94,6 +99,23 @@ class Entry {
 
   double alpha(const Family& family, Index rows) const {
     return family.alpha_scale * d_ / (rows * eps_sq_);
+  }
+
+  // Grams that terms share must have one type. It is double if a few classes, spread over all,
+  // agree that it must be.
+  bool long_classes_need_double() const {
+    if (soft_ || !job_.within[0].present()) return false;
+    const Buckets& buckets = sources_[0].buckets;
+    const Use use = sources_[0].gradient.data ? Use::rows : Use::nothing;
+    const Index asked = std::min(job_.classes, kSampledClasses);
+    Index rows = 0;
+    for (Index i = 0; i < asked; ++i) {
+      const Index j = i * job_.classes / asked, size = buckets.size(j);
+      if (!buckets.is_long(j)) continue;
+      if (!needs_double({buckets.of(j), {}, d_}, alpha(job_.within[0], size), use)) return false;
+      rows += size;
+    }
+    return 2 * rows * job_.classes >= asked * buckets.all().count;
   }
 
   void find_long_grams(int s) {
@@ -261,7 +283,7 @@ class Entry {
   const int threads_;
   const Index d_, terms_;
   const Dtype dtype_;
-  const Precision precision_;
+  Precision precision_;
   const bool soft_, has_classes_;
   const double eps_sq_ = job_.eps_sq.get();
   const Output values_;
@@ -271,8 +293,10 @@ class Entry {
 
 }  // namespace
 
-void run(const Rates& job) {
-  if (suits_lanes(job)) return run_in_lanes(job, [&](Index entry) { Entry(job, entry, 1).run(); });
+void run_rates(const Rates& job, int threads) {
+  if (suits_lanes(job)) {
+    return run_in_lanes(job, threads, [&](Index entry) { Entry(job, entry, 1).run(); });
+  }
   const Source& source = job.source[0];
   const Rows rows = slice({}, 0, source.rows.rows + job.source[1].rows.rows);
   const double work =
@@ -280,11 +304,21 @@ void run(const Rates& job) {
       job.terms() * kWorkPerTerm;
   const Scratch keeps_blocks_between_entries;
   share_out(
-      job.batch.size, threads(), [&](Index) { return work; },
+      job.batch.size, threads, [&](Index) { return work; },
       [&](Index entry, int threads) {
         if (!suits_span(job)) return Entry(job, entry, threads).run();
         run_in_span(job, entry, [&](const Rates& small) { Entry(small, 0, threads).run(); });
       });
+}
+
+void run(const Rates& job, const Poll& poll) {
+  const Strided& first = job.source[0].rows;
+  for (int s = 0; s < 2; ++s) {
+    Output(job.gradient[s], first.dtype, 0)
+        .expect(job.batch.size * job.source[s].rows.rows * first.cols);
+  }
+  Output(job.gradient_membership, first.dtype, 0).expect(job.batch.size * first.rows * job.classes);
+  run_job(poll, [&](int threads) { run_rates(job, threads); });
 }
 
 }  // namespace ctrlfast::cpu

@@ -1,5 +1,8 @@
 #include "cpu/scratch.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <cstdlib>
 
 #include "cpu/tuning.h"
@@ -15,6 +18,15 @@ struct Block {
 };
 
 }  // namespace
+
+void ask_for_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  if (!data || bytes < kHugePagesFromBytes) return;
+  // It is only advice, and changes no contents. A refusal costs nothing but the speed.
+  const std::size_t before = reinterpret_cast<std::uintptr_t>(data) % sysconf(_SC_PAGESIZE);
+  madvise(static_cast<char*>(data) - before, before + bytes, MADV_HUGEPAGE);
+#endif
+}
 
 struct Scratch::Stack {
   std::vector<Block> blocks;
@@ -54,6 +66,7 @@ void* Scratch::take_bytes(std::size_t bytes) {
     const std::size_t size = std::max(bytes, kSmallestBlock);
     block.data.reset(static_cast<char*>(std::aligned_alloc(64, size)));
     if (!block.data) throw std::bad_alloc();
+    ask_for_huge_pages(block.data.get(), size);
     block.bytes = size;
     s.held += size;
   }

@@ -31,6 +31,10 @@ struct Panel {
   }
 };
 
+// Writing a large new array costs a page fault every 4 KB, unless its allocator asked for huge
+// pages. NumPy's does; PyTorch's, XLA's and malloc do not.
+void ask_for_huge_pages(void* data, std::size_t bytes);
+
 // What is taken through a Scratch is given back when it ends. Only the innermost one may take.
 class Scratch {
  public:

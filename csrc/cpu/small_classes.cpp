@@ -18,10 +18,8 @@ SmallClasses<T>::SmallClasses(const DecoderPhase& job, const Panel<T>& codes, Sc
   square_ = {scratch.zeros<T>((kSmallClassRows + 3) * ld), kSmallClassRows, 2 * kSmallClassRows,
              ld};
   index_ = scratch.take<std::int32_t>(n);
-  const auto vectors = [&](Index count) { return scratch.take<T>(count * lanes); };
-  lanes_ = {0,          vectors(kSmallClassRows * kSmallClassRows),
-            vectors(1), vectors(1),
-            vectors(1), vectors(1)};
+  lanes_ = {0, scratch.take<T>(kSmallClassRows * kSmallClassRows * lanes),
+            scratch.take<LaneSums<T>>(1)};
 
   for (Index first = 0, size; first < n; first += size) {
     for (size = 1; first + size < n && job.labels[first + size] == job.labels[first];) ++size;
@@ -31,7 +29,7 @@ SmallClasses<T>::SmallClasses(const DecoderPhase& job, const Panel<T>& codes, Sc
 
     Scratch own;
     const Term term = Term::by_columns(slice(codes.as_rows(), first, size), d);
-    const Operator op = solve(term, nullptr, alpha, Precision::wide, true, 1, own).gradient;
+    const Operator op = solve(term, nullptr, alpha, Precision::wide, Use::rows, 1, own).gradient;
     trusted_ = trusted_ && op.matrix && size <= kSmallClassRows;
     if (!trusted_) continue;
     const Panel<T>& inverse = classes_.back().inverse;
@@ -82,11 +80,16 @@ bool SmallClasses<T>::differentiate(const Class* group, Index count, const Panel
   for (Index j = 0; j < count; ++j) {
     const Index m = group[j].size, joint = 2 * j, own = joint + 1;
     // Rounding in P is relative to ẐẐᵀ, however much of that cancels in YẐᵀ. So both terms answer
-    // to the larger norms.
+    // to the larger norms, and the joint one to the worst that ẐP can cancel, with ‖P‖²_F ≤ d.
+    const LaneSums<T>& s = *job.sums;
     for (const Index lane : {joint, own}) {
-      const Conditioning conditioning{job.trace[own], job.squares[own], job.smallest_excess[lane],
-                                      job.inverse_diagonal[lane]};
-      if (!holds<T>(conditioning, group[j].alpha)) return false;
+      const Conditioning c{s.trace[own], s.squares[own], s.smallest_excess[lane],
+                           s.inverse_diagonal[lane]};
+      const double alpha = group[j].alpha;
+      if (holds<T>(c, alpha)) continue;
+      const Details worst{0, 0, static_cast<double>(d)};
+      if (sizeof(T) == 8 || !narrow_gradient_holds(c, alpha, worst, Use::weighted_rows))
+        return false;
     }
     for (Index r = 0; r < m; ++r) {
       const T* from = line(joint, r);

@@ -12,6 +12,7 @@ namespace {
 void orthonormalise(const Panel<double>& q, const Panel<double>& y) {
   const Kernels<double>& k = kernels<double>();
   for (Index i = 0; i < q.rows; ++i) {
+    note_work(8.0 * i * q.cols);
     double* row = q.row(i);
     double squares[2];
     for (double& left : squares) {

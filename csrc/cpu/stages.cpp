@@ -1,7 +1,6 @@
 // The Gram, factor and gradient stages as jobs of their own.
 #include <cmath>
 
-#include "cpu/backend.h"
 #include "cpu/term.h"
 
 namespace ctrlfast::cpu {
@@ -9,12 +8,13 @@ namespace {
 
 // Runs body(entry, buckets, threads for it) for each entry of a source.
 template <class Body>
-void for_each_entry(const Batch& batch, const Source& source, Index classes, const Body& body) {
+void for_each_entry(const Batch& batch, const Source& source, Index classes, int threads,
+                    const Body& body) {
   const Index d = source.rows.cols;
   const double work = Term::by_columns(slice({}, 0, source.rows.rows), d).work() *
                       (source.membership.data ? classes : 1);
   share_out(
-      batch.size, threads(), [&](Index) { return work; },
+      batch.size, threads, [&](Index) { return work; },
       [&](Index entry, int threads) {
         Scratch scratch;
         body(entry, Buckets(batch, source, entry, classes, 0, scratch), threads);
@@ -41,7 +41,9 @@ bool factor_entry(const Factors& job, Index entry, bool checked, int threads) {
     } else if (!job.moment) {
       return false;
     }
-    if (!std::isfinite(swept.logdet) || !narrow_holds(c, alpha)) return false;
+    const bool holds_closely =
+        job.moment && narrow_holds_closely(c, alpha, {swept.logdet, 0, 0, 0}, Use::inverse);
+    if (!std::isfinite(swept.logdet) || !(narrow_holds(c, alpha) || holds_closely)) return false;
   }
   const bool finite = std::isfinite(swept.logdet);
   const double half = job.moment ? 0.5 : 1;
@@ -55,41 +57,40 @@ bool factor_entry(const Factors& job, Index entry, bool checked, int threads) {
   return true;
 }
 
-}  // namespace
-
-void run(const Grams& job) {
+void run_stage(const Grams& job, int threads) {
   const Source& source = job.source;
   const Index d = source.rows.cols, k = job.classes;
   const bool soft = source.membership.data;
-  for_each_entry(job.batch, source, k, [&](Index entry, const Buckets& buckets, int threads) {
-    const auto rows_of = [&](Index j) { return soft ? buckets.all() : buckets.of(j); };
-    const auto work = [&](Index j) { return (rows_of(j).count + 1.0) * d * d; };
-    share_out(k, threads, work, [&](Index j, int threads) {
-      const Rows rows = rows_of(j);
-      double* out = job.grams + (entry * k + j) * d * d;
-      Scratch scratch;
-      double mass = rows.count, *roots = soft ? scratch.take<double>(rows.count) : nullptr;
-      if (soft) mass = read_weights(entry_rows(job.batch, source.membership, entry), j, roots);
-      for (Index i = 0; soft && i < rows.count; ++i) roots[i] = std::sqrt(roots[i]);
-      job.masses[entry * k + j] = mass;
-      if (rows.count == 0) return void(std::fill_n(out, d * d, 0.0));
+  for_each_entry(
+      job.batch, source, k, threads, [&](Index entry, const Buckets& buckets, int threads) {
+        const auto rows_of = [&](Index j) { return soft ? buckets.all() : buckets.of(j); };
+        const auto work = [&](Index j) { return (rows_of(j).count + 1.0) * d * d; };
+        share_out(k, threads, work, [&](Index j, int threads) {
+          const Rows rows = rows_of(j);
+          double* out = job.grams + (entry * k + j) * d * d;
+          Scratch scratch;
+          double mass = rows.count, *roots = soft ? scratch.take<double>(rows.count) : nullptr;
+          if (soft) mass = read_weights(entry_rows(job.batch, source.membership, entry), j, roots);
+          for (Index i = 0; soft && i < rows.count; ++i) roots[i] = std::sqrt(roots[i]);
+          job.masses[entry * k + j] = mass;
+          if (rows.count == 0) return void(std::fill_n(out, d * d, 0.0));
 
-      const Term term = Term::by_columns(rows, d, roots);
-      const Panel<double> sum = scratch.panel<double>(d, d);
-      Panel<double> panel = term.panel<double>(scratch);
-      gram(term, nullptr, sum, panel, threads);
-      prepare(sum, 1);
-      kernels<double>().mirror(sum.data, d, sum.ld);
-      for (Index i = 0; i < d; ++i) std::copy_n(sum.row(i), d, out + i * d);
-    });
-  });
+          const Term term = Term::by_columns(rows, d, roots);
+          const Panel<double> sum = scratch.panel<double>(d, d);
+          Panel<double> panel = term.panel<double>(scratch);
+          gram(term, nullptr, sum, panel, threads);
+          prepare(sum, 1);
+          kernels<double>().mirror(sum.data, d, sum.ld);
+          for (Index i = 0; i < d; ++i) std::copy_n(sum.row(i), d, out + i * d);
+        });
+      });
 }
 
-void run(const Factors& job) {
+void run_stage(const Factors& job, int threads) {
   const Index m = job.matrices.rows;
   const bool wide = resolve(job.precision, job.matrices.dtype) == Precision::wide;
   share_out(
-      job.batch.size, threads(), [&](Index) { return kWorkPerTerm + 1.0 * m * m * m; },
+      job.batch.size, threads, [&](Index) { return kWorkPerTerm + 1.0 * m * m * m; },
       [&](Index entry, int threads) {
         const bool checked = job.precision == Precision::automatic;
         if (wide || !factor_entry<float>(job, entry, checked, threads)) {
@@ -98,43 +99,66 @@ void run(const Factors& job) {
       });
 }
 
-void run(const Products& job) {
+void run_stage(const Products& job, int threads) {
   const Source& source = job.source;
   const Index n = source.rows.rows, d = source.rows.cols, k = job.classes;
   if (n == 0) return;
-  for_each_entry(job.batch, source, k, [&](Index entry, const Buckets& buckets, int threads) {
-    const Output gradient(job.gradient, source.rows.dtype, entry * n * d);
-    const auto operator_of = [&](Index j, Scratch& scratch) -> Operator {
-      const Panel<double> m = scratch.panel<double>(d, d);
-      const double* given = job.operators + (entry * k + j) * d * d;
-      kernels<double>().load({given, Dtype::f64, d, 1, nullptr, 0, d}, 0, d, nullptr, m.data, m.ld);
-      return {m.data, m.ld, true};
-    };
-    if (!source.membership.data) {
-      if (!gradient.data) return;
-      const auto work = [&](Index j) { return 2.0 * buckets.size(j) * d * d; };
-      return share_out(k, threads, work, [&](Index j, int threads) {
-        Scratch scratch;
-        apply(Term::by_columns(buckets.of(j), d), 0, operator_of(j, scratch), gradient, false,
-              threads);
+  for_each_entry(
+      job.batch, source, k, threads, [&](Index entry, const Buckets& buckets, int threads) {
+        const Output gradient(job.gradient, source.rows.dtype, entry * n * d);
+        const auto operator_of = [&](Index j, Scratch& scratch) -> Operator {
+          const Panel<double> m = scratch.panel<double>(d, d);
+          const double* given = job.operators + (entry * k + j) * d * d;
+          kernels<double>().load({given, Dtype::f64, d, 1, nullptr, 0, d}, 0, d, nullptr, m.data,
+                                 m.ld);
+          return {m.data, m.ld, true};
+        };
+        if (!source.membership.data) {
+          if (!gradient.data) return;
+          const auto work = [&](Index j) { return 2.0 * buckets.size(j) * d * d; };
+          return share_out(k, threads, work, [&](Index j, int threads) {
+            Scratch scratch;
+            apply(Term::by_columns(buckets.of(j), d), 0, operator_of(j, scratch), gradient, false,
+                  threads);
+          });
+        }
+        const Output by_weight(job.gradient_membership, source.rows.dtype, entry * n * k);
+        const Rows membership = entry_rows(job.batch, source.membership, entry);
+        gradient.fill(0, n * d, 0);
+        const Index ranges = std::min<Index>(n, useful_threads(threads, 2.0 * n * k * d * d));
+        parallel_for(ranges, threads, [&](Index r) {
+          const Index first = n * r / ranges, count = n * (r + 1) / ranges - first;
+          for (Index j = 0; j < k; ++j) {
+            Scratch scratch;
+            double *weights = scratch.take<double>(count), *forms = scratch.take<double>(count);
+            read_weights(slice(membership, first, count), j, weights);
+            apply_weighted(slice(buckets.all(), first, count), d, operator_of(j, scratch), weights,
+                           gradient, forms);
+            for (Index i = 0; i < count; ++i) by_weight.set((first + i) * k + j, forms[i] / 2);
+          }
+        });
       });
-    }
-    const Output by_weight(job.gradient_membership, source.rows.dtype, entry * n * k);
-    const Rows membership = entry_rows(job.batch, source.membership, entry);
-    gradient.fill(0, n * d, 0);
-    const Index ranges = std::min<Index>(n, useful_threads(threads, 2.0 * n * k * d * d));
-    parallel_for(ranges, threads, [&](Index r) {
-      const Index first = n * r / ranges, count = n * (r + 1) / ranges - first;
-      for (Index j = 0; j < k; ++j) {
-        Scratch scratch;
-        double *weights = scratch.take<double>(count), *forms = scratch.take<double>(count);
-        read_weights(slice(membership, first, count), j, weights);
-        apply_weighted(slice(buckets.all(), first, count), d, operator_of(j, scratch), weights,
-                       gradient, forms);
-        for (Index i = 0; i < count; ++i) by_weight.set((first + i) * k + j, forms[i] / 2);
-      }
-    });
-  });
+}
+
+}  // namespace
+
+void run(const Grams& job, const Poll& poll) {
+  const Index d = job.source.rows.cols;
+  Output(job.grams, Dtype::f64, 0).expect(job.batch.size * job.classes * d * d);
+  run_job(poll, [&](int threads) { run_stage(job, threads); });
+}
+
+void run(const Factors& job, const Poll& poll) {
+  const Strided& a = job.matrices;
+  Output(job.gradient, a.dtype, 0).expect(job.batch.size * a.rows * a.rows);
+  run_job(poll, [&](int threads) { run_stage(job, threads); });
+}
+
+void run(const Products& job, const Poll& poll) {
+  const Strided& z = job.source.rows;
+  Output(job.gradient, z.dtype, 0).expect(job.batch.size * z.rows * z.cols);
+  Output(job.gradient_membership, z.dtype, 0).expect(job.batch.size * z.rows * job.classes);
+  run_job(poll, [&](int threads) { run_stage(job, threads); });
 }
 
 }  // namespace ctrlfast::cpu

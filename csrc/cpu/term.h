@@ -98,6 +98,9 @@ struct Swept {
 template <class T>
 Swept sweep(const Panel<T>& matrix, const Norms& norms, bool shifted, bool invert, int threads);
 
+// For a matrix that `sweep` has left, with the sums of its inverse if `use` needs them.
+Details details_of(const Panel<float>& matrix, const Swept& swept, Use use);
+
 // scale·matrix: what a term's rows are multiplied by to give a gradient.
 struct Operator {
   const void* matrix = nullptr;
@@ -114,13 +117,16 @@ inline Precision resolve(Precision precision, Dtype input) {
 
 struct Solved {
   double value = 0;   // NaN if it cannot be trusted
-  Operator gradient;  // α(I + αG)⁻¹, if it was asked for and the value is a number
+  Operator gradient;  // α(I + αG)⁻¹, if it has a use and the value is a number
 };
 
 // The Gram and factor stages, in float and then in double if need be. `precision` is resolved.
 // The result lives in `scratch`.
-Solved solve(const Term& term, const KnownGrams* known, double alpha, Precision precision,
-             bool invert, int threads, Scratch& scratch);
+Solved solve(const Term& term, const KnownGrams* known, double alpha, Precision precision, Use use,
+             int threads, Scratch& scratch);
+
+// Whether a sample of a large term's rows shows that float is bound to fail. It may miss.
+bool needs_double(const Term& term, double alpha, Use use);
 
 // The sum of operators on the d side, in double if any of them is.
 Operator fold(const Operator* operators, int count, Index d, Scratch& scratch);

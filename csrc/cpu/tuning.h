@@ -42,6 +42,20 @@ constexpr double kWorkPerThread = 4e6;
 // What a term costs however small it is, in the same unit.
 constexpr double kWorkPerTerm = 3e4;
 
+// Work between two looks at whether a job must stop, in the same unit.
+constexpr double kWorkPerLook = 1e7;
+
+// A term of this much work is first tried on a sample of its rows, to spare a float attempt that
+// must fail.
+constexpr double kSampledWork = 2e7;
+constexpr Index kSampleRows = 24, kSampledClasses = 3;
+
+// A thread is started only while this much address space is free. glibc takes up to 72 MB of it.
+constexpr std::size_t kThreadHeadroomBytes = 128 << 20;
+
+// Outputs and scratch of this size ask for huge pages.
+constexpr std::size_t kHugePagesFromBytes = 4 << 20;
+
 // Scratch that a thread keeps between calls.
 constexpr std::size_t kKeptScratchBytes = 32 << 20;
 

@@ -108,24 +108,35 @@ CF_INLINE void lane_sweep(V* a, Index m, V* excess) {
   }
 }
 
-// Turns the lower triangle of M into all of −(I + M)⁻¹, and gathers what `Conditioning` needs.
-template <class V>
-CF_INLINE void lane_invert(V* a, Index m, V* excess, V& trace, V& squares, V& inverse_diagonal) {
-  V diagonal{}, all{}, largest{};
+// Turns the lower triangle of M into all of −(I + M)⁻¹.
+template <class V, class T>
+CF_INLINE void lane_invert(V* a, Index m, V* excess, LaneSums<T>& sums) {
+  const auto keep = [](T* to, V v) { __builtin_memcpy(to, &v, sizeof v); };
+  V trace{}, squares{};
   for (Index i = 0; i < m; ++i) {
     const V* row = a + i * m;
     V below{};
     for (Index j = 0; j < i; ++j) below += row[j] * row[j];
-    diagonal += row[i];
-    all += below + below + row[i] * row[i];
+    trace += row[i];
+    squares += below + below + row[i] * row[i];
   }
+  keep(sums.trace, trace), keep(sums.squares, squares);
+
   lane_sweep(a, m, excess);
+  V smallest{}, largest{};
+  trace = squares = V{};
   for (Index i = 0; i < m; ++i) {
     const V* row = a + i * m;
-    for (Index j = 0; j < i; ++j) a[j * m + i] = row[j];
+    V below{};
+    for (Index j = 0; j < i; ++j) below += row[j] * row[j], a[j * m + i] = row[j];
+    trace -= row[i];
+    squares += below + below + row[i] * row[i];
     largest = largest > -row[i] ? largest : -row[i];
+    // A NaN spreads to every later pivot, and the last one has the last word.
+    smallest = smallest < excess[i] ? smallest : excess[i];
   }
-  trace = diagonal, squares = all, inverse_diagonal = largest;
+  keep(sums.inverse_trace, trace), keep(sums.inverse_squares, squares);
+  keep(sums.inverse_diagonal, largest), keep(sums.smallest_excess, smallest);
 }
 
 // Few classes would leave most of a 64-byte vector idle, and half of one stores twice as fast.
@@ -135,13 +146,8 @@ constexpr int kInverseLanes = least(kLanes<T>, 8);
 template <class T>
 void lane_inverses(const LaneInverses<T>& job) {
   using V = typename VectorOf<T, kInverseLanes<T>>::type;
-  const auto vectors = [](T* numbers) { return reinterpret_cast<V*>(numbers); };
-  V excess[kSmallClassRows], smallest{};
-  lane_invert(vectors(job.matrices), job.order, excess, *vectors(job.trace), *vectors(job.squares),
-              *vectors(job.inverse_diagonal));
-  // A NaN spreads to every later pivot, and the last one has the last word.
-  for (Index i = 0; i < job.order; ++i) smallest = smallest < excess[i] ? smallest : excess[i];
-  *vectors(job.smallest_excess) = smallest;
+  V excess[kSmallClassRows];
+  lane_invert(reinterpret_cast<V*>(job.matrices), job.order, excess, *job.sums);
 }
 
 template <class T>
@@ -154,9 +160,7 @@ void lane_terms(const LaneTerms<T>& job) {
   const LaneMatrix<T> x = n < d ? z : z.transposed();
   lane_product(x, x.transposed(), a, Vector<T>{} + job.alpha, true);
 
-  const auto vectors = [](T* numbers) { return reinterpret_cast<Vector<T>*>(numbers); };
-  lane_invert(a.data, m, vectors(job.excess), *vectors(job.trace), *vectors(job.squares),
-              *vectors(job.inverse_diagonal));
+  lane_invert(a.data, m, reinterpret_cast<Vector<T>*>(job.excess), *job.sums);
   if (!job.scale) return;
 
   LaneMatrix<T> gradient = x;

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "common/precision.h"
+#include "cpu/progress.h"
 #include "cpu/simd/vector.h"
 #include "cpu/tuning.h"
 
@@ -120,6 +121,7 @@ CF_OUTLINE void blocked_product(const Product<T>& p) {
     const Index bottom = least(p.rows, top + kProductRows);
     const Index cols = p.lower_from < 0 ? p.cols : least(p.cols, p.lower_from + bottom);
     for (Index from = 0; from < p.depth; from += kProductDepth) {
+      note_work(2.0 * (bottom - top) * cols * least(p.depth, kProductDepth));
       for (Index col = 0; col < cols;) {
         // Four vectors go as two and two: a lone one cannot hide the latency of its sums.
         const Index left = (cols - col + W - 1) / W;
@@ -174,6 +176,7 @@ void row_gram(const T* x, const T* y, Index rows, Index cols, Index ld, T* g, In
               bool accumulate) {
   const Index group = whole(kPanelBytes / 2 / (ld * sizeof(T)) + 1, kDotCols);
   for (Index first = 0; first < rows; first += group) {
+    note_work(2.0 * (rows - first) * least(group, rows) * cols);
     for (Index i = first; i < rows; i += kDotRows) {
       const Index end = least(least(first + group, i + kDotRows), rows);
       for (Index j = first; j < end; j += kDotCols) {

@@ -131,6 +131,24 @@ void row_dots(const T* x, const T* y, Index rows, Index cols, Index ld, double* 
   }
 }
 
+template <class T>
+double squares(const T* x, Index rows, Index cols, Index ld) {
+  constexpr int W = kLanes<double>, kParts = kLanes<T> / W;
+  Vector<double> total{};
+  for (Index i = 0; i < rows; ++i, x += ld) {
+    Vector<double> parts[kParts] = {};
+    for (Index j = 0; j < cols; j += kLanes<T>) {
+      CF_UNROLL
+      for (int p = 0; p < kParts; ++p) {
+        const Vector<double> v = read_wide(x + j + p * W);
+        parts[p] += v * v;
+      }
+    }
+    for (const Vector<double>& part : parts) total += part;
+  }
+  return sum<double>(total);
+}
+
 // The unconstrained update of DecoderPhase.
 template <class T>
 void adam(Index size, const T* gradient, T* first, T* second, T* parameter, AdamStep step) {

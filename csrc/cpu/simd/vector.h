@@ -68,6 +68,21 @@ CF_INLINE void write(T* to, Vector<T> v) {
   *reinterpret_cast<Unaligned*>(to) = v;
 }
 
+CF_INLINE Vector<double> read_wide(const double* from) { return read(from); }
+
+CF_INLINE Vector<double> read_wide(const float* from) {
+  HalfVector<float> v;
+  __builtin_memcpy(&v, from, sizeof v);
+  // GCC 12 splits the portable form into 16-byte pieces.
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtps_pd(0xff, v);
+#elif defined(__AVX2__)
+  return _mm256_cvtps_pd(v);
+#else
+  return __builtin_convertvector(v, Vector<double>);
+#endif
+}
+
 // Returns `at` and moves it on by a row. Left to itself, the compiler works out every row's address
 // of an unrolled loop ahead of time and spills them, which costs small matrices a quarter of their
 // time.
