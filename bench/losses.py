@@ -58,8 +58,7 @@ def against_usual(k: int, device: str) -> list[object]:
 
     error = worst_error(ours, in_float64(usual, Z), Z)
     slow, fast = in_turns([step(usual, Z), step(ours, Z)], device, turns=10)
-    target = 50 if device == "cuda" else {10: 4, 100: 30}[k]
-    row = [k, f"{slow * 1e3:.2f}", f"{fast * 1e3:.3f}", f"{slow / fast:.1f}×", f"{target}×"]
+    row = [k, f"{slow * 1e3:.2f}", f"{fast * 1e3:.3f}", f"{slow / fast:.1f}×"]
     if device == "cuda":
         row.append(f"{replay_seconds(step(ours, Z)) * 1e3:.3f}")
     return [*row, f"{error:.0e}"]
@@ -145,41 +144,42 @@ def overheads(device: str) -> list[list[object]]:
     Z, y = unit_rows(4, 2, device), (torch.arange(4) % 2).to(device)
     module = MCR2Loss(eps_sq=EPS_SQ, n_classes=2)
     losses: dict[str, Loss] = {
+        "`Z.square().sum()`": lambda Z: Z.square().sum(),
         "empty `autograd.Function`": Empty.apply,
         "`coding_rate`": lambda Z: cf.coding_rate(Z, eps_sq=EPS_SQ),
         "`rate_reduction`": lambda Z: cf.rate_reduction(Z, y, n_classes=2, eps_sq=EPS_SQ),
         "`MCR2Loss`": lambda Z: module(Z, y),
     }
-    calls = [step(loss, Z) for loss in losses.values()]
+    calls = [lambda loss=loss: loss(Z).backward() for loss in losses.values()]
     times = [1e6 * seconds for seconds in in_turns(calls, budget=0.02, turns=100)]
     return [
-        [name, f"{t:.0f}", f"{t - times[0]:.0f}"] for name, t in zip(losses, times, strict=True)
+        [name, f"{t:.0f}", f"{t / times[0]:.2f}×"] for name, t in zip(losses, times, strict=True)
     ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--publish", action="store_true", help="write into docs/losses.md")
+    parser.add_argument("--publish", action="store_true", help="write into docs/results.md")
     arguments = parser.parse_args()
     device, on_gpu = arguments.device, arguments.device == "cuda"
     torch.set_num_threads(1)
     cf.set_num_threads(1)
 
     hardware = torch.cuda.get_device_name() if on_gpu else f"One core of {report.processor()}"
-    header = ["k", "usual, ms", "MCR2Loss, ms", "Ratio", "Target", *["As a graph, ms"] * on_gpu]
+    header = ["k", "usual, ms", "MCR2Loss, ms", "Ratio", *["As a graph, ms"] * on_gpu]
     text = "\n\n".join(
         [
             f"{hardware}, PyTorch {torch.__version__}.",
-            "Labels, n = 1000, d = 128:",
+            "Tensors with labels, n = 1000, d = 128:",
             report.table([*header, "Error"], [against_usual(k, device) for k in (10, 100)]),
             "Soft membership, n = 1024, d = 128:",
             report.table(
                 ["k", "Loss", "ms", "Over MCR2Loss", "Peak MiB", "Error"],
                 [row for k in (10, 1024) for row in soft_classes(k, device)],
             ),
-            "Overhead, on a 4×2 input:",
-            report.table(["Call", "µs", "Over empty, µs"], overheads(device)),
+            "Forward and backward on a 4×2 tensor:",
+            report.table(["Call", "µs", "Over the first"], overheads(device)),
         ]
     )
     print(text)

@@ -14,11 +14,6 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
 
 
-def microseconds(seconds: float | None) -> str:
-    """A time for a table's cell, or nothing."""
-    return "" if seconds is None else f"{seconds * 1e6:,.{int(seconds < 1e-4)}f}"
-
-
 def processor() -> str:
     """The CPU's name and the instruction set that the kernels use on it."""
     import cpuinfo

@@ -6,12 +6,13 @@ functions do not dispatch to it. It shows nothing about streams, speed or cuSOLV
 """
 
 import functools
-import importlib
+import importlib.util
 import inspect
 import operator
 import re
 import sys
-from types import ModuleType, SimpleNamespace
+from importlib.machinery import ModuleSpec
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -282,7 +283,7 @@ def _call_on_host(array, name, *args, **kwargs):
 
 
 def _build_module():
-    module = ModuleType("cupy")
+    module = importlib.util.module_from_spec(ModuleSpec("cupy", None))
     vars(module).update({name: getattr(np, name) for name in CONSTANTS.split()})
     for name, parameters in entries(FUNCTIONS) + [(u, UFUNC_PARAMETERS) for u in UFUNCS.split()]:
         setattr(module, name, _lift(getattr(np, name), name, parameters))

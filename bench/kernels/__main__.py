@@ -1,41 +1,64 @@
 """Time the kernels against their baselines, and print the tables."""
 
 import argparse
+import sys
 
-import threadpoolctl
-import torch
-
-import ctrlfast as cf
 from bench import report
 from bench.kernels import sweep, targets
+from ctrlfast._diagnostics import frameworks
+from ctrlfast._diagnostics.isolation import Worker
+
+
+def _targets(worker: Worker, args: argparse.Namespace) -> tuple[str, list[str]]:
+    results = targets.measure(worker, args.device, args.quick, args.only)
+    faults = [fault for found in results.values() for fault in found.faults]
+    parts = [targets.against_tuned(results, args.device)]
+    if args.publish and not faults:
+        picture = f"images/speed-{args.device}.png"
+        targets.chart(results, args.device, report.DOCS / picture)
+        parts.append(f"![Speed over tuned, by case and input type]({picture})")
+    if not args.quick:
+        ceilings = worker.run(targets.ceilings, args.device)
+        parts.append(targets.against_the_rest(results, args.device, *ceilings))
+    return "\n\n".join(parts), faults
+
+
+def _sweep(worker: Worker, args: argparse.Namespace) -> tuple[str, list[str]]:
+    races = sweep.Sweep(worker, args.device, args.only)
+    parts = [races.orders(), races.classes()]
+    worker.stop()
+    if not args.only:
+        parts.append(sweep.resources(args.device))
+    return "\n\n".join(parts), races.faults
+
+
+PARTS = {"targets": _targets, "sweep": _sweep}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.kernels", description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--part", choices=["targets", "sweep"], help="the default is both")
-    parser.add_argument("--publish", action="store_true", help="write docs/performance.md")
+    parser.add_argument("--part", choices=PARTS, help="the default is both")
+    parser.add_argument("--only", default="", metavar="TEXT", help="the cases whose name has it")
+    parser.add_argument("--quick", action="store_true", help="time ctrlfast and tuned alone")
+    parser.add_argument("--publish", action="store_true", help="write into docs/results.md")
     args = parser.parse_args()
-    torch.set_num_threads(1)
-    cf.set_num_threads(1)
-    threadpoolctl.threadpool_limits(1)
+    if args.publish and (args.only or args.quick):
+        parser.error("--publish needs every figure, so it takes neither --only nor --quick")
+    if args.device == "cuda" and (reason := frameworks.missing_gpu()):
+        parser.error(reason)
 
-    def show(name: str, text: str) -> None:
-        print(f"\n{text}", flush=True)
-        if args.publish:
+    all_faults = []
+    for name in [args.part] if args.part else PARTS:
+        # One measurement that fails or hangs costs its own cells alone.
+        with Worker(timeout=120, threads=1 if args.device == "cpu" else None) as worker:
+            text, faults = PARTS[name](worker, args)
+        print(f"\n{text}\n", flush=True)
+        all_faults += faults
+        if args.publish and not faults:
             report.publish(f"{args.device}-{name}", text)
-
-    if args.part != "sweep":
-        results = targets.measure(args.device)
-        text = targets.table(results, args.device)
-        if args.publish:
-            picture = f"images/speed-{args.device}.png"
-            targets.chart(results, args.device, report.DOCS / picture)
-            text += f"\n\n![Speed over the tuned baseline, by case]({picture})"
-        show("targets", text)
-    if args.part != "targets":
-        parts = (sweep.resources, sweep.classes, sweep.orders)
-        show("sweep", "\n\n".join(part(args.device) for part in parts))
+    if all_faults:
+        sys.exit("\n".join(["These went wrong, so their part is not fit to publish:", *all_faults]))
 
 
 if __name__ == "__main__":

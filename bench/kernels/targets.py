@@ -1,117 +1,127 @@
-"""Run the suite of test_targets.py, and turn its results into a table and a chart."""
+"""The standard shapes: a line for each as it is timed, then the tables and the chart."""
 
-import json
-import os
-import subprocess
-import sys
-import tempfile
-from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-import torch
+import numpy as np
 
 from bench import report
-from bench.kernels.cases import CASES
-from bench.kernels.contenders import OURS, TUNED
-from bench.timing import in_turns
+from bench.kernels.cases import floor, target
+from bench.kernels.results import Timings, pairings, times
+from ctrlfast._diagnostics import bench, timing
+from ctrlfast._diagnostics.cases import STANDARD, Case
+from ctrlfast._diagnostics.frameworks import framework
+from ctrlfast._diagnostics.isolation import Worker
+from ctrlfast._diagnostics.reports import error_cell, machine, microseconds
 
-Results = dict[str, dict[str, dict[str, Any]]]
-
-
-def _one_core() -> None:
-    # XLA sizes its thread pool by the cores that it may use.
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+Results = dict[Case, Timings]
 
 
-def measure(device: str) -> Results:
-    """By case and implementation: seconds, error and, on a GPU, eager seconds."""
-    one_thread = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
-    with tempfile.TemporaryDirectory() as folder:
-        output = Path(folder, "results.json")
-        options = f"-q -rfE --device={device} --benchmark-quiet --benchmark-max-time=0.1"
-        subprocess.run(
-            [
-                *(sys.executable, "-m", "pytest", str(Path(__file__).parent), *options.split()),
-                *("--benchmark-min-rounds=3", f"--benchmark-json={output}"),
-            ],
-            env={**os.environ, **one_thread, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
-            preexec_fn=_one_core if device == "cpu" else None,
-            check=True,
-        )
-        entries = json.loads(output.read_text())["benchmarks"]
-    results: Results = defaultdict(dict)
-    for entry in entries:
-        info = entry["extra_info"]
-        seconds = entry["stats"]["median"] / info["steps"]
-        found = results[entry["group"]]
-        if info["name"] not in found or seconds < found[info["name"]]["seconds"]:
-            found[info["name"]] = {**info, "seconds": seconds}
+def _line(case: Case, found: Timings, device: str) -> str:
+    parts = []
+    for library, rival, _ in pairings(device):
+        # On a GPU the targets are for graph replays, over the faster of the two baselines.
+        replayed = device == "cuda" and library != "JAX"
+        ratio = found.over_the_faster(library) if replayed else found.ratio(library, rival)
+        if seconds := found.seconds(library):
+            goal = target(case, library, device) if replayed or device == "cpu" else 1
+            parts.append(f"{library} {microseconds(seconds):>9} µs {times(ratio):>6} of {goal:<4g}")
+    remarks = [
+        f"\n    {row.input}, {row.implementation}: {row.status} {row.note}"
+        for row in found.rows.values()
+        if row.status != "ok" or row.note
+    ]
+    return f"{case.name:<29}{' | '.join(parts)} | {error_cell(found.error)}{''.join(remarks)}"
+
+
+def measure(worker: Worker, device: str, quick: bool, only: str) -> Results:
+    print("By input type: ctrlfast's time, and its ratio over tuned beside the target. Error last.")
+    results = {}
+    for case in STANDARD:
+        if only in case.name:
+            rows = bench.measure(worker, case, device, quick=quick)
+            results[case] = Timings(rows)
+            print(_line(case, results[case], device), flush=True)
     return results
 
 
-def _ceilings(device: str) -> tuple[dict[str, float], float]:
+def ceilings(device: str) -> tuple[dict[str, float], float]:
     """Float32 operations a second in a large product, by library, and bytes a second in a copy."""
-    size = 2048 if device == "cpu" else 8192
-    A, source = torch.rand(size, size, device=device), torch.rand(2**26, device=device)
-    target = torch.empty_like(source)
-    products = {"PyTorch": lambda: A @ A}
-    if device == "cpu":
-        products["NumPy"] = lambda: A.numpy() @ A.numpy()
-    *seconds, copy = in_turns([*products.values(), lambda: target.copy_(source)], device)
-    flops = {name: 2 * size**3 / s for name, s in zip(products, seconds, strict=True)}
-    return flops, 2 * source.nbytes / copy
+
+    def seconds(name: str, call: Callable[[], object]) -> float:
+        return timing.best_turns([framework(name, device).eager_lap(call)], 0.1, 3, 2)[0]
+
+    size, flops = 2048 if device == "cpu" else 8192, {}
+    for name in ["PyTorch", "NumPy"] if device == "cpu" else ["PyTorch"]:
+        A = framework(name, device).put(np.random.default_rng(0).random((size, size), np.float32))
+        flops[name] = 2 * size**3 / seconds(name, lambda A=A: A @ A)
+    source = framework("PyTorch", device).put(np.ones(2**26, np.float32))
+    copy = source.clone()
+    return flops, 2 * source.nbytes / seconds("PyTorch", lambda: copy.copy_(source))
 
 
-def _tuned(found: dict[str, dict[str, Any]], device: str, key: str = "seconds") -> float:
-    names = TUNED if device == "cpu" else (*TUNED, "jax")
-    return min(found[name][key] for name in names if key in found.get(name, {}))
+def _hardware(device: str) -> str:
+    return f"One core of {report.processor()}" if device == "cpu" else str(machine()["gpu"])
 
 
-def table(results: Results, device: str) -> str:
-    flops, bandwidth = _ceilings(device)
-    others, rows = ["usual", "mcr2", "reference", "jax"], []
-    for case in CASES:
-        found, target = results[case.name], case.target(device)
-        ours, tuned = found[OURS], _tuned(found, device)
-        ratio = tuned / ours["seconds"]
-        times = [found[name]["seconds"] if name in found else None for name in others]
-        times += [tuned, ours["seconds"], case.floor(max(flops.values()), bandwidth)]
-        if device == "cuda":
-            times += [_tuned(found, device, "eager"), ours["eager"]]
-        verdict = "" if target is None else f"{target:g}×{'' if ratio >= target else ' (missed)'}"
-        cells = map(report.microseconds, times)
-        rows.append([case.name, *cells, f"**{ratio:.1f}×**", verdict, f"{ours['error']:.0e}"])
-    eager = ["tuned, eager", "ctrlfast, eager"] if device == "cuda" else []
-    header = ["Case", *others, "tuned", OURS, "floor", *eager, "Over tuned", "Target", "Error"]
-    rates = ", ".join(f"{value / 1e9:,.0f} GFLOP/s in {name}" for name, value in flops.items())
-    machine = (
-        f"One core of {report.processor()}" if device == "cpu" else torch.cuda.get_device_name()
-    )
+def against_tuned(results: Results, device: str) -> str:
+    plain, tensors, jax = pairings(device)
+    header = ["Case", "Tuned PyTorch", "Tensors", "Ratio", f"{plain.input} arrays", "Ratio"]
+    header += ["Tuned JAX", "JAX arrays", "Ratio", "Error"]
+    header += ["Tuned PyTorch, eager", "Tensors, eager"] * (device == "cuda")
+    rows = []
+    for case, found in results.items():
+        cells = [case.name]
+        for library, rival, _ in (tensors, plain, jax):
+            ratio = times(found.ratio(library, rival))
+            cells += [microseconds(found.seconds(rival, "tuned"))] * (library == rival)
+            cells += [microseconds(found.seconds(library)), ratio and f"**{ratio}**"]
+        cells.append(error_cell(found.error))
+        for code in ("tuned", "ctrlfast") * (device == "cuda"):
+            cells.append(microseconds(found.seconds("PyTorch", code, eager=True)))
+        rows.append(cells)
+    facts = machine()
+    versions = [f"{name} {facts[name]}" for name in ("torch", "jax") if name in facts]
     return (
-        f"{machine}, PyTorch {torch.__version__}. Float32 product: {rates}. "
-        f"Copy: {bandwidth / 1e9:,.0f} GB/s. Times in µs.\n\n{report.table(header, rows)}"
+        f"{', '.join([_hardware(device), *versions])}. Times in µs. Each ratio is the tuned time "
+        f"over ctrlfast's with the input to its left.\n\n{report.table(header, rows)}"
+    )
+
+
+def against_the_rest(results: Results, device: str, flops: dict[str, float], copy: float) -> str:
+    plain, rows = pairings(device)[0].input, []
+    for case, found in results.items():
+        cells = [case.name]
+        for library, code in [("PyTorch", "usual"), ("PyTorch", "mcr2"), ("JAX", "usual")]:
+            seconds, ratio = found.seconds(library, code), found.ratio(library, library, code)
+            cells.append(f"{microseconds(seconds)} ({times(ratio)})" if ratio else "")
+        least = floor(case, max(flops.values()), copy)
+        rows.append([*cells, *map(microseconds, [found.seconds(plain, "reference"), least])])
+    header = ["Case", "Usual PyTorch (over tensors)", "mcr2 (over tensors)"]
+    header += ["Usual JAX (over JAX arrays)", f"Reference, {plain}", "Floor"]
+    rates = ", ".join(f"{value / 1e9:,.0f} GFLOP/s in {name}" for name, value in flops.items())
+    return (
+        f"{report.table(header, rows)}\n\nFloat32 product: {rates}. Copy: {copy / 1e9:,.0f} GB/s."
     )
 
 
 def chart(results: Results, device: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(7.5, 5), layout="constrained")
+    figure = Figure(figsize=(7.5, 8), layout="constrained")
     axes = figure.subplots()
-    names = [case.name for case in CASES]
-    ratios = [_tuned(results[name], device) / results[name][OURS]["seconds"] for name in names]
-    axes.barh(names, ratios, color="#3b75af")
-    targets = [case.target(device) or float("nan") for case in CASES]
-    axes.plot(targets, names, "|", color="black", markersize=13, markeredgewidth=2, label="target")
-    for row, (ratio, target) in enumerate(zip(ratios, targets, strict=True)):
-        axes.text(max(ratio, target), row, f"  {ratio:.1f}×", va="center")
-    axes.axvline(1, color="#c03d3e", linewidth=1, label="tuned baseline")
-    where = "one CPU core" if device == "cpu" else torch.cuda.get_device_name()
-    axes.set(xlabel=f"Speed over the tuned baseline, value and gradient, {where}")
-    axes.margins(x=0.12, y=0.02)
+    plain, tensors, jax = pairings(device)
+    colours = {tensors: "#3b75af", jax: "#e1812c", plain: "#b5b5b5"}
+    for offset, ((library, rival, label), colour) in enumerate(colours.items(), -1):
+        ratios = [found.ratio(library, rival) for found in results.values()]
+        places = np.arange(len(ratios)) + 0.28 * offset
+        bars = axes.barh(places, [r or 0 for r in ratios], 0.28, color=colour, label=label)
+        axes.bar_label(bars, [*map(times, ratios)], padding=3, fontsize=7)
+    axes.axvline(1, color="#c03d3e", linewidth=1, zorder=0, label="As fast as tuned")
+    axes.set_yticks(range(len(results)), [case.name for case in results])
+    axes.set(xlabel=f"Speed over tuned, value and gradient\n{_hardware(device)}")
+    axes.margins(x=0.1, y=0.01)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="upper right")
+    axes.legend(frameon=False, loc="center right")
     figure.savefig(path, dpi=110)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ctrlfast import _native
+from ctrlfast._atomic import atomic_write
 
 
 class Setting(NamedTuple):
@@ -78,7 +79,7 @@ def load() -> bool:
             values = _read(device)
         except (FileNotFoundError, NotADirectoryError):
             continue
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             warnings.warn(
                 f"ignoring {file_of(device)}: {error}. Run `ctrlfast tune` again, or delete it",
                 RuntimeWarning,
@@ -96,10 +97,9 @@ def save(values: Mapping[str, int], device: int = 0) -> Path:
     """Keep these settings for later processes, and use them in this one."""
     path = file_of(device)
     path.parent.mkdir(parents=True, exist_ok=True)
-    # Other processes may be reading, so the file appears whole.
-    draft = path.with_suffix(f".{os.getpid()}")
-    draft.write_text(json.dumps({"measured_on": _identity(device), "settings": values}, indent=2))
-    draft.replace(path)
+    saved = {"measured_on": _identity(device), "settings": values}
+    with atomic_write(path) as file:
+        file.write(json.dumps(saved, indent=2).encode())
     load.cache_clear()
     load()
     return path

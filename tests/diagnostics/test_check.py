@@ -11,7 +11,7 @@ import pytest
 import ctrlfast as cf
 from ctrlfast import _native
 from ctrlfast._cli import main
-from ctrlfast._diagnostics import cases, routes
+from ctrlfast._diagnostics import cases, frameworks, routes
 
 
 @pytest.fixture
@@ -126,3 +126,15 @@ def test_the_commands_need_no_framework_or_estimator():
         sys.exit(main(["check", "--only", "tiny"]))
     """
     subprocess.run([sys.executable, "-c", textwrap.dedent(program)], check=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("module", ["cupy", "torch", "jax"])
+def test_each_library_passes_on_a_device(module):
+    pytest.importorskip(module)
+    if reason := frameworks.missing_gpu():
+        pytest.skip(reason)
+    report = cf.check(f"cuda {module}")
+    assert report
+    if all(row.status == "skipped" for row in report.rows):
+        pytest.skip(report.rows[0].note)

@@ -35,6 +35,10 @@ def add_commands(command: Callable[[str, str, str, str], argparse.ArgumentParser
     bench.add_argument("--eps-sq", type=float, default=0.5, metavar="X", help="default: 0.5")
     bench.add_argument("--threads", type=int, default=1, metavar="N", help="CPU cores (default: 1)")
     bench.add_argument(
+        "--input", dest="library", choices=["numpy", "cupy", "torch", "jax"],
+        help="time only this library's arrays",
+    )  # fmt: skip
+    bench.add_argument(
         "--quick", action="store_true", help="leave out the reference and the usual losses"
     )
     bench.add_argument(

@@ -4,7 +4,7 @@ import argparse
 import math
 import operator
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ctrlfast._diagnostics import cases, frameworks
@@ -19,19 +19,18 @@ def measure(
     worker: Worker,
     case: Case,
     device: str,
-    wanted: Callable[[str, str], bool],
+    libraries: Sequence[str] | None = None,
+    quick: bool = False,
     budget: float = 0.04,
     turns: int = 7,
 ) -> Iterator[Timing]:
-    """Time a case in each heat for which `wanted(library, first implementation)` holds.
+    """Time a case with the arrays of these libraries, or of all that are installed.
 
     A heat that crashes or runs out of time gives rows that say so.
     """
-    for library in frameworks.present(device):
+    for library in libraries or frameworks.present(device):
         ours = None
-        for names in heats(case, library):
-            if not wanted(library, names[0]):
-                continue
+        for names in heats(case, library)[: 1 if quick else None]:
             try:
                 if problem := _too_large(case):
                     raise Unavailable(problem)
@@ -79,6 +78,7 @@ def bench(
     dtype: str = "float32",
     eps_sq: float = 0.5,
     threads: int = 1,
+    library: str | None = None,
     quick: bool = False,
     timeout: float = 120,
     verbose: bool = True,
@@ -95,6 +95,7 @@ def bench(
         dtype: "float32" or "float64".
         eps_sq: The squared distortion ε².
         threads: The cores that each contender may use on the CPU.
+        library: Time only the arrays of "numpy", "cupy", "torch" or "jax".
         quick: Leave out the reference and the usual losses, which take most of the time.
         timeout: Seconds after which one measurement is given up.
         verbose: Print each row when it is ready.
@@ -108,15 +109,18 @@ def bench(
         raise ValueError(f"dtype must be 'float32' or 'float64', not {dtype!r}")
     if not 0 < eps_sq < math.inf:
         raise ValueError(f"eps_sq must be positive and finite, not {eps_sq}")
-    if not 1 <= operator.index(threads) <= (cores := os.cpu_count() or 1):
+    cores = os.cpu_count() or 1
+    if not 1 <= operator.index(threads) <= cores:
         raise ValueError(f"threads must be between 1 and {cores}, not {threads}")
     if shape is None and classes is not None:
         raise ValueError("classes needs a shape, such as 1,1000,128")
     chosen = cases.STANDARD if shape is None else [_own_case(shape, classes)]
     if device == "cuda":
         frameworks.require_gpu("timing on cuda")
-        if not frameworks.present(device):
-            raise RuntimeError("timing on cuda needs CuPy, PyTorch or JAX, and none is installed")
+    installed = {frameworks.FRAMEWORKS[name].module: name for name in frameworks.present(device)}
+    if library not in (None, *installed):
+        raise ValueError(f"library must be one of {list(installed)} here, not {library!r}")
+    libraries = [name for module, name in installed.items() if library in (None, module)]
 
     facts = machine() | {"device": device, "dtype": dtype, "eps_sq": float(eps_sq)}
     facts |= {"threads": threads} if device == "cpu" else {}
@@ -127,15 +131,13 @@ def bench(
         report = Report[Timing](facts, columns, verbose)
         for case in chosen:
             case = replace(case, dtype=dtype, eps_sq=float(eps_sq))
-            for row in measure(
-                worker, case, device, lambda _, name: not quick or name == "ctrlfast"
-            ):
+            for row in measure(worker, case, device, libraries, quick):
                 report.add(row)
     return report
 
 
 def run(args: argparse.Namespace) -> int:
-    names = ("classes", "device", "dtype", "eps_sq", "threads", "quick", "timeout")
+    names = ("classes", "device", "dtype", "eps_sq", "threads", "library", "quick", "timeout")
     report = bench(args.shape, verbose=not args.json, **{name: vars(args)[name] for name in names})
     if args.json:
         print(report.to_json())

@@ -68,7 +68,7 @@ class Case:
     d: int
     sizes: tuple[int, ...] = ()  # of the classes
     features: int = 0  # With these, the job is a decoder's step towards so many features.
-    rank: int = 0  # With this, each class has so many dimensions and entries of one sign.
+    rank: int = 0  # With this, each class has so many dimensions.
     dtype: str = "float32"
     eps_sq: float = 0.5
 
@@ -85,6 +85,10 @@ class Case:
         }
         return f"{self.kind} {', '.join(map(str, shape[self.kind]))}"
 
+    def runs_in(self, library: str) -> bool:
+        """The decoder loop works in place, which JAX arrays cannot."""
+        return library != "JAX" or self.kind != "decoder"
+
     @property
     def n_bytes(self) -> int:
         """Roughly what the inputs, the float64 answer and the contenders hold at their peak."""
@@ -96,8 +100,8 @@ def even_sizes(n: int, k: int) -> tuple[int, ...]:
     return (n // k + 1,) * (n % k) + (n // k,) * (k - n % k)
 
 
-def reduction(n: int, d: int, k: int) -> Case:
-    return Case(1, n, d, even_sizes(n, k))
+def reduction(n: int, d: int, k: int, dtype: str = "float32") -> Case:
+    return Case(1, n, d, even_sizes(n, k), dtype=dtype)
 
 
 def decoder_step(n: int, features: int, d: int, k: int) -> Case:
@@ -133,11 +137,10 @@ class Problem:
         self.labels = np.repeat(np.arange(len(case.sizes)), case.sizes or 0)
         self.shuffle = np.random.default_rng(0).permutation(case.n)
         if case.rank:
-            for j, block in enumerate(
-                np.split(self.rows, np.cumsum(case.sizes[:-1], dtype=int), 1)
-            ):
+            starts = np.cumsum(case.sizes[:-1], dtype=int)
+            for j, block in enumerate(np.split(self.rows, starts, 1)):
                 basis = unit_rows(case.rank, case.d, dtype=case.dtype, seed=j)
-                block[...] = abs(block[..., : case.rank]) @ abs(basis)
+                block[...] = block[..., : case.rank] @ basis
             self.rows /= np.linalg.norm(self.rows, axis=-1, keepdims=True)
 
     def rate(self, Z: Array, y: Array, backend: str) -> tuple[Array, Array]:

@@ -65,28 +65,29 @@ class Item(NamedTuple):
         )
 
 
-def _items_on(device: str) -> Iterator[Item]:
-    libraries = frameworks.present(device)
+def _items_on(device: str, carrier: str) -> Iterator[Item]:
+    """The kernels' own routes take the arrays of `carrier`."""
     kernels = routes.KERNEL_ROUTES[device] + routes.TENSOR_CORE_ROUTES * (device == "cuda")
-    for library in libraries:
+    for library in frameworks.present(device):
         own = list(routes.FRAMEWORK_ROUTES[library])
         if device == "cuda" and library != "JAX":
             own.insert(0, routes.REPLAY)
-        if library == libraries[0]:
-            # The decoder loop works in place, which JAX arrays cannot.
-            own[:0] = [r for r in kernels if library != "JAX" or r.cases[0].kind != "decoder"]
+        if library == carrier:
+            own[:0] = [route for route in kernels if route.cases[0].runs_in(library)]
         yield from (Item(Result(device, library, route.name), (route,)) for route in own)
         for isa in _native.cpu_isas() if library == "NumPy" else ():
             if isa != _native.cpu_isa():
                 yield Item(Result(device, library, f"every route, with {isa}"), kernels, isa)
 
 
-def _items() -> list[Item]:
-    reason = frameworks.missing_gpu()
-    if not reason and not frameworks.present("cuda"):
-        reason = "GPU arrays need CuPy, PyTorch or JAX, and none is installed"
-    skipped = Item(Result("cuda", "", "every route", status="skipped", note=reason or ""))
-    return [*_items_on("cpu"), *([skipped] if reason else _items_on("cuda"))]
+def _gpu_items(timeout: float) -> list[Item]:
+    if not (reason := frameworks.missing_gpu()):
+        try:
+            with Worker(timeout) as worker:
+                return list(_items_on("cuda", frameworks.first_on_gpu(worker)))
+        except Unavailable as error:
+            reason = str(error)
+    return [Item(Result("cuda", "", "every route", status="skipped", note=reason))]
 
 
 def _matches(row: Result, words: str) -> bool:
@@ -108,7 +109,8 @@ def check(only: str = "", *, timeout: float = 90, verbose: bool = True) -> Repor
         A report with `rows`, `to_json()` and `ok`. It is true if no route was wrong or failed, and
         `str` gives its table.
     """
-    items = [item for item in _items() if _matches(item.row, only)]
+    items = [*_items_on("cpu", "NumPy"), *_gpu_items(timeout)]
+    items = [item for item in items if _matches(item.row, only)]
     if not any(item.routes for item in items):
         why = frameworks.missing_gpu() if "cuda" in only.lower() else None
         raise ValueError(f"no route that can run here matches {only!r}{f': {why}' if why else ''}")

@@ -102,7 +102,7 @@ def _in_pytorch(problem: Problem, library: Framework, name: str) -> Iterator[Con
         from mcr2.primitives.coding_rate import DeltaR
 
         one_hot = library.xp.nn.functional.one_hot(y).to(Z.dtype)
-        # That package squares its eps, and takes no batch.
+        # That package squares its eps.
         loss = functools.partial(DeltaR, y_onehot=one_hot, eps=eps_sq**0.5)
     if sizes and len(Z) == 1:
         # One matrix is passed as a matrix, as in the papers.
@@ -140,13 +140,14 @@ def contenders(problem: Problem, library: Framework, name: str) -> list[Contende
 
 
 def heats(case: Case, library: str) -> list[tuple[str, ...]]:
-    """The implementations for this library's arrays, in the groups that take turns."""
+    """The implementations for this library's arrays, in groups that take turns. Ours is first."""
     in_framework = library in ("PyTorch", "JAX")
     close = ("ctrlfast", "tuned") if in_framework else ("ctrlfast",)
     if case.kind == "decoder":
-        return [] if library == "JAX" else [close]
+        return [close] if case.runs_in(library) else []
     found: list[tuple[str, ...]] = [close, ("usual",) if in_framework else ("reference",)]
-    if library == "PyTorch" and case.sizes and case.batch == 1 and importlib.util.find_spec("mcr2"):
+    suits_mcr2 = library == "PyTorch" and case.sizes and (case.batch, case.dtype) == (1, "float32")
+    if suits_mcr2 and importlib.util.find_spec("mcr2"):
         found.append(("mcr2",))
     return found
 
@@ -234,7 +235,7 @@ def race(
         eager[name] = min((r.eager_seconds for r in tried if r.eager_seconds), default=None)
 
     if any(runner.seconds > _SLOW for runner in runners):
-        turns = 2 if len(names) > 1 else 0
+        turns = 2 if "ctrlfast" in names else 0
     if turns:
         times = timing.best_turns([runner.lap for runner in runners], budget, turns)
         for runner, seconds in zip(runners, times, strict=True):

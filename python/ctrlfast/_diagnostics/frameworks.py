@@ -4,13 +4,14 @@ import functools
 import importlib
 import importlib.util
 from collections.abc import Callable
-from typing import TypeVar
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ctrlfast import _runtime
 from ctrlfast._arrays import Array, to_host
-from ctrlfast._diagnostics.isolation import Unavailable
+from ctrlfast._diagnostics.isolation import Failure, Unavailable, Worker
 from ctrlfast._diagnostics.timing import Lap, on_the_clock
 
 T = TypeVar("T")
@@ -43,6 +44,10 @@ class Framework:
 
     def wait(self, outputs: object = None) -> None:
         """Return when the device has made `outputs`."""
+
+    def side_stream(self) -> AbstractContextManager[Any]:
+        """Makes the stream of the captures current. Allocators keep freed blocks by stream."""
+        raise NotImplementedError
 
     def capture(self, call: Callable[[], T]) -> tuple[Callable[[], object], T]:
         """Record `call` as a CUDA graph. Returns the replay, and the outputs that it writes."""
@@ -86,6 +91,13 @@ class CuPy(Framework):
     module = "cupy"
     has_graphs = True
 
+    @functools.cached_property
+    def _side(self) -> Any:
+        return self.xp.cuda.Stream(non_blocking=True)
+
+    def side_stream(self) -> AbstractContextManager[Any]:
+        return self._side
+
     def put(self, x: np.ndarray) -> Array:
         return self.xp.asarray(x)
 
@@ -95,14 +107,14 @@ class CuPy(Framework):
     def capture(self, call: Callable[[], T]) -> tuple[Callable[[], object], T]:
         call()
         self.wait()
-        with self.xp.cuda.Stream(non_blocking=True) as stream:
+        with self.side_stream() as stream:
             stream.begin_capture()
             try:
                 outputs = call()
             finally:
                 graph = stream.end_capture()
         # The graph holds bare addresses, so the replay keeps their owners alive.
-        owners = call, outputs, stream
+        owners = call, outputs
         return lambda: (graph.launch(), owners), outputs
 
     def device_seconds(self, call: Callable[[], object]) -> float:
@@ -123,6 +135,13 @@ class PyTorch(Framework):
         if device == "cuda" and not self.xp.cuda.is_available():
             raise Unavailable("this PyTorch sees no GPU")
 
+    @functools.cached_property
+    def _side(self) -> Any:
+        return self.xp.cuda.Stream()
+
+    def side_stream(self) -> AbstractContextManager[Any]:
+        return self.xp.cuda.stream(self._side)
+
     def put(self, x: np.ndarray) -> Array:
         return self.xp.from_numpy(x).to(self.device)
 
@@ -131,14 +150,13 @@ class PyTorch(Framework):
             self.xp.cuda.synchronize()
 
     def capture(self, call: Callable[[], T]) -> tuple[Callable[[], object], T]:
-        cuda = self.xp.cuda
-        graph, side = cuda.CUDAGraph(), cuda.Stream()
+        graph = self.xp.cuda.CUDAGraph()
         self.wait()
         # If a capture fails, `cuda.graph` stays on its stream. The outer block leaves it.
-        with cuda.stream(side):
+        with self.side_stream():
             for _ in range(3):
                 call()
-            with cuda.graph(graph, stream=side):
+            with self.xp.cuda.graph(graph, stream=self._side):
                 outputs = call()
         self.wait()
         owners = call, outputs
@@ -209,9 +227,29 @@ def missing_gpu() -> str | None:
     facts = _runtime.info()
     if not facts["cuda_built"]:
         return "ctrlfast was built without CUDA (reinstall it with nvcc on the PATH)"
-    return None if facts["cuda_available"] else "ctrlfast's CUDA runtime finds no usable GPU"
+    if not facts["cuda_available"]:
+        return "ctrlfast's CUDA runtime finds no usable GPU"
+    return None if present("cuda") else "none of CuPy, PyTorch and JAX is installed to hold arrays"
 
 
 def require_gpu(what: str) -> None:
     if reason := missing_gpu():
         raise RuntimeError(f"{what} needs a GPU, but {reason}")
+
+
+def _try_the_gpu(name: str) -> None:
+    library = framework(name, "cuda")
+    library.get(library.put(np.ones(1, np.float32)))
+
+
+def first_on_gpu(worker: Worker) -> str:
+    """The first library that can put an array on the GPU. An installed one may be for CPUs only."""
+    reasons = []
+    for name in present("cuda"):
+        try:
+            worker.run(_try_the_gpu, name)
+        except (Failure, Unavailable) as reason:
+            reasons.append(f"{name}: {reason}")
+        else:
+            return name
+    raise Unavailable(f"no array library can use the GPU ({'; '.join(reasons)})")

@@ -82,7 +82,9 @@ def _replayed(problem: Problem, library: Framework) -> Errors:
     Z, y = library.put(problem.rows[:, problem.shuffle]), library.put(problem.labels)
     replay, outputs = library.capture(functools.partial(problem.rate, Z, y, "native"))
     Z[...] = library.put(problem.rows)
-    bystanders = [library.put(np.ones(1 << size, np.float32)) for size in range(6, 22)]
+    with library.side_stream():
+        bystanders = [library.put(np.ones(1 << size, np.float32)) for size in range(21, 5, -1)]
+    library.wait()
     replay()
     replay()
     library.wait()
@@ -126,10 +128,11 @@ class Route(NamedTuple):
     settings: Mapping[str, int] = {}  # of the CUDA kernels, which make small inputs take the route
 
 
-_NEVER = 1 << 40
-_STAGED = {"fused_work": 0, "fused_batch_percent": _NEVER, "large_tile_percent": _NEVER}
-_LARGE_TILES = _STAGED | {"large_tile_percent": 0, "large_tile_padding_percent": 201}
-_SHARING = _STAGED | {"sharing_work": 1, "one_block_sort_rows": 0}
+NEVER = 1 << 40
+STAGED = {"fused_work": 0, "fused_batch_percent": NEVER}
+_SMALL_TILES = STAGED | {"large_tile_percent": NEVER}
+_LARGE_TILES = STAGED | {"large_tile_percent": 0, "large_tile_padding_percent": 201}
+_SHARING = STAGED | {"sharing_work": 1, "one_block_sort_rows": 0}
 
 _TINY = (Case(37, 7, 20), Case(37, 40, 13), Case(5, 31, 33))
 _SMALL = (Case(1, 50, 40), Case(2, 64, 256), Case(2, 130, 90), Case(2, 100, 300), Case(1, 200, 128))
@@ -165,11 +168,11 @@ KERNEL_ROUTES = {
         *_ON_EVERY_DEVICE,
     ),
     "cuda": (
-        Route("fused, by warps", _TINY, settings={"fused_work": _NEVER, "warp_terms": 0}),
-        Route("fused, by blocks", _SMALL, settings={"fused_work": _NEVER, "warp_terms": _NEVER}),
-        Route("staged", _LONG, settings=_STAGED),
+        Route("fused, by warps", _TINY, settings={"fused_work": NEVER, "warp_terms": 0}),
+        Route("fused, by blocks", _SMALL, settings={"fused_work": NEVER, "warp_terms": NEVER}),
+        Route("staged", _LONG, settings=_SMALL_TILES),
         Route("staged, large tiles", _LONG, settings=_LARGE_TILES),
-        Route("staged, by panels", _LARGE, settings=_STAGED),
+        Route("staged, by panels", _LARGE, settings=_SMALL_TILES),
         *_ON_EVERY_DEVICE,
     ),
 }
@@ -180,7 +183,7 @@ TENSOR_CORE_ROUTES = tuple(
         settings={**settings, "tensor_cores_float32": 1, "tensor_cores_float64": 1},
     )
     for name, chosen, settings in [
-        ("small tiles", _LONG + _LARGE, _STAGED),
+        ("small tiles", _LONG + _LARGE, _SMALL_TILES),
         ("large tiles", _LONG, _LARGE_TILES),
         ("classes", _CLASSES + _LONG_CLASSES + _COLLAPSED, _SHARING),
     ]

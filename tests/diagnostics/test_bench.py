@@ -1,0 +1,116 @@
+"""`ctrlfast bench`, its baselines, and the tables that bench/kernels makes of it."""
+
+import json
+
+import numpy as np
+import pytest
+
+import ctrlfast as cf
+from bench.kernels import targets
+from bench.kernels.results import Timings
+from ctrlfast._cli import main
+from ctrlfast._diagnostics import cases, contenders, frameworks
+from ctrlfast._diagnostics.bench import measure
+from ctrlfast._diagnostics.cases import Case, Problem
+from ctrlfast._diagnostics.contenders import Timing
+from ctrlfast._diagnostics.isolation import Failure
+
+# Both sides of the Gram, and equal and uneven classes, shorter and longer than d.
+SHAPES = [
+    Case(2, 9, 4),
+    Case(2, 4, 9),
+    Case(1, 12, 3, (4, 4, 4)),
+    Case(2, 12, 5, (4, 4, 4)),
+    Case(2, 13, 3, (5, 4, 4)),
+    Case(1, 13, 3, (5, 4, 4)),
+    Case(1, 11, 5, (6, 2, 2, 1)),
+]
+
+
+@pytest.mark.parametrize("case", [*SHAPES, cases.decoder_step(12, 7, 5, 3)], ids=lambda c: c.name)
+def test_every_pytorch_baseline_computes_the_same_thing(case):
+    pytest.importorskip("torch")
+    problem, library = Problem(case), frameworks.PyTorch("cpu")
+    for heat in contenders.heats(case, "PyTorch"):
+        for name in heat:
+            for one in contenders.contenders(problem, library, name):
+                errors = one.errors(problem, library, (one.checked_call or one.call)())
+                assert errors.worst < 1e-4, (name, one.method)
+
+
+@pytest.mark.parametrize("case", [SHAPES[1], SHAPES[3], SHAPES[4]], ids=lambda c: c.name)
+def test_every_jax_baseline_computes_the_same_thing(case):
+    jax = pytest.importorskip("jax")
+    from ctrlfast._diagnostics import jax_baselines
+
+    @jax.jit
+    def every(Z):
+        tuned = [jax_baselines.tuned(Z, case.sizes, 0.5, m) for m in jax_baselines.METHODS]
+        return [*tuned, jax_baselines.usual(Z, case.sizes, 0.5)]
+
+    problem = Problem(case)
+    with jax.default_matmul_precision("highest"):
+        for outputs in every(problem.rows):
+            assert problem.errors([*map(np.asarray, outputs)]).worst < 1e-5
+
+
+def test_the_command_gives_times_errors_and_ratios_as_json(capsys):
+    arguments = "bench --shape 2,31,5 --classes 3 --input numpy --json"
+    assert main(arguments.split()) == 0
+    result = json.loads(capsys.readouterr().out)
+    ours, reference = result["rows"]
+    assert result["ok"]
+    assert (result["device"], result["threads"]) == ("cpu", 1)
+    assert ours["case"] == "reduction 2, 31, 5, 3"
+    assert (ours["implementation"], reference["implementation"]) == ("ctrlfast", "reference")
+    assert 0 < ours["error"] < 1e-5
+    assert reference["over_ctrlfast"] == pytest.approx(reference["seconds"] / ours["seconds"])
+
+
+def test_a_method_that_is_wrong_or_raises_cannot_win(monkeypatch):
+    def rivals(problem, library, name):
+        right = contenders.ours(problem, library, "reference")._replace(method="right")
+        value, gradient = right.call()
+        wrong = right._replace(call=lambda: (value, gradient * np.nan), method="wrong")
+        return [wrong] if name == "ctrlfast" else [wrong, right._replace(call=lambda: 1 / 0), right]
+
+    monkeypatch.setattr(contenders, "contenders", rivals)
+    ours, tuned = contenders.race(Case(1, 9, 4), "NumPy", "cpu", ["ctrlfast", "tuned"], 1e-4, 1)
+    assert (ours.status, ours.failed) == ("wrong", True)
+    assert (tuned.status, tuned.method) == ("ok", "right")
+    assert "ZeroDivisionError" in tuned.note
+
+
+def test_a_heat_that_crashes_costs_its_own_cells_alone():
+    class Flaky:
+        def run(self, race, case, library, device, names, *_):
+            if library == "PyTorch":
+                raise Failure("crashed")
+            seconds = {"ctrlfast": 2e-6, "tuned": 5e-6}
+            return [Timing(case.name, library, name, seconds[name], error=1e-7) for name in names]
+
+    case = cases.STANDARD[0]
+    found = Timings(measure(Flaky(), case, "cpu", ["NumPy", "PyTorch", "JAX"], quick=True))
+    assert len(found.faults) == 2
+    row = targets.against_tuned({case: found}, "cpu").splitlines()[-1]
+    assert row == "| rate 1, 50, 40 |  |  |  | 2.0 |  | 5.0 | 2.0 | **2.5×** | 1e-07 |"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"shape": (50, 40)}, "three positive sizes"),
+        ({"shape": (1, 0, 4)}, "three positive sizes"),
+        ({"shape": (1, 5, 4), "classes": 6}, "classes must be between 2 and n = 5"),
+        ({"classes": 3}, "classes needs a shape"),
+        ({"shape": (10**6, 10**6, 10**3), "classes": 10**6}, "GB of memory"),
+        ({"eps_sq": float("nan")}, "eps_sq must be positive"),
+        ({"library": "cupy"}, "library must be one of"),
+        ({"threads": 0}, "threads must be between"),
+        ({"timeout": 0}, "timeout must be above 0"),
+    ],
+)
+def test_bad_arguments_are_refused_before_anything_runs(options, message, capsys):
+    with pytest.raises(ValueError, match=message):
+        cf.bench(**options)
+    assert not capsys.readouterr().out
