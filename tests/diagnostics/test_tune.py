@@ -1,4 +1,4 @@
-"""`ctrlfast tune` and its file, under the host shim, with a clock that the test sets."""
+"""`ctrlfast tune`, its file and the GPU rows of `check`, under the shim with a made-up clock."""
 
 import ctypes
 import json
@@ -19,6 +19,7 @@ from cuda_devices import pose_as
 from places import enter, shim_module
 
 TUNE = sys.modules["ctrlfast._diagnostics.tune"]
+CUDA_ROUTES = routes.KERNEL_ROUTES["cuda"]
 LENGTHS = (40, 80, 160)
 FUSED_WORK = Crossover(
     "fused_work",
@@ -240,3 +241,26 @@ def test_without_a_gpu_it_says_so(capsys, monkeypatch):
     monkeypatch.setattr(_runtime, "info", lambda: {"cuda_built": True, "cuda_available": False})
     assert main(["tune"]) == 1
     assert "tuning needs a GPU, but ctrlfast's CUDA runtime finds no" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "route", [*CUDA_ROUTES, routes.TENSOR_CORE_ROUTES[1]], ids=lambda r: r.name
+)
+def test_the_cuda_routes_of_check_are_right_and_leave_the_settings_alone(gpu, route):
+    before = current()
+    errors = routes.worst_errors((route,), "CuPy", "cuda")
+    assert all(errors[dtype].within(limits) for dtype, limits in cases.LIMITS.items())
+    assert current() == before
+
+
+def test_check_adds_the_gpu_rows_where_there_is_one(gpu):
+    gpu.restart("sm_75")
+    gpu.spoil(lambda n, _: n == 33, lambda: 2)
+    gpu.monkeypatch.setattr(frameworks.CuPy, "side_stream", lambda _: 1 / 0)
+    report = cf.check("cuda", verbose=False)
+    assert [(row.route.split(",")[0], row.status) for row in report.rows] == [
+        ("staged", "wrong"),
+        *[("tensor cores", "skipped")] * 3,
+        ("graph replay", "failed"),
+        ("reference backend", "ok"),
+    ]
