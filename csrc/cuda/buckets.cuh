@@ -23,6 +23,12 @@ class Bucketing {
   Bucketing(Problem& problem, const Queue& queue, Workspace& workspace);
   void enqueue(const Problem& problem, const Queue& queue) const;
 
+  // The first source's segments, if sorting those in one block is all that `enqueue` does.
+  const Segments* lone_block_sort(const Problem& problem) const {
+    const bool lone = one_block_ && !problem.soft() && segments_.of[1].count == 0;
+    return lone ? &segments_.of[0] : nullptr;
+  }
+
  private:
   bool one_block_;
   BothSegments segments_;

@@ -135,8 +135,9 @@ class Loop {
       rates.source[s].labels = {job_.labels, Dtype::i64, n_, 1, 1, 0};
     }
     rates.classes = job_.classes;
-    rates.within[1] = {1, -0.5};
-    rates.joint = {1, 1};
+    rates.within[1].alpha_scale = rates.joint.alpha_scale = 1;
+    rates.within[1].constant = -0.5;
+    rates.joint.constant = 1;
     rates.eps_sq.value = job_.eps_sq;
     rates.gradient[1] = decoded_gradient_.data;
     return problem;

@@ -39,10 +39,7 @@ std::size_t run_on(const Device& device, const Problem& problem, const OtherArra
   const Queue queue(launch, device);
   Workspace workspace(launch);
   const Evaluation evaluation(problem, other, queue, workspace);
-  if (workspace.fits()) {
-    evaluation.sort(queue);
-    evaluation.evaluate(queue);
-  }
+  if (workspace.fits()) evaluation.sort_and_evaluate(queue);
   return workspace.needed();
 }
 
@@ -88,7 +85,14 @@ Evaluation::Evaluation(const Problem& problem, const OtherArrays& other, const Q
 
 void Evaluation::evaluate(const Queue& queue) const {
   if (fused_) fused_->enqueue(problem_, queue);
-  if (staged_) staged_->enqueue(problem_, queue);
+  if (staged_) staged_->enqueue(problem_, {}, queue);
+}
+
+void Evaluation::sort_and_evaluate(const Queue& queue) const {
+  const Segments* unsorted = bucketing_.lone_block_sort(problem_);
+  if (staged_ && unsorted) return staged_->enqueue(problem_, *unsorted, queue);
+  sort(queue);
+  evaluate(queue);
 }
 
 std::size_t run(const Rates& job, const Launch& launch) {

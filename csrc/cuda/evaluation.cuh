@@ -19,6 +19,9 @@ class Evaluation {
   void sort(const Queue& queue) const { bucketing_.enqueue(problem_, queue); }
   void evaluate(const Queue& queue) const;
 
+  // Both, in as few launches as may be.
+  void sort_and_evaluate(const Queue& queue) const;
+
  private:
   Problem problem_;
   Bucketing bucketing_;

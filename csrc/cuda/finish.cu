@@ -56,6 +56,30 @@ __global__ void __launch_bounds__(kBlock)
 
 }  // namespace
 
+Targets place_gradients(const Problem& problem, bool at_once, Outputs& outputs,
+                        Workspace& workspace) {
+  const Rates& job = problem.job;
+  const int kinds = problem.soft() || job.classes == 0 ? kPooled + 1 : kKinds;
+  Targets targets;
+  for (int s = 0; s < 2; ++s) {
+    if (!job.gradient[s]) continue;
+    int writers = 0;
+    for (int kind = 0; kind < kinds; ++kind) writers += problem.family(kind, s).present();
+    Output& output = outputs.array[s];
+    output = {job.gradient[s], problem.rows(s) * problem.cols(), problem.wide_results(),
+              writers > 0, at_once ? std::max(writers - 1, 0) : 0};
+    const Index bytes = job.batch.size * output.count * (output.wide ? 8 : 4);
+    char* parts = workspace.take<char>(output.parts * bytes);
+    output.part_data = parts;
+    for (int kind = 0, part = -1; kind < kinds; ++kind) {
+      if (!problem.family(kind, s).present()) continue;
+      targets.gradient[kind][s] = part < 0 ? output.data : parts + part * bytes;
+      part += at_once;
+    }
+  }
+  return targets;
+}
+
 void launch_finish(const Problem& problem, const Outputs& outputs, const Queue& queue) {
   const Index batch = problem.job.batch.size;
   Index elements = 1, blocks = queue.processors();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/terms.cuh"
+#include "cuda/workspace.h"
 
 namespace ctrlfast::cuda {
 
@@ -19,6 +20,17 @@ struct Outputs {
   static constexpr int kCount = 3;
   Output array[kCount];
 };
+
+// Where each kind of hard term writes its gradient of each source. Null where it has none.
+struct Targets {
+  void* gradient[kKinds][2] = {};
+
+  CF_SHARED bool any(int kind) const { return gradient[kind][0] || gradient[kind][1]; }
+};
+
+// Fills in the first two outputs. If kinds run at once, each after the first gets a part to write.
+Targets place_gradients(const Problem& problem, bool at_once, Outputs& outputs,
+                        Workspace& workspace);
 
 void launch_finish(const Problem& problem, const Outputs& outputs, const Queue& queue);
 

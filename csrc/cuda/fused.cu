@@ -130,6 +130,26 @@ __device__ __forceinline__ void write_gradient(const Team<S>& team, const Proble
   });
 }
 
+// Among this block's tasks. Each warp looks at 32 at a time.
+__device__ inline bool any_to_redo(const Outcome* outcomes, Index tasks) {
+  const Index blocks = gridDim.x;
+  bool any = false;
+  for (Index task = blockIdx.x + threadIdx.x % kWarp * blocks; task < tasks;
+       task += kWarp * blocks) {
+    any |= outcomes[task].redo;
+  }
+  return __any_sync(kAllLanes, any);
+}
+
+__device__ __forceinline__ void find_term(const Problem& problem, const Shortcuts& shortcuts,
+                                          Index task, Term& term) {
+  if (!shortcuts.described)
+    return describe(problem, task / problem.terms, task % problem.terms, term);
+  term = shortcuts.first;
+  term.rows.part[0].data = column_of(problem.job.source[0].rows, problem.job.batch, task, 0).data;
+  term.rows.first_output[0] = task * problem.rows(0);
+}
+
 // Float kernels of small orders are held to 128 registers, so that 16 warps fit a multiprocessor.
 template <class T, class S>
 constexpr int kResidentBlocks = sizeof(T) == 4 && S::kOrder <= 64 ? 16 * kWarp / S::kThreads : 1;
@@ -137,17 +157,18 @@ constexpr int kResidentBlocks = sizeof(T) == 4 && S::kOrder <= 64 ? 16 * kWarp /
 template <class T, class S>
 __global__ void __launch_bounds__(S::kThreads, kResidentBlocks<T, S>)
     fused_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Targets targets,
-                 Tier tier, Pass pass) {
+                 const __grid_constant__ Shortcuts shortcuts, Tier tier, Pass pass) {
   const Team<S> team;
   const Rates& job = problem.job;
   auto& shared = *shared_memory<Layout<T, S>>();
   const Term& term = shared.term;
+  const Index tasks = job.batch.size * problem.terms;
+  if (sizeof(T) == 8 && pass == Pass::redo && !any_to_redo(problem.outcomes, tasks)) return;
 
-  for (Index task = blockIdx.x; task < job.batch.size * problem.terms; task += gridDim.x) {
+  for (Index task = blockIdx.x; task < tasks; task += gridDim.x) {
     if (pass == Pass::redo && !problem.outcomes[task].redo) continue;
     team.sync();
-    if (team.thread == 0)
-      describe(problem, task / problem.terms, task % problem.terms, shared.term);
+    if (team.thread == 0) find_term(problem, shortcuts, task, shared.term);
     team.sync();
     const int order = term.order;
     if (order < tier.least_order || (order > tier.order && !tier.last)) continue;
@@ -167,9 +188,9 @@ __global__ void __launch_bounds__(S::kThreads, kResidentBlocks<T, S>)
     const Outcome outcome = judge(evidence, term, Matrix::gram, pass);
     if (team.thread == 0) {
       problem.outcomes[task] = outcome;
-      if (targets.final && job.total)
+      if (shortcuts.final && job.total)
         problem.store_result(job.total, task, outcome.weight * outcome.value);
-      if (targets.final && job.values) problem.store_result(job.values, task, outcome.value);
+      if (shortcuts.final && job.values) problem.store_result(job.values, task, outcome.value);
     }
     const auto& gradient = targets.gradient[term.kind];
     const bool wanted =
@@ -227,38 +248,29 @@ bool FusedRoute::suits(const Problem& problem, const Bounds& bounds, const Queue
 }
 
 FusedRoute::FusedRoute(const Problem& problem, const Bounds& bounds, Workspace& workspace)
-    : bounds_(bounds) {
+    : bounds_(bounds), targets_(place_gradients(problem, true, outputs_, workspace)) {
   const Rates& job = problem.job;
-  for (int s = 0; s < 2; ++s) {
-    if (!job.gradient[s]) continue;
-    int kinds = 0;
-    for (int kind = 0; kind < kKinds; ++kind) kinds += problem.family(kind, s).present();
-    Output& output = outputs_.array[s];
-    output = {job.gradient[s], problem.rows(s) * problem.cols(), problem.wide_results(), kinds > 0,
-              std::max(kinds - 1, 0)};
-    const Index bytes = job.batch.size * output.count * (output.wide ? 8 : 4);
-    char* parts = workspace.take<char>(output.parts * bytes);
-    output.part_data = parts;
-    for (int kind = 0, part = -1; kind < kKinds; ++kind) {
-      if (!problem.family(kind, s).present()) continue;
-      targets_.gradient[kind][s] = part < 0 ? output.data : parts + part * bytes;
-      ++part;
-    }
-  }
-  targets_.final =
+  shortcuts_.final =
       problem.terms == 1 && job.pooled[0].present() && !job.gradient[1] && bounds.order > 0;
+  // With none of these, `describe` reads nothing from the device.
+  shortcuts_.described = shortcuts_.final && !job.source[0].labels.data &&
+                         !job.source[1].labels.data && !job.term_weights && !job.eps_sq.pointer;
+  if (shortcuts_.described) describe(problem, 0, 0, shortcuts_.first);
 }
 
 void FusedRoute::enqueue(const Problem& problem, const Queue& queue) const {
   const Index tasks = problem.job.batch.size * problem.terms;
   for_each_launch(problem, bounds_, queue,
                   [&](auto kernel, int threads, std::size_t shared, Tier tier, Pass pass) {
-                    const Index idle_blocks =
-                        queue.processors() * kRedoGridBlocks * (threads == kWarp ? kWarps / 2 : 1);
-                    queue.launch(kernel, pass == Pass::redo ? smaller(tasks, idle_blocks) : tasks,
-                                 threads, shared, problem, targets_, tier, pass);
+                    // A redo is usually idle, so it gets one wave. Registers always suffice for
+                    // kBlock threads.
+                    const Index wave =
+                        queue.processors() *
+                        smaller<Index>(kBlock / threads, queue.shared_limit() / shared);
+                    queue.launch(kernel, pass == Pass::redo ? smaller(tasks, wave) : tasks, threads,
+                                 shared, problem, targets_, shortcuts_, tier, pass);
                   });
-  if (!targets_.final) launch_finish(problem, outputs_, queue);
+  if (!shortcuts_.final) launch_finish(problem, outputs_, queue);
 }
 
 }  // namespace ctrlfast::cuda

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cuda/finish.cuh"
-#include "cuda/workspace.h"
 
 namespace ctrlfast::cuda {
 
@@ -11,10 +10,11 @@ struct Bounds {
   Index order = 0, length = 0;
 };
 
-// Terms of all kinds run at once, so each kind writes a source's gradient to an array of its own.
-struct Targets {
-  void* gradient[kKinds][2] = {};
-  bool final = false;  // an entry is one term, which writes the total and the values itself
+// What the host can settle for a job whose entries are one pooled term each.
+struct Shortcuts {
+  bool final = false;      // the term writes the total and the values itself
+  bool described = false;  // every term is `first`, but for where its rows lie
+  Term first = {};
 };
 
 class FusedRoute {
@@ -26,8 +26,9 @@ class FusedRoute {
 
  private:
   Bounds bounds_;
-  Targets targets_;
   Outputs outputs_;
+  Targets targets_;
+  Shortcuts shortcuts_;
 };
 
 }  // namespace ctrlfast::cuda

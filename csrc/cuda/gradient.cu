@@ -1,113 +1,18 @@
-// The gradient stage for hard classes: Z·M on the d side and M·Z on the row side, with M =
-// weight·αA⁻¹.
-//
-// A block takes a tile of a term's rows × d. Terms that share rows are in different rounds, which
-// run in turn: the first to reach a row writes it, and later ones add to it. A long class joins the
-// pooled round with the pooled operator folded into its own, so that its rows need one product.
-#include "cuda/staged.cuh"
+#include "cuda/gradient.cuh"
 
 namespace ctrlfast::cuda {
 namespace {
 
-// Calls f(row, col) over a patch of the lower triangle, and over its mirror image.
-template <class F>
-__device__ __forceinline__ void for_each_in_patch_pair(Index item, int order, F f) {
-  const Cell patch = triangle_cell(item);
-  for_each_in_patch(patch, order, f);
-  if (patch.row != patch.col) for_each_in_patch({patch.col, patch.row}, order, f);
-}
-
 template <class T>
 __global__ void __launch_bounds__(kBlock) fold_kernel(const __grid_constant__ Plan plan) {
-  plan.for_each_item(kPatches, [&](Index task, Index item) {
-    if (!plan.folded(task)) return;
-    const Planned &term = plan.planned[task], &pooled = plan.planned[term.pooled];
-    const Dense<T> own = plan.storage<T>(term).matrix, other = plan.storage<T>(pooled).matrix;
-    const T own_scale = static_cast<T>(plan.scale(term)),
-            other_scale = static_cast<T>(plan.scale(pooled));
-    for_each_in_patch_pair(item, term.order, [&](Index row, Index col) {
-      own(row, col) = own_scale * own(row, col) + other_scale * other(row, col);
-    });
-  });
-}
-
-struct Round {
-  int list;
-  void* gradient[2];
-  bool add[2], wide;
-};
-
-template <class Result, class T, class S>
-__device__ __forceinline__ void store(const Team<S>& team, const Tile<T, S>& tile, T scale,
-                                      const Rows& from, const Round& round, Index d, Range rows,
-                                      Range cols) {
-  // Every row's number is fetched before the first store, which might alias it.
-  Result* to[S::kRows];
-  bool add[S::kRows];
-#pragma unroll
-  for (int i = 0; i < S::kRows; ++i) {
-    const Index row = rows.first + smaller(team.row(i), rows.count - 1);
-    Result* gradient = static_cast<Result*>(round.gradient[from.source(row)]);
-    const Index offset = from.output_row(row) * d + cols.first + team.x;
-    to[i] = gradient && team.row(i) < rows.count ? gradient + offset : nullptr;
-    add[i] = round.add[from.source(row)];
-  }
-  const int width = cols.count - team.x;
-#pragma unroll
-  for (int i = 0; i < S::kRows; ++i) {
-    if (!to[i]) continue;
-    Result old[S::kCols] = {};
-    if (add[i]) {
-#pragma unroll
-      for (int j = 0; j < S::kCols; ++j) {
-        if (S::kWidth * j < width) old[j] = to[i][S::kWidth * j];
-      }
-    }
-#pragma unroll
-    for (int j = 0; j < S::kCols; ++j) {
-      if (S::kWidth * j < width)
-        to[i][S::kWidth * j] = static_cast<Result>(old[j] + scale * tile.at[i][j]);
-    }
-  }
+  fold_operators<T>(plan, this_block());
 }
 
 template <class T, class S>
 __global__ void __launch_bounds__(kBlock, Tile<T, S>::kResidentBlocks)
-    gradient_kernel(const __grid_constant__ Plan plan, const __grid_constant__ Round round) {
-  using Product = Tile<T, S>;
-  const Team<S> team;
-  plan.for_each_item(round.list, [&](Index task, Index item) {
-    const Planned& term = plan.planned[task];
-    // The rows of a class that awaits its redo still get the pooled operator, or else zeros.
-    const Index owner = plan.contributes(task) || term.pooled < 0 ? task : term.pooled;
-    const bool live = plan.contributes(owner);
-    const T scale = static_cast<T>(!live               ? 0
-                                   : plan.folded(task) ? 1
-                                                       : plan.scale(plan.planned[owner]));
-    const Dense<T> matrix = plan.storage<T>(plan.planned[owner]).matrix;
-    const Index across = ceil_div(plan.cols, plan.tile);
-    for_each_tile<S>(plan, {item / across, item % across}, term.rows.count, plan.cols,
-                     [&](Range rows, Range cols) {
-                       if (!round.gradient[term.rows.source(rows.first)] &&
-                           !round.gradient[term.rows.source(rows.first + rows.count - 1)])
-                         return;
-                       const bool row_side = term.row_side;
-                       Product tile;
-                       tile.multiply(team, 0, live ? term.order : 0, rows.count, Product::kGeneral,
-                                     [&](T* a, T* b, Range depth) {
-                                       stage<Product::kDepth>(team, row_side ? b : a, term.rows,
-                                                              row_side ? cols : rows, depth,
-                                                              row_side);
-                                       stage<Product::kDepth>(team, row_side ? a : b, matrix,
-                                                              row_side ? rows : cols, depth, false);
-                                     });
-                       if (round.wide) {
-                         store<double>(team, tile, scale, term.rows, round, plan.cols, rows, cols);
-                       } else {
-                         store<float>(team, tile, scale, term.rows, round, plan.cols, rows, cols);
-                       }
-                     });
-  });
+    gradient_kernel(const __grid_constant__ Plan plan, const __grid_constant__ Rounds rounds,
+                    int round) {
+  multiply_gradient_tiles<T, S>(plan, rounds, round, this_block());
 }
 
 // For `Factors`, whose gradient is the operator itself.
@@ -115,7 +20,7 @@ template <class T>
 __global__ void __launch_bounds__(kBlock)
     operator_kernel(const __grid_constant__ Plan plan, const __grid_constant__ Problem problem,
                     void* gradient) {
-  plan.for_each_item(kPatches, [&](Index task, Index item) {
+  plan.for_each_item(kPatches, this_block(), [&](Index task, Index item) {
     if (!plan.contributes(task)) return;
     const Planned& term = plan.planned[task];
     const Dense<T> matrix = plan.storage<T>(term).matrix;
@@ -129,24 +34,15 @@ __global__ void __launch_bounds__(kBlock)
 }  // namespace
 
 template <class T>
-void launch_gradients(const Plan& plan, const Problem& problem, const Queue& queue) {
-  if (plan.shares[0] || plan.shares[1]) {
-    queue.launch(fold_kernel<T>, plan.blocks_for(kPatches, queue), kBlock, 0, plan);
-  }
-  const bool redo = plan.pass == Pass::redo;
-  Round round{
-      0, {problem.job.gradient[0], problem.job.gradient[1]}, {redo, redo}, problem.wide_results()};
-  for (int kind = 0; kind < (problem.soft() ? kWithin : kKinds); ++kind) {
-    round.list = kRounds + kind;
-    const bool reaches[2] = {round.gradient[0] && problem.family(kind, 0).present(),
-                             round.gradient[1] && problem.family(kind, 1).present()};
-    if (!reaches[0] && !reaches[1]) continue;
+void launch_gradients(const Plan& plan, const Rounds& rounds, const Queue& queue) {
+  if (rounds.folds) queue.launch(fold_kernel<T>, plan.blocks_for(kPatches, queue), kBlock, 0, plan);
+  for (int round = 0; round < kKinds; ++round) {
+    if (!rounds.runs[round]) continue;
     with_tile<T>(plan, queue, [&](auto shape) {
       using S = decltype(shape);
-      queue.launch(gradient_kernel<T, S>, plan.blocks_for(round.list, queue), kBlock,
-                   Tile<T, S>::kSharedBytes, plan, round);
+      queue.launch(gradient_kernel<T, S>, plan.blocks_for(kRounds + round, queue), kBlock,
+                   Tile<T, S>::kSharedBytes, plan, rounds, round);
     });
-    for (int s = 0; s < 2; ++s) round.add[s] = round.add[s] || reaches[s];
   }
 }
 
@@ -157,8 +53,8 @@ void launch_factor_gradients(const Plan& plan, const Problem& problem, void* gra
                gradient);
 }
 
-template void launch_gradients<float>(const Plan&, const Problem&, const Queue&);
-template void launch_gradients<double>(const Plan&, const Problem&, const Queue&);
+template void launch_gradients<float>(const Plan&, const Rounds&, const Queue&);
+template void launch_gradients<double>(const Plan&, const Rounds&, const Queue&);
 template void launch_factor_gradients<float>(const Plan&, const Problem&, void*, const Queue&);
 template void launch_factor_gradients<double>(const Plan&, const Problem&, void*, const Queue&);
 

@@ -16,14 +16,7 @@ constexpr bool kHasMma = false;
 constexpr bool kHasMma = true;
 #endif
 
-// The nearest number with 10 bits of fraction.
-__device__ __forceinline__ float to_tf32(float value) {
-  unsigned bits;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
-  return __uint_as_float(bits);
-}
-
-// Every element of a and b must come from to_tf32.
+// Every element of a and b must be a TF32 number: a float whose last 13 bits are zero.
 __device__ __forceinline__ void mma(float (&c)[4], const float (&a)[4], const float (&b)[2]) {
   asm volatile(
       "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "

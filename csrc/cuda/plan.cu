@@ -1,9 +1,11 @@
 // Sizes the staged route on the host, from shapes alone, and plans it on the device.
 //
-// A block plans an entry: a thread per term describes it and counts its items, a warp per list
-// turns the counts into starts, and a thread per term reads its offsets from those.
+// A block plans an entry, after sorting its rows if they are few. A thread per term describes it
+// and counts its items, a warp per list turns the counts into starts, and a thread per term reads
+// its offsets from those.
 #include <vector>
 
+#include "cuda/sort.cuh"
 #include "cuda/staged.cuh"
 
 namespace ctrlfast::cuda {
@@ -32,13 +34,14 @@ __device__ void count_items(const Plan& plan, const Problem& problem, Index entr
   const Index order = term.order, length = term.length, rows = order ? term.rows.count : 0;
   term.pitch = plan.pitch(order);
   term.splits = ceil_div(length, plan.split);
+  const Assembly assembly = term.assembly = plan.assembly(term.kind, term.source, order, length);
 
-  const int round = kRounds + (long_class ? kPooled : term.kind);
+  const int round = kRounds + (long_class || plan.one_round ? kPooled : term.kind);
   const Index cells = order * term.pitch;
 #pragma unroll
   for (int list = 0; list < kWorkLists; ++list) {
     plan.starts_of(entry, list)[t] =
-        list < kRounds || list == round ? plan.items(list, order, length, rows) : 0;
+        list < kRounds || list == round ? plan.items(list, order, length, rows, assembly) : 0;
   }
   plan.starts_of(entry, kMatrixCells)[t] =
       cells + (plan.callers_matrices() ? 0 : order * panel_cells(order));
@@ -66,8 +69,10 @@ __device__ void place(const Plan& plan, const Rates& job, Index entry, Index t) 
 
 __global__ void __launch_bounds__(kBlock)
     plan_kernel(const __grid_constant__ Plan plan, const __grid_constant__ Problem problem,
-                double* masses) {
+                const __grid_constant__ Segments unsorted, double* masses) {
+  if (grid_thread() == 0) *plan.redo = {};
   for (Index entry = blockIdx.x; entry < plan.batch; entry += gridDim.x) {
+    if (unsorted.count > 0) sort_in_block(problem, 0, unsorted, entry);
     if (threadIdx.x == 0) plan.any_redo[entry] = false;
     for (Index t = threadIdx.x; t < plan.terms; t += kBlock) {
       count_items(plan, problem, entry, t);
@@ -94,6 +99,7 @@ __global__ void __launch_bounds__(kBlock)
 // have them all.
 struct Extent {
   Kind kind;
+  int source;
   Index terms, rows;
   bool divided, column_side;
 
@@ -108,7 +114,7 @@ std::vector<Extent> extents(const Problem& problem) {
       if (!problem.family(kind, s).present() || (kind != kPooled && problem.job.classes == 0))
         continue;
       const bool soft = kind != kPooled && problem.soft();
-      found.push_back({kind, kind == kPooled ? 1 : problem.job.classes,
+      found.push_back({kind, s, kind == kPooled ? 1 : problem.job.classes,
                        kind == kJoint ? problem.rows(0) + problem.rows(1) : problem.rows(s), !soft,
                        soft || problem.goal != Goal::rates});
     }
@@ -147,6 +153,37 @@ void choose_tile_and_split(Plan& plan, const std::vector<Extent>& families, bool
   plan.split = smaller(plan.split, wanted);
 }
 
+void choose_sharing_and_merging(Plan& plan, const Problem& problem, const Queue& queue) {
+  const Rates& job = problem.job;
+  const Settings& settings = queue.settings();
+  const Index d = plan.cols;
+  const auto per_processor = [&](Index rows) {
+    return 1.0 * plan.batch * rows * d / queue.processors();
+  };
+  for (int s = 0; s < 2; ++s) {
+    const Index n = problem.rows(s);
+    plan.shares[s] = job.pooled[s].present() && job.within[s].present() && !problem.soft() &&
+                     job.classes > 0 && n >= d && per_processor(n) * d >= settings.sharing_work;
+    if (plan.shares[s]) plan.shared_parts[s] = n / plan.split + smaller(job.classes, n / d) + 1;
+  }
+  plan.one_round = !plan.shares[0] && !plan.shares[1] && !problem.soft() &&
+                   per_processor(problem.rows(0) + problem.rows(1)) <= settings.one_round_elements;
+  plan.factor_parts = settings.factor_parts;
+  const Index patches = plan.batch * triangle(ceil_div(plan.largest_order, kPatch));
+  plan.strip_parts = patches < queue.processors() ? kStripParts : kNever;
+}
+
+// Enough blocks for equal classes, and for one class with every row.
+Index width_of(const Plan& plan, const Extent& family, int list) {
+  const auto items = [&](Index size) {
+    const Index order = family.order(size, plan.cols), length = family.length(size, plan.cols);
+    return plan.items(list, order, length, size,
+                      plan.assembly(family.kind, family.source, order, length));
+  };
+  const Index equal = family.divided ? ceil_div(family.rows, family.terms) : family.rows;
+  return std::max(family.terms * items(equal), items(family.rows));
+}
+
 }  // namespace
 
 void measure(Plan& plan, const Problem& problem, bool any_narrow, const Queue& queue) {
@@ -156,14 +193,10 @@ void measure(Plan& plan, const Problem& problem, bool any_narrow, const Queue& q
     plan.largest_order = std::max(plan.largest_order, family.order(family.rows, d));
   }
   choose_tile_and_split(plan, families, any_narrow, queue);
-  for (int s = 0; s < 2; ++s) {
-    plan.shares[s] = problem.job.pooled[s].present() && problem.job.within[s].present() &&
-                     !problem.soft() && problem.job.classes > 0 && problem.rows(s) >= d &&
-                     1.0 * plan.batch * problem.rows(s) * d * d >=
-                         1.0 * queue.settings().sharing_work * queue.processors();
-  }
+  choose_sharing_and_merging(plan, problem, queue);
 
   plan.in_place = !plan.shares[0] && !plan.shares[1];
+  Index long_class_tiles = 0;
   for (const Extent& family : families) {
     const Index order = family.order(family.rows, d), length = family.length(family.rows, d);
     const Index pitch = plan.pitch(order);
@@ -175,24 +208,24 @@ void measure(Plan& plan, const Problem& problem, bool any_narrow, const Queue& q
     plan.partial_cells += (orders + elements / plan.split + 1) * pitch;
     if (length > plan.split && plan.goal != Goal::factors) plan.in_place = false;
 
-    // Enough blocks for equal classes, and for one class with every row.
-    const Index equal = family.divided ? ceil_div(family.rows, family.terms) : family.rows;
-    for (int list = 0; list < kWorkLists; ++list) {
-      if (list >= kRounds && list != kRounds + family.kind) continue;
-      const auto items = [&](Index size) {
-        return plan.items(list, family.order(size, d), family.length(size, d), size);
-      };
-      plan.width[list] += std::max(family.terms * items(equal), items(family.rows));
+    for (int list = 0; list < kRounds; ++list) plan.width[list] += width_of(plan, family, list);
+    Index tiles = width_of(plan, family, kRounds);
+    if (family.kind == kWithin && plan.shares[family.source]) {
+      long_class_tiles += tiles;
+      // Where the mean class is long, this round is likely to be empty.
+      if (family.rows >= family.terms * d)
+        tiles = smaller(tiles, ceil_div(queue.processors(), plan.batch));
     }
+    plan.width[kRounds + (plan.one_round ? kPooled : family.kind)] += tiles;
   }
-  if (plan.shares[0] || plan.shares[1]) {
-    plan.width[kRounds + kPooled] =
-        std::max(plan.width[kRounds + kPooled], plan.width[kRounds + kWithin]);
-  }
+  plan.width[kRounds + kPooled] = std::max(plan.width[kRounds + kPooled], long_class_tiles);
 }
 
-void launch_plan(const Plan& plan, const Problem& problem, double* masses, const Queue& queue) {
-  queue.launch(plan_kernel, plan.batch, kBlock, 0, plan, problem, masses);
+void launch_plan(const Plan& plan, const Problem& problem, const Segments& unsorted, double* masses,
+                 const Queue& queue) {
+  queue.launch(plan_kernel, plan.batch, kBlock,
+               unsorted.count > 0 ? sort_shared_bytes(problem.job.classes) : 0, plan, problem,
+               unsorted, masses);
 }
 
 }  // namespace ctrlfast::cuda

@@ -6,12 +6,14 @@
 // correctness.
 #pragma once
 
+#include "cuda/relay.cuh"
 #include "cuda/terms.cuh"
 
 namespace ctrlfast::cuda {
 
 enum List : int {
   kGramTiles,    // split × tile of the lower triangle
+  kAssembly,     // patch of the lower triangle, or row of one: see `Assembly`
   kPatches,      // patch of the lower triangle
   kBands,        // kPanel columns of a large matrix
   kUpdateTiles,  // tile of its lower triangle
@@ -42,6 +44,13 @@ CF_SHARED Index panel_cells(Index order) {
   return order > kRegisterOrder ? kPanel + round_up(4 + order / 512, 4) : 0;
 }
 
+// Who adds up a term's partial Grams.
+enum class Assembly : int {
+  in_factor,   // the team that factors it, as it loads them
+  by_patches,  // a block per patch, with a thread per element
+  by_strips,   // a block per row of a patch, with each warp taking some of the parts
+};
+
 // A class of at least d rows shares work with its source's pooled term. Its partial Grams count
 // towards both, and its operator absorbs the pooled one. The pooled term keeps the other rows.
 struct Planned : Term {
@@ -49,6 +58,12 @@ struct Planned : Term {
   Index pitch, splits;
   Index pooled;                          // the term that this class shares with, or −1
   Index shared_partials, shared_splits;  // of the classes that share with this pooled term
+  Assembly assembly;
+};
+
+struct Redo {
+  Turns turns;
+  bool wanted;  // by any entry
 };
 
 template <class T>
@@ -69,8 +84,11 @@ struct Plan {
   Index split;  // longest run of a Gram's sum in one block
   int tile;     // side of Gram and gradient items
   bool gradient;
-  bool shares[2];  // whether a source's long classes share with its pooled term
-  bool in_place;   // no Gram has several parts, so each is written where its matrix goes
+  bool shares[2];                   // whether a source's long classes share with its pooled term
+  bool one_round;                   // every gradient tile is in the first round's list
+  Index factor_parts, strip_parts;  // the most parts that the factor kernel, and a patch, take
+  Index shared_parts[2];            // a bound for the pooled term of a source that shares
+  bool in_place;  // no Gram has several parts, so each is written where its matrix goes
   Index matrix_cells, partial_cells;  // per entry
   Index width[kWorkLists];
 
@@ -78,6 +96,7 @@ struct Plan {
   Outcome* outcomes;
   Index* starts;   // batch × kLists × (terms + 1): each term's first item
   bool* any_redo;  // batch
+  Redo* redo;
   void* matrices;
   void* partials;
 
@@ -87,11 +106,25 @@ struct Plan {
     return callers_matrices() ? order : round_up(order, 4);
   }
 
+  CF_SHARED Assembly assembly(Kind kind, int source, Index order, Index length) const {
+    if (goal == Goal::factors || order > kRegisterOrder) return Assembly::by_patches;
+    const bool with_classes = kind == kPooled && shares[source];
+    const Index parts = with_classes ? shared_parts[source] : ceil_div(length, split);
+    if (goal == Goal::rates && !with_classes && parts <= factor_parts) return Assembly::in_factor;
+    return parts > strip_parts ? Assembly::by_strips : Assembly::by_patches;
+  }
+
   // How many items a term adds to a work list, if it belongs there.
-  CF_SHARED Index items(int list, Index order, Index length, Index rows) const {
+  CF_SHARED Index items(int list, Index order, Index length, Index rows, Assembly how) const {
     const Index bands = order > kRegisterOrder ? ceil_div(order, kPanel) : 0;
-    if (list == kGramTiles) return ceil_div(length, split) * triangle(ceil_div(order, tile));
-    if (list == kPatches) return triangle(ceil_div(order, kPatch));
+    const Index patches = triangle(ceil_div(order, kPatch));
+    if (list == kGramTiles) {
+      return goal == Goal::factors ? 0 : ceil_div(length, split) * triangle(ceil_div(order, tile));
+    }
+    if (list == kAssembly) {
+      return how == Assembly::in_factor ? 0 : patches * (how == Assembly::by_strips ? kPatch : 1);
+    }
+    if (list == kPatches) return patches;
     if (list == kBands) return bands;
     if (list == kUpdateTiles) return triangle(bands);
     return ceil_div(rows, tile) * ceil_div(cols, tile);
@@ -135,10 +168,10 @@ struct Plan {
 
   __device__ bool idle(Index entry) const { return pass == Pass::redo && !any_redo[entry]; }
 
-  // Calls f(task, item) for this block's items. A task is entry × terms + term.
+  // Calls f(task, item) for this worker's items. A task is entry × terms + term.
   template <class F>
-  __device__ __forceinline__ void for_each_item(int list, F f) const {
-    for (Index slot = blockIdx.x; slot < batch * width[list]; slot += gridDim.x) {
+  __device__ __forceinline__ void for_each_item(int list, Worker worker, F f) const {
+    for (Index slot = worker.number; slot < batch * width[list]; slot += worker.count) {
       const Index entry = slot / width[list];
       if (idle(entry)) continue;
       const Index* first = starts_of(entry, list);
@@ -153,9 +186,9 @@ struct Plan {
     }
   }
 
+  // A redo is usually idle, and idle blocks are not free, so it gets one wave of them.
   Index blocks(Index wanted, const Queue& queue) const {
-    return smaller(wanted,
-                   queue.processors() * (pass == Pass::redo ? kRedoGridBlocks : kGridBlocks));
+    return smaller(wanted, queue.processors() * (pass == Pass::redo ? 1 : kGridBlocks));
   }
 
   Index blocks_for(int list, const Queue& queue) const {

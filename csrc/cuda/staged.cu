@@ -5,6 +5,20 @@
 #include "cuda/staged.cuh"
 
 namespace ctrlfast::cuda {
+namespace {
+
+Rounds rounds_of(const Plan& plan, const Targets& targets, bool wide) {
+  Rounds rounds = {targets, wide, plan.gradient && (plan.shares[0] || plan.shares[1]), {}, {}};
+  unsigned written = 0;
+  for (int kind = 0; kind < kKinds; ++kind) {
+    if (targets.any(kind)) rounds.runs[plan.one_round ? kPooled : kind] = true;
+    rounds.written_before[kind] = written;
+    for (int s = 0; s < 2; ++s) written |= (targets.gradient[kind][s] != nullptr) << s;
+  }
+  return rounds;
+}
+
+}  // namespace
 
 StagedRoute::StagedRoute(const Problem& problem, const OtherArrays& other, const Queue& queue,
                          Workspace& workspace)
@@ -29,6 +43,7 @@ StagedRoute::StagedRoute(const Problem& problem, const OtherArrays& other, const
   plan_.outcomes = problem.outcomes;
   plan_.starts = workspace.take<Index>(batch * kLists * (problem.terms + 1));
   plan_.any_redo = workspace.take<bool>(batch);
+  plan_.redo = workspace.take<Redo>(1);
   plan_.matrices = plan_.callers_matrices()
                        ? static_cast<void*>(other.matrices)
                        : workspace.take<char>(batch * plan_.matrix_cells * real_bytes);
@@ -44,11 +59,7 @@ StagedRoute::StagedRoute(const Problem& problem, const OtherArrays& other, const
     outputs_ = {{{other.factor_gradient, d * d, wide}}};
     return;
   }
-  for (int s = 0; s < 2; ++s) {
-    const bool by_class = (job.within[s].present() || job.joint.present()) && !problem.soft();
-    outputs_.array[s] = {job.gradient[s], problem.rows(s) * d, wide,
-                         job.pooled[s].present() || by_class};
-  }
+  rounds_ = rounds_of(plan_, place_gradients(problem, plan_.one_round, outputs_, workspace), wide);
   const bool soft = problem.soft() && job.within[0].present() && job.classes > 0;
   outputs_.array[2] = {job.gradient_membership, n * job.classes, wide, soft};
   if (!soft || !plan_.gradient) return;
@@ -64,19 +75,22 @@ StagedRoute::StagedRoute(const Problem& problem, const OtherArrays& other, const
   if (job.gradient_membership) soft_.forms = workspace.take<double>(batch * job.classes * n);
 }
 
-void StagedRoute::enqueue(const Problem& problem, const Queue& queue) const {
+void StagedRoute::enqueue(const Problem& problem, const Segments& unsorted,
+                          const Queue& queue) const {
   Plan plan = plan_;
-  launch_plan(plan, problem, other_.masses, queue);
+  launch_plan(plan, problem, unsorted, other_.masses, queue);
   for_each_pass(problem, [&](auto real, Pass pass) {
     using T = decltype(real);
     plan.pass = pass;
-    if (plan.goal != Goal::products) launch_grams<T>(plan, queue);
-    if (problem.factored()) launch_factors<T>(plan, queue);
-    if (!plan.gradient) return;
-    if (plan.goal == Goal::factors) {
-      return launch_factor_gradients<T>(plan, problem, other_.factor_gradient, queue);
+    if (pass == Pass::redo) {
+      launch_redo(plan, rounds_, queue);
+    } else {
+      if (plan.goal != Goal::products) launch_grams<T>(plan, queue);
+      if (problem.factored()) launch_factors<T>(plan, queue);
+      launch_gradients<T>(plan, rounds_, queue);
     }
-    launch_gradients<T>(plan, problem, queue);
+    if (other_.factor_gradient)
+      launch_factor_gradients<T>(plan, problem, other_.factor_gradient, queue);
     if (soft_.groups > 0) launch_soft_gradients<T>(plan, problem, soft_, queue);
   });
   if (soft_.groups > 0 && problem.job.gradient_membership) {

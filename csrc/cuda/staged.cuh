@@ -1,11 +1,18 @@
 // The route for long or large terms: Gram, factor and gradient are each spread over the grid.
 #pragma once
 
+#include "cuda/buckets.cuh"
 #include "cuda/finish.cuh"
 #include "cuda/plan.cuh"
-#include "cuda/workspace.h"
 
 namespace ctrlfast::cuda {
+
+// The gradient of hard terms: see gradient.cuh.
+struct Rounds {
+  Targets targets;
+  bool wide, folds, runs[kKinds];
+  unsigned written_before[kKinds];  // a bit for each source that an earlier round has reached
+};
 
 // The gradient of soft classes. Groups of classes work apart, and the last launch adds them up.
 struct SoftGradient {
@@ -25,18 +32,21 @@ class StagedRoute {
  public:
   StagedRoute(const Problem& problem, const OtherArrays& other, const Queue& queue,
               Workspace& workspace);
-  void enqueue(const Problem& problem, const Queue& queue) const;
+  // The planning kernel first sorts the first source, if `unsorted` has any segments.
+  void enqueue(const Problem& problem, const Segments& unsorted, const Queue& queue) const;
 
  private:
   Plan plan_ = {};
   OtherArrays other_;
+  Rounds rounds_ = {};
   SoftGradient soft_;
   Outputs outputs_;
 };
 
 // Fills in every size of the plan.
 void measure(Plan& plan, const Problem& problem, bool any_narrow, const Queue& queue);
-void launch_plan(const Plan& plan, const Problem& problem, double* masses, const Queue& queue);
+void launch_plan(const Plan& plan, const Problem& problem, const Segments& unsorted, double* masses,
+                 const Queue& queue);
 
 // Each stage exists for float and double.
 template <class T>
@@ -47,10 +57,13 @@ template <class T>
 void launch_factor_gradients(const Plan& plan, const Problem& problem, void* gradient,
                              const Queue& queue);
 template <class T>
-void launch_gradients(const Plan& plan, const Problem& problem, const Queue& queue);
+void launch_gradients(const Plan& plan, const Rounds& rounds, const Queue& queue);
 template <class T>
 void launch_soft_gradients(const Plan& plan, const Problem& problem, const SoftGradient& soft,
                            const Queue& queue);
+
+// In place of the Gram, factor and hard gradient stages.
+void launch_redo(const Plan& plan, const Rounds& rounds, const Queue& queue);
 
 void launch_membership_gradient(const Plan& plan, const Problem& problem, const SoftGradient& soft,
                                 const Queue& queue);

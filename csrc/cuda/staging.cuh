@@ -54,10 +54,22 @@ struct Copy {
            packet_aligned(from.data);
   }
 
-  // Contiguous rows, `Elements` at a time. The numbers of several rows are fetched before any is
-  // used.
+  // Contiguous rows, `Elements` at a time. Guarding each copy takes five times the instructions, so
+  // rows that fill the tile have a loop of their own.
   template <int Threads, int Elements, int RowStride, int ColStride, int MostRows, int MostCols>
   __device__ __forceinline__ void unrolled() const {
+    if (cols == MostCols) {
+      in_rounds<Threads, Elements, RowStride, ColStride, MostRows, MostCols, true>();
+    } else {
+      in_rounds<Threads, Elements, RowStride, ColStride, MostRows, MostCols, false>();
+    }
+  }
+
+  // The numbers of several rows are fetched before any is used.
+  template <int Threads, int Elements, int RowStride, int ColStride, int MostRows, int MostCols,
+            bool Full>
+  __device__ __forceinline__ void in_rounds() const {
+    static_assert(MostCols % (kAcross * Elements) == 0);
     constexpr int kDown = Threads / kAcross, kRound = smaller(ceil_div(MostRows, kDown), 4);
     const int first = thread % kAcross * Elements;
 #pragma unroll 1
@@ -69,11 +81,12 @@ struct Copy {
       }
 #pragma unroll
       for (int i = 0; i < kRound; ++i) {
+        if (Full && r + i * kDown >= rows) break;
         T* target = to + (r + i * kDown) * RowStride + first * ColStride;
         const int left = r + i * kDown < rows ? cols - first : 0;
 #pragma unroll
         for (int c = 0; c < MostCols; c += kAcross * Elements) {
-          if (c < left)
+          if (Full || c < left)
             __pipeline_memcpy_async(target + c * ColStride, source[i] + c, Elements * sizeof(T));
         }
       }

@@ -21,8 +21,12 @@ struct MmaOperand {
     if constexpr (sizeof(T) == 8) {
       high[e] = value;
     } else {
-      high[e] = to_tf32(value);
-      low[e] = to_tf32(value - high[e]);
+      // By hand, because `cvt.rna.tf32` compiles to twice the instructions. Adding half a unit
+      // turns some NaNs into zero, so `low` is cut instead, and carries them. It has 12 bits at
+      // most, so that loses no more than rounding would.
+      constexpr unsigned kKept = ~0x1fffu, kHalfUnit = 0x1000;
+      high[e] = __uint_as_float((__float_as_uint(value) + kHalfUnit) & kKept);
+      low[e] = __uint_as_float(__float_as_uint(value - high[e]) & kKept);
     }
   }
 };

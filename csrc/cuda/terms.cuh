@@ -1,4 +1,4 @@
-// Turns a term's number into its rows, its α and its weight, on the device.
+// Turns a term's number into its rows, its α and its weight.
 //
 // A term is a matrix X of order × length: its rows if they are fewer than d (the row side), else
 // their transpose. Either way A = I + αXXᵀ, and the gradient with respect to X is αA⁻¹X.
@@ -55,7 +55,7 @@ struct Problem {
     return kind == kPooled ? job.pooled[s] : kind == kWithin ? job.within[s] : job.joint;
   }
 
-  __device__ Index class_size(Index entry, int s, Index j) const {
+  CF_SHARED Index class_size(Index entry, int s, Index j) const {
     if (buckets[s].size) return buckets[s].size[entry * job.classes + j];
     return j == 0 ? rows(s) : 0;
   }
@@ -112,7 +112,7 @@ struct Term {
   __device__ double idle_value() const { return 0 * alpha; }
 };
 
-__device__ inline void describe(const Problem& problem, Index entry, Index t, Term& term) {
+CF_SHARED void describe(const Problem& problem, Index entry, Index t, Term& term) {
   const Rates& job = problem.job;
   const Kind kind = t < job.within_term(0, 0) ? kPooled : t < job.joint_term(0) ? kWithin : kJoint;
   const int source =

@@ -52,6 +52,7 @@ struct Tiers {
 using WarpTiers = Tiers<Warp16, Warp32>;
 using FusedTiers = Tiers<Block<48>, Block<64>, Block<96>, Block<112>, Block<128>>;
 using FactorTiers = Tiers<Warp32, Block<64>, Block<128>, Block<160>>;
+using RedoTiers = Tiers<Block<64>, Block<160>>;
 using DecoderTiers = Tiers<Pair<24>, Pair<48>, Pair<64>>;
 
 // Fused kernel.
@@ -67,8 +68,10 @@ constexpr int kPanel = SmallTile::kOrder;
 constexpr int kPatch = 32;  // side of the squares of elementwise passes
 constexpr Index kShortestSplit = 2 * kSumBlock, kLongestSplit = kSumBlock * kSumBlock;
 
-// Blocks per multiprocessor. A redo is usually idle, and idle blocks are not free.
-constexpr int kGridBlocks = 16, kRedoGridBlocks = 4;
+constexpr Index kStripParts = 32;  // a sum of more partial Grams is shared among a block's warps
+
+// Blocks per multiprocessor, and turns per block in each stage of a redo.
+constexpr int kGridBlocks = 16, kRedoTurns = 4;
 
 // Sorting by class.
 constexpr Index kOnChipSortClasses = 512;
@@ -93,6 +96,11 @@ struct Settings {
   Index large_tile_percent = 75, large_tile_padding_percent = 133;
   // Blocks per multiprocessor that splitting a sum aims for.
   Index split_items = 2;
+  // The factor kernel sums a Gram of at most this many parts, which saves a launch.
+  Index factor_parts = 8;
+  // All kinds of term write gradients in one launch, to arrays that are then added, while there are
+  // at most this many elements of input per multiprocessor.
+  Index one_round_elements = 8192;
   // Long classes share work with the pooled term once batch × n × d² per multiprocessor is this
   // much. Below it, the launch that folds the operators costs more than it saves.
   Index sharing_work = 250000;
@@ -123,6 +131,8 @@ constexpr SettingRange kSettingRanges[] = {
     {"large_tile_percent", &Settings::large_tile_percent, 0, kNever},
     {"large_tile_padding_percent", &Settings::large_tile_padding_percent, 100, 201},
     {"split_items", &Settings::split_items, 1, 8},
+    {"factor_parts", &Settings::factor_parts, 0, 8},
+    {"one_round_elements", &Settings::one_round_elements, 0, kNever},
     {"sharing_work", &Settings::sharing_work, 1, kNever},
     {"one_block_sort_rows", &Settings::one_block_sort_rows, 0, kNever},
     {"resident_decoder", &Settings::resident_decoder, 0, 1},

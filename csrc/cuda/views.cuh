@@ -40,12 +40,12 @@ struct Line {
 };
 
 // Out of line, because its 64-bit divisions would be most of a small kernel's code.
-__device__ __noinline__ inline Index offset_in_many_axes(const Batch& batch, const Strided& array,
-                                                         Index entry) {
+__noinline__ CF_SHARED Index offset_in_many_axes(const Batch& batch, const Strided& array,
+                                                 Index entry) {
   return batch.offset(array, entry);
 }
 
-__device__ inline Line column_of(const Strided& array, const Batch& batch, Index entry, Index col) {
+CF_SHARED Line column_of(const Strided& array, const Batch& batch, Index entry, Index col) {
   const int size = size_of(array.dtype);
   const Index offset =
       batch.rank > 1 ? offset_in_many_axes(batch, array, entry) : entry * array.batch_strides[0];

@@ -139,6 +139,31 @@ def test_sorts_of_every_kind(device, n, k):
     check_rates(device, request_of(CLASS_RATES, seeded_rows(n, 3), y, k=k))
 
 
+@on("crowded", GPU)
+def test_a_sort_with_more_segments_than_one_lane_tallies(device):
+    y = np.random.default_rng(0).integers(3, size=18_000)
+    check_rates(device, request_of(CLASS_RATES, seeded_rows(len(y), 1), y, k=3))
+
+
+@on("h100", "h100-reverse", GPU)
+@both_types
+@pytest.mark.parametrize("sharing_work", [1, 10**9])
+@pytest.mark.parametrize("n", [1024, 1025, 4096, 4097])
+def test_grams_in_few_or_many_parts(device, dtype, sharing_work, n):
+    device.set(fused_work=0, sharing_work=sharing_work)
+    Z, y = seeded_rows(n, 35, dtype=dtype), shuffled_labels(n - 43, 3, 40)
+    check_rates(device, request_of(RATE_REDUCTION, Z, y, k=3))
+
+
+@everywhere
+@pytest.mark.parametrize("one_round_elements", [0, 10**9])
+def test_a_redo_adds_to_gradients_in_one_round_or_several(device, one_round_elements):
+    device.set(fused_work=0, fused_batch_percent=1000, one_round_elements=one_round_elements)
+    Z, other, y = seeded_rows(70, 20), seeded_rows(70, 20, seed=1), shuffled_labels(40, 5, 25)
+    Z[y == 0] = 300 * seeded_rows(40, 20, rank=2)
+    check_rates(device, request_of(CTRL_OBJECTIVE, Z, y, other, y, k=3), tolerance=2e-4)
+
+
 @everywhere
 def test_many_small_classes_beside_a_large_one(device):
     sizes = [2, 32, 33, 70, *[3] * 12]

@@ -1,4 +1,4 @@
-"""Crossovers that are set at run time, and what a call asks of the device."""
+"""Crossovers that are set at run time."""
 
 import numpy as np
 import pytest
@@ -25,6 +25,8 @@ DECIDED_BY = {
     "large_tile_percent": (rate(130, 100), {"fused_work": 0}),
     "large_tile_padding_percent": (rate(130, 50), {"fused_work": 0, "large_tile_percent": 0}),
     "split_items": (rate(66, 520, 4), {"fused_work": 0, "fused_batch_percent": 100}),
+    "factor_parts": (rate(300, 20), {"fused_work": 0}),
+    "one_round_elements": (reduction(20, 30, 5, 25), {"fused_work": 0}),
     "sharing_work": (reduction(20, 30, 5, 25), {"fused_work": 0}),
     "one_block_sort_rows": (reduction(5, 30, 40), {}),
     "tensor_cores_float32": (rate(40, 20), {"fused_work": 0}),
@@ -70,13 +72,3 @@ def test_a_device_without_tensor_cores_refuses_them(device, monkeypatch):
 def test_the_environment_can_switch_tensor_cores_on(device, monkeypatch):
     monkeypatch.setenv("CTRLFAST_TENSOR_CORES", "1")
     assert device.module.cuda_settings(0)["tensor_cores_float64"] == (1, 0, 0, 1)
-
-
-@on("h100")
-def test_only_the_first_call_of_a_shape_asks_the_device_anything(device):
-    for request in [rate(100, 128), reduction(170, 175, 3)]:
-        device.rates(request)
-        before = device.queries()
-        assert before > 0
-        device.rates(request)
-        assert device.queries() == before

@@ -41,6 +41,15 @@ def test_ragged_edges_on_both_sides(device, dtype, shape):
 
 
 @everywhere
+@pytest.mark.parametrize("bits", [0x7FFFFFFF, 0xFFFFFFFF, 0x7F800000])
+def test_splitting_a_float_loses_no_nan_or_infinity(device, bits):
+    device.set(fused_work=0, fused_batch_percent=1000)
+    Z = seeded_rows(40, 20)
+    Z.view(np.uint32)[3, 5] = bits
+    assert np.isnan(device.rates(request_of(CODING_RATE, Z, precision="float32"))[0])
+
+
+@everywhere
 def test_hard_and_soft_classes(device):
     Z, y = seeded_rows(423, 70), shuffled_labels(69, 0, 70, 1, 200, 71, 12)
     check_rates(device, request_of(RATE_REDUCTION, Z, y, k=7))

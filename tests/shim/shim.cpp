@@ -6,7 +6,8 @@
 // shared memory.
 //
 // The environment describes the device, and ctrlfast keeps what it learns until `shim_reset`:
-//   CTRLFAST_SHIM_ORDER         "reverse" runs blocks, warps and lanes backwards
+//   CTRLFAST_SHIM_ORDER         "reverse" runs blocks, warps and lanes backwards; "none" only
+//                               records launches
 //   CTRLFAST_SHIM_SHARED_BYTES  per block; the default is an H100's
 //   CTRLFAST_SHIM_PROCESSORS    the default is an H100's
 #include <cuda_pipeline_primitives.h>
@@ -79,6 +80,7 @@ struct Launched {
 constexpr int kRecordedLaunches = 4096;
 Launched recent[kRecordedLaunches];
 int launches = 0;
+void* last_stream = nullptr;
 std::atomic<int> queries = 0;  // calls of the runtime that are not launches
 std::map<Kernel, int> allowed_shared_bytes;
 thread_local const char* last_failure = "";
@@ -185,6 +187,8 @@ cudaError_t launch(const cudaLaunchConfig_t& config, Kernel kernel,
   const bool reverse = order && std::string_view(order) == "reverse";
   recent[launches++ % kRecordedLaunches] = {reinterpret_cast<std::uintptr_t>(kernel), blocks,
                                             threads, config.dynamicSmemBytes};
+  last_stream = config.stream;
+  if (order && std::string_view(order) == "none") return cudaSuccess;
   gridDim = config.gridDim;
   blockDim = config.blockDim;
   thread_body = &thread;
@@ -222,6 +226,7 @@ extern "C" int shim_launches() { return launches; }
 extern "C" void shim_launched(int number, Launched* to) {
   *to = recent[number % kRecordedLaunches];
 }
+extern "C" void* shim_last_stream() { return last_stream; }
 extern "C" int shim_queries() { return queries; }
 
 // As if the process had just started: ctrlfast knows no device, and no setting has been changed.
@@ -235,6 +240,13 @@ extern "C" void shim_reset() {
 void __barrier_sync_count(unsigned barrier, unsigned threads) {
   if (barrier >= kNamedBarriers || threads % kWarp) failure = "invalid barrier";
   wait(barriers[barrier % kNamedBarriers], threads);
+}
+
+void __nanosleep(unsigned) {
+  static const Barrier never;
+  fibers[threadIdx.x].awaited = &never;
+  fibers[threadIdx.x].generation = never.generation;
+  switch_context(fibers[threadIdx.x].context, scheduler);
 }
 
 void __pipeline_memcpy_async(void* to, const void* from, std::size_t bytes) {

@@ -1,11 +1,13 @@
 // The part of CUDA that ctrlfast uses, for a host compiler. For tests only: see shim.cpp.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <functional>
 #include <tuple>
+#include <utility>
 
 #define CTRLFAST_CUDA_BUILD "shim"
 
@@ -111,6 +113,30 @@ inline unsigned __match_any_sync(unsigned mask, long long value) {
   for (int lane = 0; lane < 32; ++lane)
     peers |= unsigned{offers[lane] == offers[shim::lane()]} << lane;
   return peers;
+}
+
+inline bool __any_sync(unsigned mask, bool value) {
+  const std::uint64_t* offers = shim::exchange(mask, value);
+  return std::find(offers, offers + 32, 1) != offers + 32;
+}
+
+// Blocks run one after another, so nothing needs ordering, and no wait for another block can end.
+inline void __threadfence() {}
+inline unsigned atomicAdd(unsigned* counter, unsigned value) {
+  return std::exchange(*counter, *counter + value);
+}
+void __nanosleep(unsigned);
+
+inline unsigned __float_as_uint(float value) {
+  unsigned bits;
+  std::memcpy(&bits, &value, sizeof bits);
+  return bits;
+}
+
+inline float __uint_as_float(unsigned bits) {
+  float value;
+  std::memcpy(&value, &bits, sizeof value);
+  return value;
 }
 
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }

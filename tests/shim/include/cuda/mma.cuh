@@ -9,14 +9,9 @@ namespace ctrlfast::cuda {
 
 constexpr bool kHasMma = true;
 
-inline float to_tf32(float value) {
-  if (!std::isfinite(value)) return value;
-  std::uint32_t bits;
-  std::memcpy(&bits, &value, sizeof bits);
-  bits = (bits + 0x1000) & ~0x1fffu;
-  std::memcpy(&value, &bits, sizeof bits);
-  return value;
-}
+// A device ignores the last 13 bits of a float.
+inline double operand(float value) { return __uint_as_float(__float_as_uint(value) & ~0x1fffu); }
+inline double operand(double value) { return value; }
 
 template <class T>
 void mma(T (&c)[4], const T (&a)[4], const T (&b)[2]) {
@@ -29,8 +24,8 @@ void mma(T (&c)[4], const T (&a)[4], const T (&b)[2]) {
   for (unsigned e = 0; e < 4; ++e) {
     double sum = c[e];
     for (unsigned k = 0; k < 8; ++k) {
-      sum +=
-          double{of(4 * g + k % 4).a[e / 2 + k / 4 * 2]} * of(4 * (2 * t + e % 2) + k % 4).b[k / 4];
+      sum += operand(of(4 * g + k % 4).a[e / 2 + k / 4 * 2]) *
+             operand(of(4 * (2 * t + e % 2) + k % 4).b[k / 4]);
     }
     c[e] = static_cast<T>(sum);
     // PTX leaves the rounding of a float sum open. Towards zero is the harder case: it is biased.

@@ -1,0 +1,214 @@
+// The factor stage: replaces the lower triangle of A − shift·I by all of −A⁻¹, and judges the
+// result.
+//
+// Up to kRegisterOrder, one team sweeps a matrix in registers (sweep.cuh). A larger one is swept
+// kPanel pivots at a time, in two steps per panel:
+//
+//   panel:   W = V·L⁻ᵀ, where LLᵀ is the panel's diagonal block, and V is the panel's columns with
+//            that block replaced by −I. A block takes a band of V, and factors the diagonal block
+//            for itself while it eliminates the band. That is a true triangular solve: multiplying
+//            by an inverse of L would lose accuracy on ill-conditioned terms.
+//   update:  zero the panel's rows and columns, and subtract W·Wᵀ. A block takes a tile.
+#pragma once
+
+#include "cuda/staged.cuh"
+
+namespace ctrlfast::cuda {
+
+// An element of a matrix of which only the lower triangle is up to date. Zero past the order.
+template <class T>
+__device__ __forceinline__ T symmetric(const Dense<T>& matrix, int order, int row, int col) {
+  if (row >= order || col >= order) return 0;
+  return row >= col ? matrix(row, col) : matrix(col, row);
+}
+
+template <class T>
+struct PanelScratch {
+  using S = SmallTile;
+  // The pivot's column in the diagonal block and in the band, by thread, alternating between
+  // pivots.
+  Packet<T, S::kRows> diagonal[2][S::kHeight], band[2][S::kHeight];
+  T excess[kPanel];
+};
+
+template <class T>
+__device__ __forceinline__ void solve_panel(const Plan& plan, int first, Worker worker) {
+  using S = SmallTile;
+  const Team<S> team;
+  auto& scratch = *shared_memory<PanelScratch<T>>();
+  const T shift = shift_of(plan.matrix);
+  plan.for_each_item(kBands, worker, [&](Index task, Index item) {
+    const Planned& term = plan.planned[task];
+    const int order = term.order, top = static_cast<int>(item) * kPanel;
+    if (first >= order) return;
+    const int pivots = smaller(order - first, kPanel);
+    const Storage<T> storage = plan.storage<T>(term);
+    Fragment<T, S> diagonal, band;
+    diagonal.template for_each<true>([&](T& value, int i, int j) {
+      value = symmetric(storage.matrix, order, first + team.row(i), first + team.col(j));
+    });
+    band.template for_each<false>([&](T& value, int i, int j) {
+      value = top == first
+                  ? -T(team.row(i) == team.col(j))
+                  : symmetric(storage.matrix, order, top + team.row(i), first + team.col(j));
+    });
+    team.sync();
+
+#pragma unroll
+    for (int block = 0; block < S::kCols; ++block) {
+#pragma unroll 1
+      for (int p = S::kWidth * block; p < smaller(pivots, S::kWidth * (block + 1)); ++p) {
+        if (team.col(block) == p) {
+          Packet<T, S::kRows> in_diagonal, in_band;
+#pragma unroll
+          for (int i = 0; i < S::kRows; ++i) {
+            in_diagonal.lane[i] = team.row(i) > p ? diagonal.at[i][block] : 0;
+            in_band.lane[i] = band.at[i][block];
+          }
+          scratch.diagonal[p & 1][team.y] = in_diagonal;
+          scratch.band[p & 1][team.y] = in_band;
+          if (team.row(block) == p) scratch.excess[p] = diagonal.at[block][block];
+        }
+        team.sync();
+        const T inverse_pivot = reciprocal(shift + scratch.excess[p]);
+        const auto across = scratch.diagonal[p & 1][team.x], down = scratch.diagonal[p & 1][team.y];
+        const auto in_band = scratch.band[p & 1][team.y];
+#pragma unroll
+        for (int j = block; j < S::kCols; ++j) {
+          const T factor = across.lane[j] * inverse_pivot;
+#pragma unroll
+          for (int i = 0; i < S::kRows; ++i) {
+            if (i >= j) diagonal.at[i][j] -= down.lane[i] * factor;
+            band.at[i][j] -= in_band.lane[i] * factor;
+          }
+        }
+      }
+    }
+
+#pragma unroll
+    for (int j = 0; j < S::kCols; ++j) {
+      if (team.col(j) >= pivots) break;
+      const T scale = 1 / std::sqrt(shift + scratch.excess[team.col(j)]);
+#pragma unroll
+      for (int i = 0; i < S::kRows; ++i) {
+        if (top + team.row(i) < order)
+          storage.panel(top + team.row(i), team.col(j)) = scale * band.at[i][j];
+      }
+    }
+    if (top == first && team.thread < pivots)
+      storage.excess[first + team.thread] = scratch.excess[team.thread];
+  });
+}
+
+template <class T>
+__device__ __forceinline__ void update_by_panel(const Plan& plan, int first, Worker worker) {
+  using Product = Tile<T, SmallTile>;
+  const Team<SmallTile> team;
+  plan.for_each_item(kUpdateTiles, worker, [&](Index task, Index item) {
+    const Planned& term = plan.planned[task];
+    const int order = term.order;
+    if (first >= order) return;
+    const Storage<T> storage = plan.storage<T>(term);
+    const Cell cell = triangle_cell(item);
+    const Range rows = clip(cell.row * kPanel, order, kPanel),
+                cols = clip(cell.col * kPanel, order, kPanel);
+    const bool on_diagonal = cell.row == cell.col, last = first + kPanel >= order;
+    const Dense<T> corner{&storage.matrix(rows.first, cols.first), term.pitch};
+    const auto owned = [&](int i, int j) {
+      return team.row(i) < rows.count &&
+             (on_diagonal ? team.col(j) <= team.row(i) : team.col(j) < cols.count);
+    };
+
+    Product tile;
+    if (rows.first != first && cols.first != first) {
+      tile.template for_each<false>([&](T& value, int i, int j) {
+        if (owned(i, j)) value = -corner(team.row(i), team.col(j));
+      });
+    }
+    tile.multiply(team, 0, smaller(order - first, kPanel), rows.count,
+                  on_diagonal ? Product::kLowerHalfOfSquare : Product::kGeneral,
+                  [&](T* a, T* b, Range depth) {
+                    stage<Product::kDepth>(team, a, storage.panel, rows, depth, false);
+                    if (!on_diagonal)
+                      stage<Product::kDepth>(team, b, storage.panel, cols, depth, false);
+                  });
+    tile.template for_each<false>([&](T value, int i, int j) {
+      if (!owned(i, j)) return;
+      corner(team.row(i), team.col(j)) = -value;
+      if (last && plan.gradient)
+        storage.matrix(cols.first + team.col(j), rows.first + team.row(i)) = -value;
+    });
+  });
+}
+
+template <class T, class S>
+__device__ Evidence<T> evidence_of_panels(const Team<S>& team, const Plan& plan,
+                                          const Storage<T>& storage, int order,
+                                          SweepScratch<T, S>& scratch) {
+  Evidence<T> evidence;
+  for (Index patch = team.thread; patch < triangle(ceil_div(order, kPatch)); patch += S::kThreads) {
+    evidence.trace += storage.patch_sums[2 * patch];
+    evidence.squares += storage.patch_sums[2 * patch + 1];
+  }
+  for (int p = team.thread; p < order; p += S::kThreads) {
+    evidence.add_pivot(storage.excess[p], plan.matrix);
+    evidence.add_inverse(-storage.matrix(p, p));
+  }
+  evidence.merge_team(team, scratch.evidence);
+  return evidence;
+}
+
+// Adds a matrix of which only the lower triangle is up to date.
+template <class T, class S>
+__device__ __forceinline__ void add_lower(const Team<S>& team, Triangle<T, S>& matrix,
+                                          const T* data, int order, int pitch) {
+  matrix.template for_each<true>([&](T& value, int i, int j) {
+    const int row = team.row(i), col = team.col(j);
+    const bool below = j < S::kRatio * i || col <= row;
+    if ((below ? row : col) < order) value += data[below ? row * pitch + col : col * pitch + row];
+  });
+}
+
+// Sweeps the terms that fit its registers, and judges those and the ones swept by panels.
+template <class T, class S>
+__device__ __forceinline__ void factor_terms(const Plan& plan, Worker worker) {
+  const Team<S> team;
+  auto& scratch = *shared_memory<SweepScratch<T, S>>();
+  for (Index task = worker.number; task < plan.batch * plan.terms; task += worker.count) {
+    if (plan.idle(task / plan.terms)) continue;
+    const Planned& term = plan.planned[task];
+    const int order = term.order;
+    if (order == 0 || !plan.computed(task)) continue;
+    const Storage<T> storage = plan.storage<T>(term);
+    team.sync();
+    Evidence<T> evidence;
+    if (S::kOrder == kRegisterOrder && order > kRegisterOrder) {
+      evidence = evidence_of_panels(team, plan, storage, order, scratch);
+    } else {
+      Triangle<T, S> matrix;
+      T* data = storage.matrix.data;
+      const int pitch = static_cast<int>(term.pitch);
+      const bool raw = term.assembly == Assembly::in_factor;
+      const T* part = raw ? static_cast<const T*>(plan.partials) + term.partials : data;
+#pragma unroll 1
+      for (int left = raw ? static_cast<int>(term.splits) : 1; left > 0; --left) {
+        add_lower(team, matrix, part, order, pitch);
+        part += order * pitch;
+      }
+      evidence =
+          matrix.invert(team, order, static_cast<T>(raw ? term.alpha : 1), plan.matrix, scratch);
+      if (plan.gradient) {
+        matrix.for_each_mirrored(
+            team, order, [&](T value, int row, int col) { data[row * pitch + col] = value; });
+      }
+    }
+    if (team.thread != 0) continue;
+    const Outcome outcome = judge(evidence, term, plan.matrix, plan.pass);
+    plan.outcomes[task].value = outcome.value;
+    plan.outcomes[task].weight = outcome.weight;
+    if (!outcome.redo) continue;
+    plan.outcomes[task].redo = plan.any_redo[task / plan.terms] = plan.redo->wanted = true;
+  }
+}
+
+}  // namespace ctrlfast::cuda

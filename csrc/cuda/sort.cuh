@@ -1,0 +1,130 @@
+// A stable counting sort of a source's rows by label.
+//
+//   rank:     a warp per segment counts its classes, 32 rows at a time, and ranks each row
+//   tally:    a thread or a warp per class turns the segments' counts into offsets within the class
+//   arrange:  a warp places the classes, the long ones first
+//   scatter:  a thread per row writes it to its position
+//
+// A label out of range is counted as class `classes`: its row is placed last, where no class reads
+// it.
+#pragma once
+
+#include "cuda/buckets.cuh"
+
+namespace ctrlfast::cuda {
+
+// The sort of one source of one entry.
+struct Sort {
+  Index n, classes, long_size;
+  Line labels;
+  Segments segments;
+  Buckets buckets;
+
+  __device__ Sort(const Problem& problem, int s, const Segments& all, Index entry)
+      : n(problem.rows(s)),
+        classes(problem.job.classes),
+        long_size(problem.cols()),
+        labels(column_of(problem.job.source[s].labels, problem.job.batch, entry, 0)),
+        segments{all.count, all.rows, all.counters + entry * all.count * (classes + 1),
+                 all.ranks + entry * n} {
+    const Buckets& whole = problem.buckets[s];
+    buckets = {whole.order + entry * n, whole.first + entry * classes, whole.size + entry * classes,
+               whole.summary + entry};
+  }
+
+  __device__ Index label(Index row) const {
+    const Index value = labels.dtype == Dtype::i64 ? labels.raw<Index>(row) : labels.raw<int>(row);
+    return value >= 0 && value < classes ? value : classes;
+  }
+
+  __device__ Index& counter(Index segment, Index j) const {
+    return segments.counters[segment * (classes + 1) + j];
+  }
+
+  __device__ void rank(Index segment) const {
+    const unsigned lane = threadIdx.x % kWarp;
+    const Index first = segment * segments.rows, end = smaller(first + segments.rows, n);
+    Index next = first + lane < end ? label(first + lane) : -1;
+    for (Index j = lane; j <= classes; j += kWarp) counter(segment, j) = 0;
+    for (Index round = first; round < end; round += kWarp) {
+      const Index row = round + lane, j = next;
+      next = row + kWarp < end ? label(row + kWarp) : -1;
+      const unsigned peers = __match_any_sync(kAllLanes, static_cast<long long>(j));
+      const int below = __popc(peers & ((1u << lane) - 1));
+      __syncwarp();
+      const Index earlier = j >= 0 ? counter(segment, j) : 0;
+      __syncwarp();
+      if (j < 0) continue;
+      segments.ranks[row] = earlier + below;
+      if (below == 0) counter(segment, j) = earlier + __popc(peers);
+    }
+  }
+
+  // One thread or one warp, each thread with a run of segments whose loads are all in flight.
+  template <int Threads, int Run>
+  __device__ void tally(Index j) const {
+    const Index first = threadIdx.x % Threads * Run;
+    Index counts[Run], total = 0, offset = 0;
+#pragma unroll
+    for (int i = 0; i < Run; ++i) {
+      counts[i] = first + i < segments.count ? counter(first + i, j) : 0;
+      total += counts[i];
+    }
+    if constexpr (Threads == kWarp) {
+      const Index own = total;
+      total = 0;
+      offset = warp_scan(own, total);
+    }
+#pragma unroll
+    for (int i = 0; i < Run; ++i) {
+      if (first + i < segments.count) counter(first + i, j) = offset;
+      offset += counts[i];
+    }
+    if (first > 0) return;
+    if (j < classes) {
+      buckets.size[j] = total;
+    } else {
+      buckets.summary->bad_label = total > 0;
+    }
+  }
+
+  __device__ void arrange() const {
+    const int lane = threadIdx.x % kWarp;
+    Index placed = 0;
+    for (int is_long = 1; is_long >= 0; --is_long) {
+      for (Index first = 0; first < classes; first += kWarp) {
+        const Index j = first + lane, size = j < classes ? buckets.size[j] : 0;
+        const bool now = j < classes && (size >= long_size) == is_long;
+        const Index position = warp_scan(now ? size : 0, placed);
+        if (now) buckets.first[j] = position;
+      }
+      if (is_long && lane == 0) buckets.summary->long_rows = placed;
+    }
+  }
+
+  __device__ void scatter(Index row) const {
+    const Index j = label(row), place = counter(row / segments.rows, j) + segments.ranks[row];
+    buckets.order[j < classes ? buckets.first[j] + place : n - 1 - place] = row;
+  }
+};
+
+CF_SHARED std::size_t sort_shared_bytes(Index classes) {
+  return classes <= kOnChipSortClasses ? kWarps * (classes + 1) * sizeof(Index) : 0;
+}
+
+// All four phases, for at most kWarps segments. Ends with a barrier.
+__device__ inline void sort_in_block(const Problem& problem, int s, const Segments& segments,
+                                     Index entry) {
+  Sort sort(problem, s, segments, entry);
+  if (sort_shared_bytes(sort.classes)) sort.segments.counters = shared_memory<Index>();
+  if (threadIdx.x / kWarp < sort.segments.count) sort.rank(threadIdx.x / kWarp);
+  __syncthreads();
+  for (Index j = threadIdx.x; j <= sort.classes; j += kBlock) sort.tally<1, kWarps>(j);
+  __syncthreads();
+  if (threadIdx.x < kWarp) sort.arrange();
+  __syncthreads();
+  for (Index row = threadIdx.x; row < sort.n; row += kBlock) sort.scatter(row);
+  __syncthreads();
+}
+
+}  // namespace ctrlfast::cuda

@@ -1,0 +1,77 @@
+"""What a call of each benchmark shape asks of an H100. The shim records it, and runs nothing."""
+
+import numpy as np
+import pytest
+
+from ctrlfast._arrays.numpy import NumPy
+from ctrlfast._rates.terms import CODING_RATE, RATE_REDUCTION, Wanted
+from cuda_devices import ShimMemory, on, request_of
+
+pytestmark = on("h100")
+PROCESSORS = 132
+
+# Rates are batch, n, d. Reductions are n, d, k.
+LAUNCHES = {
+    ("rate", 1, 50, 40): 2,
+    ("rate", 4096, 64, 32): 2,
+    ("rate", 16384, 16, 64): 2,
+    ("rate", 1024, 256, 64): 2,
+    ("rate", 100, 100, 1024): 2,
+    ("rate", 64, 1024, 512): 23,
+    ("rate", 1, 2048, 1024): 39,
+    ("reduction", 51, 40, 3): 4,
+    ("reduction", 1000, 128, 10): 6,
+    ("reduction", 1000, 128, 100): 6,
+    ("reduction", 2000, 500, 100): 25,
+    ("reduction", 1_000_000, 128, 1000): 13,
+}
+every_case = pytest.mark.parametrize("case", LAUNCHES, ids=str)
+
+
+@pytest.fixture
+def launches_of(device, monkeypatch):
+    monkeypatch.setenv("CTRLFAST_SHIM_ORDER", "none")
+    monkeypatch.setattr(ShimMemory, "empty", NumPy.empty)  # untouched pages take no memory
+
+    def record(case, precision="auto"):
+        kind, *shape = case
+        if kind == "rate":
+            request = request_of(CODING_RATE, np.empty(shape, np.float32))
+        else:
+            n, d, k = shape
+            request = request_of(RATE_REDUCTION, np.empty((n, d), "f4"), np.empty(n, int), k=k)
+        with device.recording() as launches:
+            device.rates(request._replace(precision=precision), Wanted(gradient1=True))
+        return launches
+
+    return record
+
+
+@every_case
+def test_the_number_of_launches(launches_of, case):
+    assert len(launches_of(case)) == LAUNCHES[case]
+
+
+@every_case
+def test_the_redo_is_one_launch_of_one_wave(launches_of, case):
+    plain = launches_of(case, "float32")
+    (redo,) = [launch for launch in launches_of(case) if launch not in plain]
+    assert redo.blocks * redo.threads <= 256 * PROCESSORS
+
+
+@every_case
+def test_only_the_first_call_of_a_shape_asks_the_device_anything(device, launches_of, case):
+    before = device.queries()
+    first = launches_of(case)
+    after = device.queries()
+    assert after > before
+    assert launches_of(case) == first
+    assert device.queries() == after
+
+
+def test_a_million_rows_leave_no_stage_to_a_few_blocks(launches_of):
+    launches = launches_of(("reduction", 1_000_000, 128, 1000), "float32")
+    _, tally, _, _, _, _, assembly, _, _, _, short_classes, _ = launches
+    assert tally.blocks > 100
+    assert assembly.blocks >= 2 * PROCESSORS
+    assert short_classes.blocks <= PROCESSORS
