@@ -1,9 +1,11 @@
 """Every public name, signature and flag is a promise, and public_surface.txt lists them.
 
-After adding to the surface, rewrite that file by running this one. No line may be lost or narrowed.
+After adding to the surface, run this file, which appends to that one. A signature that has grown
+keeps its earlier line too.
 """
 
 import argparse
+import ast
 import importlib
 import inspect
 import pkgutil
@@ -59,10 +61,64 @@ def surface():
     yield from flags()
 
 
-def test_the_surface_is_as_pinned():
+def parameters(line):
+    """The names that go by position, and every parameter's default."""
+    found = ast.parse(f"def f{line[line.index('(') :]}: pass").body[0].args
+    ordered = [argument.arg for argument in found.posonlyargs + found.args]
+    defaults = [None] * (len(ordered) - len(found.defaults)) + found.defaults + found.kw_defaults
+    names = ordered + [argument.arg for argument in found.kwonlyargs]
+    texts = {
+        name: value and ast.unparse(value) for name, value in zip(names, defaults, strict=True)
+    }
+    return ordered, texts | {f"*{rest.arg}": "" for rest in (found.vararg, found.kwarg) if rest}
+
+
+def honours(now, then):
+    """Whether every use of the line `then` is a use of `now`, with the same meaning."""
+    if then.startswith("ctrlfast "):
+        (_, command, names, *choices), old = now.split(" ") + [""] * 2, then.split(" ")
+        wider = not choices[0] or (
+            len(old) > 3 and set(old[3][1:-1].split(",")) <= set(choices[0][1:-1].split(","))
+        )
+        return command == old[1] and set(old[2].split("/")) <= set(names.split("/")) and wider
+    if "(" not in then or now.partition("(")[:2] != then.partition("(")[:2]:
+        return now == then
+    (order, defaults), (old_order, old_defaults) = parameters(now), parameters(then)
+    return (
+        order[: len(old_order)] == old_order
+        and old_defaults.keys() <= defaults.keys()
+        and all(
+            old_defaults[name] in (None, value) if name in old_defaults else value is not None
+            for name, value in defaults.items()
+        )
+    )
+
+
+@pytest.mark.parametrize(
+    ("now", "then", "kept"),
+    [
+        ("f(a, b=1, c=2, *, d=3)", "f(a, b=1)", True),
+        ("f(a=None)", "f(a)", True),
+        ("f(a, c=2, b=1)", "f(a, b=1)", False),
+        ("f(a, b=2)", "f(a, b=1)", False),
+        ("f(a, *, b)", "f(a)", False),
+        ("f(a)", "f(a, *, b=1)", False),
+        ("g(a)", "f(a)", False),
+        ("ctrlfast fit -s/--solver {a,b}", "ctrlfast fit --solver {a}", True),
+        ("ctrlfast fit --solver {a}", "ctrlfast fit --solver {a,b}", False),
+        ("ctrlfast fit --solver {a}", "ctrlfast fit --solver", False),
+    ],
+)
+def test_what_counts_as_a_kept_promise(now, then, kept):
+    assert honours(now, then) == kept
+
+
+def test_the_surface_is_pinned_and_keeps_every_promise():
     pytest.importorskip("torch")
     pytest.importorskip("jax")
-    assert list(surface()) == PINNED.read_text("utf-8").splitlines()
+    current, pinned = list(surface()), PINNED.read_text("utf-8").splitlines()
+    assert [line for line in current if line not in pinned] == []
+    assert [old for old in pinned if not any(honours(line, old) for line in current)] == []
 
 
 def test_no_module_is_public_by_accident():
@@ -91,4 +147,5 @@ def test_info_and_threads():
 
 
 if __name__ == "__main__":
-    PINNED.write_text("\n".join(surface()) + "\n", "utf-8")
+    lines = dict.fromkeys([*PINNED.read_text("utf-8").splitlines(), *surface()])
+    PINNED.write_text("\n".join(lines) + "\n", "utf-8")
