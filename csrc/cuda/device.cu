@@ -70,7 +70,7 @@ DeviceFacts device_facts(int number) {
 std::map<std::string, SettingFacts> settings(int number) {
   const std::lock_guard lock(records_mutex);
   const Record& record = record_of(number);
-  const Settings defaults;
+  const Settings defaults = {};
   std::map<std::string, SettingFacts> found;
   for (const SettingRange& range : kSettingRanges) {
     found[range.name] = {record.device.settings.*range.field, defaults.*range.field, range.least,

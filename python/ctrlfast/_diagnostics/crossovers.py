@@ -27,6 +27,7 @@ def crossovers(processors: int) -> list[Crossover]:
     crowds, lengths = (1, 2, 4, 8, 16), (128, 256, 384, 512, 1024, 2048)
     batches, tiles = (12, 25, 50, 75, 100), (25, 50, 75, 150, 300)
     works, rows = (62_500, 125_000, 250_000, 500_000, 1_000_000), (1024, 2048, 4096, 8192, 16384)
+    elements = (2048, 4096, 8192, 16384, 32768)
     return [
         *(
             Crossover(
@@ -63,6 +64,18 @@ def crossovers(processors: int) -> list[Crossover]:
             (*works, 2_000_000),
             [reduction(-(-work * processors // 64**2), 64, 4) for work in works],
             STAGED,
+        ),
+        Crossover(
+            "factor_parts",
+            (0, 2, 4, 8),
+            [reduction(n, 128, 10) for n in (250, 500, 1000)],
+            {**STAGED, "sharing_work": NEVER},
+        ),
+        Crossover(
+            "one_round_elements",
+            (1024, *elements),
+            [reduction(count * processors // 128, 128, 10) for count in elements],
+            {**STAGED, "sharing_work": NEVER},
         ),
         Crossover(
             "one_block_sort_rows",
