@@ -45,7 +45,7 @@ def figure1() -> str:
     spectra = [np.linalg.svd(Z[y == j], compute_uv=False)[:r] for j, r in enumerate(DIMS)]
     flatness = max(np.abs(s**2 * len(s) / 500 - 1).max() for s in spectra)
 
-    game = model._game(model._moments(), X.dtype)
+    game = model._pose(model._moments(), X.dtype).game
     problem = game.problem(ridge=0.0)
     _, history, _ = iterative.maximise(problem, problem.start(spread=0.5), 1e-9)
     first, last = (1 - history[at] / game.bound for at in (0, -1))

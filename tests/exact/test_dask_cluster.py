@@ -53,7 +53,7 @@ def stored(X, folder, on_read):
 
 
 @pytest.mark.parametrize("sketch_size", [None, 20])
-def test_workers_sum_and_rows_stay_with_them(client, tmp_path, sketch_size, monkeypatch):
+def test_workers_send_only_sums_and_validation_rows(client, tmp_path, sketch_size, monkeypatch):
     X, y = subspaces(2000, noise=0.01)
     rows = stored(X, tmp_path, lambda index: None)
     received, gather = [], client.gather
@@ -66,7 +66,7 @@ def test_workers_sum_and_rows_stay_with_them(client, tmp_path, sketch_size, monk
     monkeypatch.setattr(client, "gather", measured_gather)
     model = cf.CTRLMSP(40, sketch_size=sketch_size).fit(rows, da.from_array(y, chunks=700))
     codes = model.transform(rows)
-    assert 0 < sum(received) < X.nbytes / 24
+    assert 0 < sum(received) < X.nbytes / 24 + X[:1024].nbytes
     local = cf.CTRLMSP(40, sketch_size=sketch_size).fit(X, y)
     assert_same_model(model, local)
     assert isinstance(codes, da.Array)

@@ -30,7 +30,7 @@ def fit_warning(X, y, *args, **options):
 
 def pose(X, y, d, **options):
     model = cf.CTRLMSP(d, **options).partial_fit(X, y)
-    return model._game(model._moments(), X.dtype)
+    return model._pose(model._moments(), X.dtype).game
 
 
 @pytest.mark.parametrize("sketch_size", ["auto", 12])
@@ -86,14 +86,20 @@ def test_iterative_solver_alone_closes_the_gap(seed, backend):
     assert feasible_quality(X @ encoder.T, y) > (1 - 1e-6) * game.bound
 
 
-def test_iterative_gradient_matches_finite_differences():
+@pytest.mark.parametrize("route", ["_by_moments", "_by_factors"])
+def test_iterative_gradient_matches_finite_differences(route):
     problem = pose(*subspaces(noise=0.05), 10).problem(ridge=0.3)
-    F = problem.start(0.5)
-    step = 1e-6 * np.random.default_rng(0).standard_normal(F.shape)
-    moments, codes = problem.moments(F)
-    gradient = problem.pull_back(F, codes, problem.quality(moments)[1])
-    up, down = (problem.quality(problem.moments(F + sign * step)[0])[0] for sign in (1, -1))
-    assert np.vdot(gradient, step) == pytest.approx((up - down) / 2, rel=1e-6)
+    F, floors = problem.start(0.5), problem.floors
+
+    def slopes(F, floors, route=route):
+        return getattr(problem.objective, route)(*problem.encode(F)[:2], floors, problem.shares)
+
+    at = slopes(F, floors)
+    assert at.value == pytest.approx(slopes(F, floors, "_by_moments").value, rel=1e-12)
+    step, nudge = 1e-6 * np.random.default_rng(0).standard_normal(F.shape), floors * [1e-6, 0, 2e-6]
+    up, down = (slopes(F + sign * step, floors + sign * nudge).value for sign in (1, -1))
+    change = np.vdot(problem.pull_back(F, at.in_codes, at.in_isotropic), step)
+    assert change + at.in_floors @ nudge == pytest.approx((up - down) / 2, rel=1e-6)
 
 
 @pytest.mark.parametrize("n", [500, 30])
@@ -117,12 +123,12 @@ def test_the_pure_game_has_a_higher_q_and_overfits():
 
 def test_images_get_a_ridge_and_a_good_classifier():
     X, y = load_digits(return_X_y=True)
-    model, text = fit_warning(X[::2], y[::2])
-    assert "No low-rank structure" in text
-    assert (model.ridge_, model.optimality_gap_) == (1, None)
-    assert model.score(X[1::2], y[1::2]) > 0.95
-    assert spent(model.transform(X[::2]), y[::2]).max() <= 1
-    assert_close(cf.CTRLMSP(ridge=1).fit(X[::2], y[::2]).encoder_, model.encoder_)
+    model = cf.CTRLMSP().fit(X[::2], y[::2])
+    assert model.ridge_ > 0
+    assert model.optimality_gap_ is None
+    assert model.score(X[1::2], y[1::2]) > 0.97
+    assert spent(model.transform(X[::2]), y[::2]).max() == pytest.approx(1)
+    assert cross_cosines(model.transform(X[1::2]), y[1::2]).mean() < 0.2
 
 
 def test_overlapping_subspaces_beat_gdmax():

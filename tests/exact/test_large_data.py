@@ -16,7 +16,8 @@ pytestmark = pytest.mark.filterwarnings("error")
 both_states = pytest.mark.parametrize("sketch_size", [None, 20])
 
 
-def test_a_wide_memory_map_is_sketched(tmp_path):
+def test_a_wide_memory_map_is_sketched(tmp_path, monkeypatch):
+    monkeypatch.setattr(moments, "_KEPT_ENTRIES", 0)
     D = 30_000
     X, y, X_test, y_test = train_and_test(50, D, alpha=0.75 / D**0.5, noise=0.01)
     np.save(tmp_path / "rows.npy", X.astype(np.float32))
@@ -117,8 +118,10 @@ def test_a_stream_goes_on_after_saving(method, sketch_size, tmp_path):
 
 
 def test_a_stream_is_solved_once(monkeypatch):
-    solves, original = [], solve.Game.solve
-    monkeypatch.setattr(solve.Game, "solve", lambda *args: solves.append(1) or original(*args))
+    solves, original = [], solve.MomentGame.solve
+    monkeypatch.setattr(
+        solve.MomentGame, "solve", lambda *args: solves.append(1) or original(*args)
+    )
     X, y = subspaces()
     model = cf.CTRLMSP(40)
     for start in range(5):
@@ -184,8 +187,8 @@ def test_a_model_without_its_sums_does_all_but_continue():
 
 
 def test_sizes_past_the_memory_are_refused():
-    X = sparse.eye_array(4, 10**7, format="csr")
+    X = sparse.eye_array(10**6, 4 * 10**5, format="csr")
     with pytest.raises(ValueError, match=r"GB of memory.*sketch_size"):
-        cf.CTRLMSP(sketch_size=None).fit(X, [0, 0, 1, 1])
+        cf.CTRLMSP(sketch_size=None).fit(X, np.arange(10**6) % 2)
     with pytest.raises(ValueError, match=r"GB of memory.*n_components"):
         cf.CTRLMSP(10**11).fit(*subspaces())

@@ -182,7 +182,7 @@ def test_an_interrupted_fit_changes_nothing(monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(solve.Game, "decode", interrupt)
+    monkeypatch.setattr(solve.MomentGame, "decode", interrupt)
     for model in (fitted, fresh):
         with pytest.raises(KeyboardInterrupt):
             model.fit(X[:, :30], y + 1)

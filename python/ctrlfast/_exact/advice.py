@@ -1,60 +1,77 @@
 """Which of the paper's assumptions a fit broke, and what the user can change."""
 
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import numpy as np
 
+from ctrlfast._arrays import Array, to_host
 from ctrlfast._exact.certificate import injective_eps_sq
+from ctrlfast._exact.moments import Moments
 from ctrlfast._exact.solve import MomentGame, Solution
+from ctrlfast._exact.spectra import Spectrum
+from ctrlfast._exact.structure import at_origin
 
 _NAMED = 5
 _LOST = 1e-3
 
 
+def _named(classes: np.ndarray, which: np.ndarray) -> str:
+    labels = classes[which].tolist()
+    more = f" and {len(labels) - _NAMED} more" if len(labels) > _NAMED else ""
+    noun = "class" if len(labels) == 1 else "classes"
+    return f"{noun} {', '.join(map(repr, labels[:_NAMED]))}{more}"
+
+
+def filled_sketch(moments: Moments, spectra: list[Spectrum], classes: np.ndarray) -> Iterator[str]:
+    filled = np.array([spectrum.fills_sketch for spectrum in spectra])
+    if filled.any():
+        yield (
+            f"The sketch of width {moments.width} is filled by {_named(classes, filled)}, so "
+            "weaker directions are missed. Raise sketch_size."
+        )
+
+
+def cause_of_chance(moments: Moments, game: object, choice: dict[str, Any]) -> str:
+    """The likeliest reason for a model that has learnt nothing."""
+    if choice["classifier"] == "subspace" and not at_origin(moments):
+        return "The subspace rule ignores the classes' means and sizes: use classifier='auto'."
+    if isinstance(game, MomentGame) and not at_origin(moments):
+        return "The encoder may have lost what tells the classes apart: use rank and ridge 'auto'."
+    if moments.sketched:
+        return f"A sketch of width {moments.width} may be too narrow: raise sketch_size."
+    return (
+        "The classes differ neither in mean nor in covariance. Check that y is in the order of "
+        "the rows of X. If it is, they need more rows, other features, or CTRLSG."
+    )
+
+
 def advise(
     game: MomentGame,
     solution: Solution,
-    variances: np.ndarray,
+    factors: list[Array],
     classes: np.ndarray,
-    ridge_chosen: bool,
+    structured: bool,
 ) -> Iterator[str]:
-    """One line per problem. `variances` (k, q) are along the principal axes of the codes."""
-
-    def named(which: np.ndarray) -> str:
-        labels = classes[which].tolist()
-        more = f" and {len(labels) - _NAMED} more" if len(labels) > _NAMED else ""
-        noun = "class" if len(labels) == 1 else "classes"
-        return f"{noun} {', '.join(map(repr, labels[:_NAMED]))}{more}"
-
-    filled = np.array([spectrum.fills_sketch for spectrum in game.spectra])
-    if filled.any():
-        yield (
-            f"The sketch of width {game.moments.width} is filled by {named(filled)}, so weaker "
-            "directions are missed. Raise sketch_size."
-        )
+    """One line per problem. `factors` are those of the codes' class moments."""
+    named = partial(_named, classes)
+    yield from filled_sketch(game.moments, game.spectra, classes)
     if not game.ranks.all():
         yield f"Every row of {named(game.ranks == 0)} is zero, and cannot be told apart."
-
-    unstructured = game.unstructured()
-    if solution.ridge and unstructured.any():
-        if not ridge_chosen:
-            yield (
-                f"No low-rank structure was found in {named(unstructured)}, so the subspaces may "
-                "overlap. The fit uses ridge=1, and is not an equilibrium. Pass rank if you know "
-                "it, or ridge to accept this."
-            )
-    else:
+    if structured or not solution.ridge:
         yield from _assumptions(game, solution, named(game.kept < game.ranks))
 
-    spent = variances.sum(axis=1)
-    thinned = (variances > _LOST * variances[:, :1]).sum(axis=1) < game.kept
+    variances = [to_host((factor**2).sum(axis=1)) for factor in factors]
+    spent = np.array([own.sum() for own in variances])
+    thinned = np.array([(own > _LOST * own[:1]).sum() for own in variances]) < game.kept
     lost = (spent < _LOST * spent.max()) & (game.ranks > 0)
     if lost.any():
         yield (
             f"The encoder maps {named(lost)} to nearly zero. Raise n_components or ridge, scale "
             "the classes alike, or merge a class that lies inside another."
         )
-    elif thinned.any() and game.reachable and solution.ridge and not unstructured.any():
+    elif thinned.any() and game.reachable and solution.ridge and structured:
         yield f"The encoder loses a direction of {named(thinned)}. Lower ridge to keep it."
 
 

@@ -7,23 +7,25 @@ The maximum spreads that sum evenly over some number of directions, which we enu
 
 import numpy as np
 
-from ctrlfast._arrays import Array, namespace
-from ctrlfast._rates.api import rate_from_moment
-
 
 def class_bounds(share: float, rank: int, d: int, eps_sq: float) -> np.ndarray:
     """A class's part of Q when it fills 0, 1, …, `rank` directions of its own evenly."""
-    used = np.arange(1, rank + 1)
-    t = share * d / eps_sq / used
-    return np.append(0.0, used * (np.log1p(t) - share * np.log1p(t / share)) / 2)
+    return np.append(0.0, _bounds(share, np.arange(1, rank + 1), d / eps_sq))
+
+
+def _bounds(share: float | np.ndarray, used: np.ndarray, alpha: float) -> np.ndarray:
+    t = share * alpha / np.maximum(used, 1)
+    return used * (np.log1p(t) - share * np.log1p(t / share)) / 2
 
 
 def best_ranks(
     shares: np.ndarray, ranks: np.ndarray, d: int, eps_sq: float
 ) -> tuple[np.ndarray, float]:
     """The number of directions that each class keeps at the bound, and the bound."""
-    bounds = [class_bounds(*pair, d, eps_sq) for pair in zip(shares, ranks, strict=True)]
-    return np.array([b.argmax() for b in bounds]), float(sum(b.max() for b in bounds))
+    bounds = _bounds(
+        shares[:, None], np.minimum(np.arange(ranks.max() + 1), ranks[:, None]), d / eps_sq
+    )
+    return bounds.argmax(axis=1), float(bounds.max(axis=1).sum())
 
 
 def injective_eps_sq(shares: np.ndarray, ranks: np.ndarray, d: int, eps_sq: float) -> float:
@@ -31,38 +33,3 @@ def injective_eps_sq(shares: np.ndarray, ranks: np.ndarray, d: int, eps_sq: floa
     while (best_ranks(shares, ranks, d, eps_sq)[0] < ranks).any():
         eps_sq = float(f"{0.9 * eps_sq:.2g}")
     return eps_sq
-
-
-def quality(
-    moments: Array, shares: Array, d: int, eps_sq: float, backend: str
-) -> tuple[float, Array]:
-    """Q from the class moments (k, m, m) of the codes, and its gradient in them.
-
-    The codes have `d` coordinates, of which the last d - m are zero.
-    """
-    xp = namespace(moments)
-    weights = shares[:, None, None]
-    pooled = (weights * moments).sum(axis=0, keepdims=True)
-    rates, slopes = rate_from_moment(
-        xp.concatenate([pooled, moments]),
-        eps_sq=eps_sq * moments.shape[-1] / d,
-        return_grad=True,
-        backend=backend,
-    )
-    return float(rates[0] - shares @ rates[1:]), weights * (slopes[0] - slopes[1:])
-
-
-def quality_of_factors(factors: Array, shares: Array, d: int, eps_sq: float, backend: str) -> float:
-    """Q where class j's moment is L_jᵀL_j, for factors L (k, r, m). No (k, m, m) array is made."""
-    xp = namespace(factors)
-    scaled = (factors * xp.sqrt(shares)[:, None, None]).reshape(-1, factors.shape[2])
-    pooled, own = (
-        rate_from_moment(grams, eps_sq=eps_sq * grams.shape[-1] / d, backend=backend)
-        for grams in (scaled.T @ scaled, factors @ factors.transpose(0, 2, 1))
-    )
-    return float(pooled - shares @ own)
-
-
-def budgets(moments: Array) -> Array:
-    """‖X_j Fᵀ‖²/n_j for each class. An encoder is feasible where none exceeds 1."""
-    return moments.trace(axis1=1, axis2=2)

@@ -1,4 +1,4 @@
-"""Dask arrays. Rows stay on the workers: only sums, and the set of labels, reach the client.
+"""Dask arrays. Blocks stay on the workers: only `Moments` and the set of labels reach the client.
 
 Every task is a pure function of its block, so the scheduler may repeat it after losing a worker.
 """
@@ -13,7 +13,8 @@ import numpy as np
 from ctrlfast._arrays import Array
 from ctrlfast._exact.moments import Moments
 from ctrlfast._extras import require
-from ctrlfast._validation import check_matrix, host_labels, is_dask
+from ctrlfast._kinds import is_dask, lazy_labels
+from ctrlfast._validation import check_matrix, comparable_labels, host_labels
 
 _FAN_IN = 4
 
@@ -33,10 +34,7 @@ def whole_rows(X: Any) -> Any:
 def align(X: Any, y: Any) -> tuple[Any, Any]:
     """X in blocks of whole rows, and y as a Dask array with the same blocks."""
     X = whole_rows(X)
-    if is_dask(y):
-        y = y.to_dask_array() if hasattr(y, "to_dask_array") else y
-    else:
-        y = _dask().array.from_array(host_labels(y), chunks=-1)
+    y = lazy_labels(y) if is_dask(y) else _dask().array.from_array(host_labels(y), chunks=-1)
     if np.isnan(X.shape[0] + y.shape[0]):
         X, y = X.copy().compute_chunk_sizes(), y.copy().compute_chunk_sizes()
     if X.shape[0] != y.shape[0]:
@@ -47,7 +45,7 @@ def align(X: Any, y: Any) -> tuple[Any, Any]:
 def distinct_labels(y: Any) -> np.ndarray:
     dask = _dask()
     found = dask.compute(*map(dask.delayed(_distinct), y.to_delayed().ravel()))
-    return np.unique(np.concatenate(found))
+    return np.unique(np.concatenate(comparable_labels(*found)))
 
 
 def sum_moments(empty: Moments, X: Any, y: Any, classes: np.ndarray | None) -> Moments:
@@ -89,7 +87,8 @@ def _sum_block(empty: Moments, classes: np.ndarray | None, block: Array, labels:
     if classes is None:
         indices = np.zeros(block.shape[0], np.intp)
     else:
-        indices = np.searchsorted(classes, host_labels(labels))
+        known, found = comparable_labels(classes, host_labels(labels))
+        indices = np.searchsorted(known, found)
     return empty.add_rows(check_matrix(block, large=True), indices)
 
 

@@ -7,11 +7,10 @@ moment. Class j's moment is kept as C_jᵀC_j + floor_j·I, with C_j of few rows
 import numpy as np
 
 from ctrlfast._arrays import Array, namespace, to_host
-from ctrlfast._exact.certificate import budgets, class_bounds, quality
+from ctrlfast._exact.certificate import class_bounds
 from ctrlfast._exact.lbfgs import Minimizer
+from ctrlfast._exact.objective import Objective, Slopes
 from ctrlfast._exact.products import eigh_descending
-from ctrlfast._exact.span import Span
-from ctrlfast._exact.spectra import Spectrum
 from ctrlfast._memory import check_memory
 
 _ROUNDS = 150
@@ -26,64 +25,66 @@ _SPREADS = (0.05, 0.5, 1.0, 2.0)
 
 
 class Problem:
-    """Q and the budgets as functions of an encoder of the whitened coordinates."""
+    """Q and the budgets as functions of an encoder of the whitened coordinates.
+
+    Class j has the eigenvalues `values[j]` along the rows `axes[j]`, and `floors[j]` elsewhere.
+    """
 
     def __init__(
         self,
-        span: Span,
-        spectra: list[Spectrum],
+        values: list[np.ndarray],
+        axes: list[Array],
+        floors: np.ndarray,
         shares: np.ndarray,
         ridge: float,
-        d: int,
-        eps_sq: float,
-        backend: str,
+        objective: Objective,
     ) -> None:
-        self.xp = xp = namespace(span.coordinates)
-        self.shares, self.d, self.eps_sq, self.backend = shares, d, eps_sq, backend
-        signals = [s.values - s.floor for s in spectra]
+        self.xp = xp = namespace(axes[0])
+        self.shares, self.objective, self.d = shares, objective, objective.d
+        signals = [own - floor for own, floor in zip(values, floors, strict=True)]
         signals = [
             signal[signal > _DROWNED * min(ridge, signal.max(initial=0))] for signal in signals
         ]
         self.ranks = [len(signal) for signal in signals]
-        k, rank, m = len(spectra), max(*self.ranks, 1), span.dimension
+        k, rank, m = len(values), max(*self.ranks, 1), axes[0].shape[1]
+        size = min(self.d, m)
         check_memory(
-            8 * (3 * k * rank * m + 6 * k * min(d, m) ** 2 + 30 * min(d, m) * m),
+            8 * (3 * k * rank * m + 6 * k * size * min(size, 2 * rank) + 30 * size * m),
             f"the iterative solver for {k} classes in {m} dimensions",
             "pass a smaller n_components or rank",
         )
         factors = xp.zeros((k, rank, m))
-        for factor, rows, signal in zip(factors, span.classes, signals, strict=True):
-            deviations = xp.asarray(np.sqrt(signal[:, None]))
-            factor[: len(signal)] = deviations * span.coordinates[rows][: len(signal)]
-        floors = np.array([s.floor + ridge for s in spectra])
+        for factor, rows, signal in zip(factors, axes, signals, strict=True):
+            factor[: len(signal)] = xp.asarray(np.sqrt(signal[:, None])) * rows[: len(signal)]
+        floors = floors + ridge
 
         # All classes have the same budget, so a faint one must count as much as a bright one.
-        traces = np.array([s.values.sum() + m * f for s, f in zip(spectra, floors, strict=True)])
+        traces = np.array([own.sum() for own in values]) + m * floors
         weights = shares / np.where(traces > 0, traces, np.inf)
         scaled = (factors * xp.asarray(np.sqrt(weights))[:, None, None]).reshape(-1, m)
-        variances, axes = eigh_descending(scaled.T @ scaled)
+        variances, turn = eigh_descending(scaled.T @ scaled)
         least = max(_ZERO * float(variances[0]), _DROWNED * ridge * weights[weights > 0].min())
         m = max(int((variances > least).sum()), 1)
         self.variances = variances[:m] + float(weights @ floors) + _ZERO * variances[0]
-        self.whiten = axes[:m] / xp.sqrt(self.variances[:, None])
+        self.whiten = turn[:m] / xp.sqrt(self.variances[:, None])
         self.factors = (factors.reshape(k * rank, -1) @ self.whiten.T).reshape(k, rank, m)
         self.floors = xp.asarray(floors)
 
-    def moments(self, F: Array) -> tuple[Array, Array]:
-        """The class moments of the codes, and the encoded factors."""
+    def encode(self, F: Array) -> tuple[Array, Array, Array]:
+        """The encoded factors, what the identity becomes, and what each class spends."""
         k, rank, m = self.factors.shape
         codes = (self.factors.reshape(-1, m) @ F.T).reshape(k, rank, -1)
-        isotropic = (F / self.variances) @ F.T
-        return codes.transpose(0, 2, 1) @ codes + self.floors[:, None, None] * isotropic, codes
+        isotropic, flat = (F / self.variances) @ F.T, codes.reshape(k, 1, -1)
+        spent = (flat @ flat.transpose(0, 2, 1)).ravel() + self.floors * isotropic.trace()
+        return codes, isotropic, spent
 
-    def quality(self, moments: Array) -> tuple[float, Array]:
-        return quality(moments, self.xp.asarray(self.shares), self.d, self.eps_sq, self.backend)
+    def quality(self, codes: Array, isotropic: Array) -> Slopes:
+        return self.objective.slopes(codes, isotropic, self.floors, self.xp.asarray(self.shares))
 
-    def pull_back(self, F: Array, codes: Array, slopes: Array) -> Array:
-        """The gradient in F, from the symmetric gradients in the class moments."""
-        through_factors = (codes @ slopes).reshape(-1, len(F)).T
-        through_floors = self.xp.tensordot(self.floors, slopes, 1) @ (F / self.variances)
-        return 2 * (through_factors @ self.factors.reshape(-1, F.shape[1]) + through_floors)
+    def pull_back(self, F: Array, in_codes: Array, in_isotropic: Array) -> Array:
+        """The gradient in F, from those in the first two results of `encode`."""
+        through_factors = in_codes.reshape(-1, len(F)).T @ self.factors.reshape(-1, F.shape[1])
+        return through_factors + 2 * in_isotropic @ (F / self.variances)
 
     def start(self, spread: float = _SPREADS[0], seed: int = 0) -> Array:
         """Each class's purest directions, as many as pay, plus noise of relative size `spread`.
@@ -99,7 +100,7 @@ class Problem:
         for j, share in enumerate(self.shares):
             factor = self.factors[j, : max(self.ranks[j], 1)]
             purities, axes = eigh_descending((factor * damping) @ (factor * damping).T)
-            bounds = class_bounds(share, self.ranks[j], self.d, self.eps_sq)
+            bounds = class_bounds(share, self.ranks[j], self.d, self.objective.eps_sq)
             count = min(int(bounds.argmax()), int((purities > _ZERO * purities[0]).sum()))
             directions.append(axes[:count] @ factor * damping**2 / purities[:count, None])
             gains.append(np.diff(bounds)[:count] * to_host(purities[:count] / purities[0]))
@@ -133,7 +134,9 @@ def search(problem: Problem, tolerance: float) -> tuple[Array, list[float], bool
     return best
 
 
-def maximise(problem: Problem, F: Array, tolerance: float) -> tuple[Array, list[float], bool]:
+def maximise(
+    problem: Problem, F: Array, tolerance: float, rounds: int | None = None
+) -> tuple[Array, list[float], bool]:
     """The best feasible encoder from the start F, its Q after each round, and whether Q settled.
 
     Q has settled when a round changes it by less than the fraction `tolerance`.
@@ -141,30 +144,32 @@ def maximise(problem: Problem, F: Array, tolerance: float) -> tuple[Array, list[
     xp = problem.xp
 
     def on_boundary(F: Array) -> tuple[Array, float, Array, Array]:
-        moments = problem.moments(F)[0]
-        spent = budgets(moments)
-        value, slopes = problem.quality(moments / spent.max())
-        return F / xp.sqrt(spent.max()), value, spent, (slopes * moments).sum(axis=(1, 2))
+        codes, isotropic, spent = problem.encode(F)
+        codes /= xp.sqrt(spent.max())
+        slopes = problem.quality(codes, isotropic / spent.max())
+        prices = (slopes.in_codes * codes).sum(axis=(1, 2)) / 2 + problem.floors * slopes.in_floors
+        return F / xp.sqrt(spent.max()), slopes.value, spent, prices
 
     best, value, spent, prices = on_boundary(F)
     F, history = best, [value]
     # A budget's multiplier is what Q gains from a little more of it.
-    multipliers = xp.maximum(prices / spent.max(), 0)
+    multipliers = xp.maximum(prices, 0)
     scale = max(value, _ZERO)
     penalty = _PENALTY * scale * xp.asarray(problem.shares)
     identity = xp.eye(len(F))
 
     def loss(F: Array) -> tuple[float, Array]:
-        moments, codes = problem.moments(F)
-        value, slopes = problem.quality(moments)
-        active = xp.maximum(multipliers + penalty * (budgets(moments) - 1), 0)
+        codes, isotropic, spent = problem.encode(F)
+        slopes = problem.quality(codes, isotropic)
+        active = xp.maximum(multipliers + penalty * (spent - 1), 0)
         charge = float(((active**2 - multipliers**2) / penalty).sum()) / 2
-        return charge - value, problem.pull_back(
-            F, codes, active[:, None, None] * identity - slopes
-        )
+        codes *= 2 * active[:, None, None]
+        codes -= slopes.in_codes
+        in_isotropic = (active @ problem.floors) * identity - slopes.in_isotropic
+        return charge - slopes.value, problem.pull_back(F, codes, in_isotropic)
 
     minimizer = Minimizer()
-    for _ in range(_ROUNDS):
+    for _ in range(rounds or _ROUNDS):
         F = minimizer.run(loss, F, _STEPS_PER_ROUND, gain=tolerance**2 * scale)
         feasible, new_value, spent, _ = on_boundary(F)
         multipliers = xp.maximum(multipliers + penalty * (spent - 1), 0)

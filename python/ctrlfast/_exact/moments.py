@@ -1,68 +1,135 @@
-"""All that a linear game needs to know about the data, as sums over rows.
+"""All that a linear game needs to know about the data, in a form that adds up.
 
-For each class this is XᵀX or, where that is too large, the sketch (XΩᵀ)ᵀX with its core
-(XΩᵀ)ᵀ(XΩᵀ), for a random Ω of few rows. Sums add up, so chunks may come in any order and from any
-machine.
+A class of few rows keeps them. Any other keeps XᵀX or, where that is too large, the sketch (XΩᵀ)ᵀX
+with its core (XΩᵀ)ᵀ(XΩᵀ), for a random Ω of few rows. What is kept depends only on which rows were
+seen, so chunks may come in any order and from any machine.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from ctrlfast._arrays import Array, namespace
+from ctrlfast._arrays import Array, namespace, to_host
+from ctrlfast._classifier.sample import Sample, stacked
 from ctrlfast._exact.products import TILE_ROWS, column_tiles, inner
 from ctrlfast._memory import check_memory
-from ctrlfast._rows import class_members, spans
+from ctrlfast._rows import class_members, row_blocks, slabs, spans, take_rows
 from ctrlfast._validation import beside, check_finite, float_type
 
 # Float64 sums up to this size are cheap. Past it we sketch, and sum float32 input in float32.
 _BUDGET_BYTES = 2**30
+# In place of sketches, rows are kept up to this many entries, and this order of their Gram matrix.
+_KEPT_ENTRIES, _KEPT_ORDER = 2**25, 2048
 # The sketch reads each slab of rows twice, so a slab of a memory map must stay in the page cache.
 _SLAB_BYTES = 2**31
 _CHUNK_ENTRIES = 2**20
 _MIN_CHUNK_ROWS = 256
 # Above this share of non-zero entries a dense product is the faster one.
 _DENSE_ENOUGH = 0.02
+_PER_CLASS = ("sums", "cores", "rows", "totals")
 
 
 @dataclass(frozen=True)
 class Moments:
-    """Per-class sums. No method changes an instance or its arrays. The fields are saved."""
+    """Per-class sums. No public method changes an instance or its arrays. The fields are saved."""
 
     width: int | None  # rows of Ω, or None for full moments
+    most_rows: int  # a class of up to this many keeps its rows, and has no sums
     seed: int  # of Ω
     precision: float  # machine epsilon of the products
     counts: np.ndarray  # (k,) rows
     energies: np.ndarray  # (k,) sums of squared entries
-    sums: list[Array | None]  # (D, D) or (width, D); None for a class with no rows
-    cores: list[Array | None]  # (width, width); None for full moments too
+    sums: list[Array | None]  # (D, D) or (width, D)
+    cores: list[Array | None]  # (width, width)
+    rows: list[Array | None]  # (n_j, D) dense or CSR, in their own type
+    totals: list[Array | None]  # (D,) the sum of the rows that are in `sums`
+    sample: Sample | None  # of those rows. With None, `totals` are unknown too
 
     @classmethod
-    def empty(cls, n_classes: int, width: int | None, seed: int) -> "Moments":
-        counts, energies = np.zeros(n_classes, np.int64), np.zeros(n_classes)
-        precision = float(np.finfo(np.float64).eps)
-        return cls(width, seed, precision, counts, energies, [None] * n_classes, [None] * n_classes)
+    def empty(
+        cls, k: int, width: int | None, most_rows: int, seed: int, sample: Sample | None
+    ) -> "Moments":
+        lists: list[list[Any]] = [[None] * k for _ in _PER_CLASS]
+        precision, counts = float(np.finfo(np.float64).eps), np.zeros(k, np.int64)
+        return cls(width, most_rows, seed, precision, counts, np.zeros(k), *lists, sample)  # type: ignore
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Moments":
+        """From `state()`, or from the sums alone that format 1 has."""
+        blank = cls.empty(len(state["counts"]), None, 0, 0, None)
+        known = {field.name: state[field.name] for field in fields(cls) if field.name in state}
+        sample = known.pop("sample", None)
+        return replace(blank, **known, sample=sample and Sample(**sample))
+
+    def state(self) -> dict[str, Any]:
+        state = {field.name: getattr(self, field.name) for field in fields(self)}
+        return state | {"sample": self.sample and dict(vars(self.sample))}
+
+    def blank(self) -> "Moments":
+        """No rows, to be summed in the same way."""
+        sample = self.sample and Sample.empty(self.sample.rows.shape[1])
+        return self.empty(len(self.counts), self.width, self.most_rows, self.seed, sample)
+
+    def kept(self, j: int) -> Array:
+        """What class j has: its rows or its sums."""
+        return self.sums[j] if self.rows[j] is None else self.rows[j]
+
+    @property
+    def mean_square(self) -> float:
+        """The mean squared entry of X."""
+        return float(self.energies.sum() / self.counts.sum() / self.n_features)
+
+    @cached_property
+    def mean_squares(self) -> np.ndarray:
+        """(k,) the squared length of each class's mean. No class may be empty."""
+        totals = (
+            total if rows is None else rows.sum(axis=0, dtype=np.float64)
+            for rows, total in zip(self.rows, self.totals, strict=True)
+        )
+        return np.array([(to_host(total).ravel() ** 2).sum() for total in totals]) / self.counts**2
+
+    @cached_property
+    def n_features(self) -> int:
+        return self.kept(int(self.counts.argmax())).shape[1]
+
+    @property
+    def sketched(self) -> bool:
+        return self.width is not None and any(total is not None for total in self.sums)
 
     def __add__(self, other: "Moments") -> "Moments":
-        return replace(
+        sample = self.sample
+        if sample is not None and other.sample is not None:
+            sample = sample.offered(other.sample.rows, other.sample.labels, other.sample.keys)
+        result = replace(
             self,
             precision=max(self.precision, other.precision),
             counts=self.counts + other.counts,
             energies=self.energies + other.energies,
             sums=list(map(_add, self.sums, other.sums)),
             cores=list(map(_add, self.cores, other.cores)),
+            rows=list(map(_join, self.rows, other.rows)),
+            totals=list(map(_add, self.totals, other.totals)),
+            sample=sample,
         )
+        return result._settled([])
 
     def select(self, sources: np.ndarray) -> "Moments":
-        """The classes at the indices `sources`. An index of -1 gives an empty class."""
+        """The classes at the indices `sources`, which omit none with rows. -1 is an empty one."""
+        places = np.zeros(len(self.counts) + 1, int)
+        places[sources] = np.arange(len(sources))
+        lists: Any = {
+            name: [getattr(self, name)[j] if j >= 0 else None for j in sources.tolist()]
+            for name in _PER_CLASS
+        }
         return replace(
             self,
             counts=np.append(self.counts, 0)[sources],
             energies=np.append(self.energies, 0)[sources],
-            sums=[self.sums[j] if j >= 0 else None for j in sources],
-            cores=[self.cores[j] if j >= 0 else None for j in sources],
+            sample=self.sample and replace(self.sample, labels=places[self.sample.labels]),
+            **lists,
         )
 
     def narrowed(self, width: int | None) -> "Moments":
@@ -70,54 +137,81 @@ class Moments:
         if width is None or (self.width is not None and width >= self.width):
             return self
         sums, cores = list(self.sums), list(self.cores)
-        for j in np.flatnonzero(self.counts):
-            total: Array = sums[j]
+        for j, total in enumerate(self.sums):
             core: Array = cores[j]
-            if self.width is None:
+            if total is not None and self.width is None:
                 omega = beside(probes(self.seed, width, len(total)), total, np.float64)
                 sums[j] = omega @ total
                 cores[j] = sums[j] @ omega.T
-            else:
+            elif total is not None:
                 sums[j], cores[j] = total[:width].copy(), core[:width, :width].copy()
         return replace(self, width=width, sums=sums, cores=cores)
 
+    def planned(self, width: int | None, most_rows: int) -> "Moments":
+        """These moments under a new `plan`, as far as it keeps less than the old one."""
+        return replace(self.narrowed(width), most_rows=min(most_rows, self.most_rows))
+
     def add_rows(self, X: Array, labels: np.ndarray, buffers: list | None = None) -> "Moments":
-        """These sums plus the rows of X, whose class indices are `labels`, beside X.
+        """These moments plus the rows of X, whose class indices are `labels`, beside X.
 
         A stream passes the same list as `buffers` each time, and keeps only the latest sums. The
         arrays of earlier ones are then reused, since fresh pages can cost more than the products.
         """
-        k = len(self.counts)
-        counts = np.bincount(labels, minlength=k)
-        dtype = np.dtype(np.float64) if self.width is None else float_type(X)
-        result = replace(
-            self,
-            precision=max(self.precision, float(np.finfo(dtype).eps)),
-            counts=self.counts + counts,
-            energies=self.energies.copy(),
-            sums=[None if part is None else beside(part, X) for part in self.sums],
-            cores=[None if part is None else beside(part, X) for part in self.cores],
-        )
-        result._allocate(X, np.flatnonzero(counts), dtype, [] if buffers is None else buffers)
+        added = np.bincount(labels, minlength=len(self.counts))
+        like = take_rows(X, slice(0))
+        lists: Any = {
+            name: [
+                part if part is None or sparse.issparse(part) else beside(part, like)
+                for part in getattr(self, name)
+            ]
+            for name in _PER_CLASS
+        }
+        result = replace(self, counts=self.counts + added, energies=self.energies.copy(), **lists)
+        small = result.counts <= self.most_rows
+        if not sparse.issparse(X):
+            size = int(result.counts[small].sum()) * X.shape[1] * X.dtype.itemsize
+            check_memory(2 * size, "the rows of the small classes", "pass a sketch_size")
         with np.errstate(over="ignore", invalid="ignore"):
-            if self.width is None:
-                result._sum_moments(X, labels)
-            else:
-                result._sum_sketches(X, labels, self.width, dtype)
-        for j in np.flatnonzero(counts):
-            check_finite(result.sums[j], X)
+            result = result._settled([] if buffers is None else buffers, added > 0, like)
+            for span, slab in slabs(X):
+                result._keep(slab, np.where(small[labels[span]], labels[span], -1))
+                result = result._summed(slab, np.where(small[labels[span]], -1, labels[span]))
         check_finite(result.energies, X)
+        for j in np.flatnonzero(added * ~small):
+            check_finite(result.sums[j], X)
         return result
 
-    def _allocate(self, X: Array, classes: np.ndarray, dtype: np.dtype, buffers: list) -> None:
-        """Give `classes` arrays of their own, so that a failure leaves the old sums intact."""
-        xp = namespace(X)
-        shape = (self.width or X.shape[1], X.shape[1])
-        entries = len(self.counts) * shape[0] * shape[1]
-        stored = dtype if 8 * entries > _BUDGET_BYTES else np.dtype(np.float64)
+    def _settled(self, buffers: list, growing: Any = False, like: Array = None) -> "Moments":
+        """These moments, with sums of their own for the large classes that are about to change.
+
+        A failure then leaves the old sums intact. Rows that a class has outgrown are summed.
+        """
+        large = self.counts > self.most_rows
+        outgrown = large & np.array([rows is not None for rows in self.rows])
+        changing = np.flatnonzero(outgrown | (large & growing))
+        if not len(changing):
+            return self
+        if like is None:
+            like = take_rows(self.rows[changing[0]], slice(0))
+        self._allocate(like, changing, int(large.sum()), buffers)
+        result, energies = self, self.energies.copy()
+        for j in np.flatnonzero(outgrown):
+            rows: Array = self.rows[j]
+            if namespace(rows) is not namespace(like):
+                rows = beside(take_rows(rows, slice(None)), like)
+            self.rows[j] = None
+            result = result._summed(rows, np.full(rows.shape[0], j))
+        return replace(result, energies=energies)
+
+    def _allocate(self, like: Array, classes: np.ndarray, k: int, buffers: list) -> None:
+        xp, D = namespace(like), like.shape[1]
+        shape = (self.width or D, D)
+        entries = len(self.counts) * shape[0] * D
+        narrow = self.width is not None and 8 * entries > _BUDGET_BYTES
+        stored = float_type(like) if narrow else np.dtype(np.float64)
         check_memory(
-            entries * stored.itemsize,
-            f"the sums of {len(self.counts)} classes with {X.shape[1]} features",
+            k * shape[0] * D * stored.itemsize,
+            f"the sums of {k} classes with {D} features",
             "pass a smaller sketch_size or n_components",
         )
         buffers[:] = [b for b in buffers if (b.shape, b.dtype, namespace(b)) == (shape, stored, xp)]
@@ -127,24 +221,55 @@ class Moments:
             if not spare:
                 spare.append(xp.empty(shape, stored))
                 buffers.append(spare[0])
-            total, core = spare.pop(), self.cores[j]
-            total[...] = 0 if self.sums[j] is None else self.sums[j]
+            total = spare.pop()
+            total[...] = 0 if self.sums[j] is None else beside(self.sums[j], like)
             self.sums[j] = total
             if self.width is not None:
-                self.cores[j] = xp.zeros((self.width, self.width)) if core is None else core.copy()
+                self.cores[j] = _add(self.cores[j], xp.zeros((self.width, self.width)))
+            if self.sample is not None:
+                self.totals[j] = _add(self.totals[j], xp.zeros(D))
+
+    def _keep(self, X: Array, labels: np.ndarray) -> None:
+        """Add to `rows` those whose label is not -1."""
+        for j, members in class_members(labels):
+            if j >= 0:
+                rows = X[members]
+                if sparse.issparse(rows):
+                    rows.sum_duplicates()
+                else:
+                    rows = namespace(rows).asarray(rows, order="C")
+                values = (rows.data if sparse.issparse(rows) else rows).ravel()
+                for part in row_blocks(len(values), 16):
+                    wide = values[part].astype(np.float64, copy=False)
+                    self.energies[j] += float(wide @ wide)
+                self.rows[j] = _join(self.rows[j], rows)
+
+    def _summed(self, X: Array, labels: np.ndarray) -> "Moments":
+        """These moments, whose arrays have gained the rows whose label is not -1."""
+        if labels.max() < 0:
+            return self
+        dtype = np.dtype(np.float64) if self.width is None else float_type(X)
+        if self.width is None:
+            self._sum_moments(X, labels)
+        else:
+            self._sum_sketches(X, labels, self.width, dtype)
+        precision = max(self.precision, float(np.finfo(dtype).eps))
+        sample = self.sample and self.sample.offered(X, labels)
+        return replace(self, precision=precision, sample=sample)
 
     def _sum_moments(self, X: Array, labels: np.ndarray) -> None:
-        step = max(_MIN_CHUNK_ROWS, _CHUNK_ENTRIES // X.shape[1])
+        thin = sparse.issparse(X) and X.nnz < _DENSE_ENOUGH * X.shape[0] * X.shape[1]
+        step = len(labels) if thin else max(_MIN_CHUNK_ROWS, _CHUNK_ENTRIES // X.shape[1])
         for j, members in class_members(labels):
+            if j < 0:
+                continue
             total: Array = self.sums[j]
-            if sparse.issparse(X) and X.nnz < _DENSE_ENOUGH * X.shape[0] * X.shape[1]:
-                rows = X[members].astype(np.float64, copy=False)
-                total += (rows.T @ rows).toarray()
-            else:
-                for chunk in spans(len(members), step):
-                    rows = X[members[chunk]].astype(np.float64, copy=False)
-                    rows = rows.toarray() if sparse.issparse(rows) else rows
-                    total += rows.T @ rows
+            for chunk in spans(len(members), step):
+                rows = X[members[chunk]] if thin else take_rows(X, members[chunk])
+                rows = rows.astype(np.float64, copy=False)
+                total += (rows.T @ rows).toarray() if thin else rows.T @ rows
+                if self.sample is not None:
+                    self.totals[j] += rows.T @ namespace(rows).ones(rows.shape[0])
             self.energies[j] = float(total.trace())
 
     def _sum_sketches(self, X: Array, labels: np.ndarray, width: int, dtype: np.dtype) -> None:
@@ -154,19 +279,23 @@ class Moments:
             rows = X if slab.stop - slab.start >= len(labels) else X[slab]
             projected = inner(rows, omega, dtype)
             for j, members in class_members(labels[slab]):
+                if j < 0:
+                    continue
                 own = projected[members]
                 wide = own.astype(np.float64)
                 self.cores[j] += wide.T @ wide
-                self.energies[j] += _add_product(self.sums[j], own, rows, members)
+                self.energies[j] += _add_product(self.sums[j], self.totals[j], own, rows, members)
 
 
-def plan_width(sketch_size: Any, n_classes: int, n_features: int, n_components: int) -> int | None:
-    """The number of rows in Ω, or None to keep full moments."""
-    if sketch_size == "auto":
-        if 8 * n_classes * n_features**2 <= _BUDGET_BYTES:
-            return None
-        sketch_size = 2 * -(-n_components // max(n_classes, 2)) + 10
-    return None if sketch_size is None or sketch_size >= n_features else int(sketch_size)
+def plan(sketch_size: Any, k: int, D: int, n_components: int) -> tuple[int | None, int]:
+    """`width` and `most_rows`. Neither grows with the number of classes."""
+    if sketch_size != "auto":
+        return (None, D) if sketch_size is None or sketch_size >= D else (int(sketch_size), 0)
+    width = 2 * -(-n_components // max(k, 2)) + 10
+    if 8 * k * D**2 <= _BUDGET_BYTES or width >= D:
+        return None, D
+    rows = _KEPT_ENTRIES // D if D <= _KEPT_ORDER else min(_KEPT_ENTRIES // D, _KEPT_ORDER)
+    return width, min(max(rows // k, width), D)
 
 
 def probes(seed: int, width: int, n_features: int) -> np.ndarray:
@@ -186,22 +315,36 @@ def _add(left: Array | None, right: Array | None) -> Array | None:
     return beside(left, right) + right
 
 
-def _add_product(total: Array, left: Array, X: Array, members: np.ndarray) -> float:
-    """Add leftᵀ X[members] to `total`, and return the sum of the squares of those rows."""
+def _join(left: Array | None, right: Array | None) -> Array | None:
+    parts = [part for part in (left, right) if part is not None]
+    return stacked(parts) if parts else None
+
+
+def _add_product(
+    sketch: Array, total: Array | None, left: Array, X: Array, members: np.ndarray
+) -> float:
+    """Add leftᵀ X[members] to `sketch` and those rows to `total`. Returns their sum of squares."""
+    xp = namespace(X)
+    left = xp.concatenate([left, xp.ones((len(left), 1), left.dtype)], axis=1)
+
+    def add(product: Array, columns: slice) -> None:
+        sketch[:, columns] += product[:-1]
+        if total is not None:
+            total[columns] += product[-1]
+
     if sparse.issparse(X):
         rows = X[members].astype(left.dtype, copy=False)
         rows.sum_duplicates()
-        total += (rows.T @ left).T
+        add((rows.T @ left).T, slice(None))
         return float(np.square(rows.data, dtype=np.float64).sum())
-    xp = namespace(X)
     energy = xp.zeros(())
     for chunk in spans(len(members), TILE_ROWS):
         rows, weights = members[chunk], left[chunk].T
         # BLAS reads consecutive rows where they lie. Others are gathered a tile at a time.
         consecutive = X.flags.c_contiguous and rows[-1] - rows[0] < len(rows)
         indices = slice(int(rows[0]), int(rows[-1]) + 1) if consecutive else xp.asarray(rows)
-        for columns in column_tiles(X, len(rows) + len(total)):
+        for columns in column_tiles(X, len(rows) + len(sketch)):
             tile = X[indices, columns].astype(left.dtype, copy=False)
-            total[:, columns] += weights @ tile
+            add(weights @ tile, columns)
             energy += (tile[:, None] @ tile[:, :, None]).sum(dtype=np.float64)
     return float(energy)

@@ -1,28 +1,25 @@
-"""CTRL-MSP from class moments: the encoder, the decoder, and how far they are from equilibrium."""
+"""CTRL-MSP from class spectra: the encoder, the decoder, and how far they are from equilibrium."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from ctrlfast._arrays import Array, namespace, to_host
-from ctrlfast._exact import certificate, iterative
+from ctrlfast._exact import certificate, codes, iterative
 from ctrlfast._exact.moments import Moments
-from ctrlfast._exact.products import combine, eigh_descending, inner
+from ctrlfast._exact.objective import Objective
+from ctrlfast._exact.products import inner
 from ctrlfast._exact.span import closed_form, span_of
-from ctrlfast._exact.spectra import class_spectra
-from ctrlfast._memory import check_memory
+from ctrlfast._exact.spectra import Spectrum
 from ctrlfast._validation import beside
 
 # A closed form that spends more than this on the full data is magnifying noise.
 _OVERSPENT = 1.25
 # Overlapping classes whose spectra fall this far are real data with dead features, not subspaces.
 _STEEP = 1e-4
-_NEGLIGIBLE = 1e-10
-# The range of d/ε² in which float64 resolves the rates and their differences.
-_SCALES = (1e-8, 1e11)
 # With a ridge or a noise floor, further digits of Q are below the error of the model.
-_TOLERANCE, _TOLERANCE_WITH_NOISE, _TOLERANCE_WITH_RIDGE = 1e-9, 1e-6, 2e-4
+_TOLERANCE, _TOLERANCE_WITH_NOISE, TOLERANCE_WITH_RIDGE = 1e-9, 1e-6, 2e-4
 
 
 @dataclass(frozen=True)
@@ -36,79 +33,81 @@ class Solution:
 
 
 class MomentGame:
-    """The game that some moments, of non-empty classes, pose for a code size and a precision."""
+    """The game that the moments of non-empty classes pose, cut to these spectra."""
 
     def __init__(
-        self, moments: Moments, dtype: Any, d: int, eps_sq: float, rank: Any, backend: str
+        self, moments: Moments, spectra: list[Spectrum], objective: Objective, dtype: np.dtype
     ) -> None:
-        if not _SCALES[0] <= d / eps_sq <= _SCALES[1]:
-            raise ValueError(
-                f"with {d} components eps_sq must be from {d / _SCALES[1]:g} to "
-                f"{d / _SCALES[0]:g}, not {eps_sq:g}: outside that, rounding hides Q"
-            )
-        self.moments, self.dtype, self.rank = moments, dtype, rank
-        self.d, self.eps_sq, self.backend = d, eps_sq, backend
+        self.moments, self.spectra, self.objective, self.dtype = moments, spectra, objective, dtype
+        self.d, self.eps_sq = objective.d, objective.eps_sq
         self.shares = moments.counts / moments.counts.sum()
-        self.spectra = class_spectra(moments, rank, dtype)
-        self.ranks = np.array([spectrum.rank for spectrum in self.spectra])
-        self.span = span_of(self.spectra, moments.counts, moments.precision)
+        self.ranks = np.array([spectrum.rank for spectrum in spectra])
+        self.span = span_of(spectra, moments.counts, moments.precision)
         self.xp = namespace(self.span.vectors)
         self.n_features = self.span.vectors.shape[1]
-        self.kept, self.bound = certificate.best_ranks(self.shares, self.ranks, d, eps_sq)
-        self.reachable = self.span.independent and self.kept.sum() <= d
+        self.kept, self.bound = certificate.best_ranks(self.shares, self.ranks, self.d, self.eps_sq)
+        self.reachable = self.span.independent and self.kept.sum() <= self.d
 
-    def unstructured(self) -> np.ndarray:
-        """Which classes do not look like a subspace plus noise."""
-        suspect = isinstance(self.rank, str) and not self.span.independent
-        return np.array(
-            [
-                not s.has_gap or (suspect and s.rank > 0 and s.values[-1] < _STEEP * s.values[0])
-                for s in self.spectra
-            ]
+    def unstructured(self, found_ranks: bool) -> bool:
+        """Whether some class does not look like a subspace plus noise."""
+        suspect = found_ranks and not self.span.independent
+        return any(
+            not s.has_gap or (suspect and s.rank > 0 and s.values[-1] < _STEEP * s.values[0])
+            for s in self.spectra
         )
 
-    def solve(self, ridge: Any) -> Solution:
-        check_memory(
-            2 * self.d * self.n_features * self.dtype.itemsize,
-            "the encoder and decoder",
-            "pass a smaller n_components",
-        )
-        ridge = float(self.unstructured().any() if ridge == "auto" else ridge)
-        try_closed_form = self.reachable and ridge == 0
-        if try_closed_form:
-            F = closed_form(self.span, self.spectra, self.kept)
-            encoder, used, spent = self._lift(F)
-            if spent <= _OVERSPENT:
-                return Solution(encoder, used, ridge, [self._quality(F @ self.span.coordinates.T)])
+    def closed_form(self) -> Solution | None:
+        """The equilibrium, if there is one and it does not magnify the noise."""
+        if not self.reachable:
+            return None
+        F = closed_form(self.span, self.spectra, self.kept)
+        encoder, spent = self._lift(F)
+        history = [self._quality(F @ self.span.coordinates.T)]
+        return Solution(encoder, len(F), 0.0, history) if spent <= _OVERSPENT else None
+
+    def solve(self, ridge: float) -> Solution:
+        if ridge == 0 and (solution := self.closed_form()):
+            return solution
         problem = self.problem(ridge)
+        # With more classes than components, many encoders are as good as one another.
+        rough = ridge > 0 or len(self.spectra) > max(self.d, 32)
         noisy = any(spectrum.tail > 0 for spectrum in self.spectra)
         tolerance = (
-            _TOLERANCE_WITH_RIDGE if ridge else _TOLERANCE_WITH_NOISE if noisy else _TOLERANCE
+            TOLERANCE_WITH_RIDGE if rough else _TOLERANCE_WITH_NOISE if noisy else _TOLERANCE
         )
         F, history, converged = iterative.search(problem, tolerance)
-        encoder, used, _ = self._lift(F @ problem.whiten)
-        return Solution(encoder, used, ridge, history, try_closed_form, converged)
+        encoder, _ = self._lift(F @ problem.whiten)
+        return Solution(encoder, len(F), ridge, history, self.reachable and not ridge, converged)
 
     def problem(self, ridge: float) -> iterative.Problem:
-        mean_square = self.moments.energies.sum() / self.moments.counts.sum() / self.n_features
-        settings = self.d, self.eps_sq, self.backend
         return iterative.Problem(
-            self.span, self.spectra, self.shares, ridge * mean_square, *settings
+            [s.values for s in self.spectra],
+            [self.span.coordinates[rows] for rows in self.span.classes],
+            np.array([s.floor for s in self.spectra]),
+            self.shares,
+            ridge * self.moments.mean_square,
+            self.objective,
         )
 
-    def _lift(self, F: Array) -> tuple[Array, int, float]:
-        """The feasible encoder of the data, its used rows, and the most that F would spend."""
+    def _lift(self, F: Array) -> tuple[Array, float]:
+        """The feasible encoder of the data, and the most that F would spend."""
         encoder = self.xp.zeros((self.d, self.n_features), self.dtype)
         rows = self.span.lift(F, out=encoder[: len(F)])
-        if self.moments.width is None:
-            spent = to_host(certificate.budgets(self._on_full_moments(rows)[0]))
-        else:
+        if self.moments.sketched:
             # A sketch knows only the size of what it missed: take that to be isotropic.
             inside = to_host(_budgets(self._on_subspaces(F @ self.span.coordinates.T)))
             spent = inside + float((F**2).sum()) * np.array([s.floor for s in self.spectra])
+        else:
+            wide = rows.astype(np.float64, copy=False)
+            spent = np.array([self._spent(wide, j) for j in range(len(self.spectra))])
         if spent.max() > 1:
             rows /= float(np.sqrt(spent.max()))
-        return encoder, len(F), float(spent.max())
+        return encoder, float(spent.max())
+
+    def _spent(self, F: Array, j: int) -> float:
+        product = inner(self.moments.kept(j), F, np.float64)
+        other = F.T if self.moments.rows[j] is None else product
+        return float((product * other).sum()) / self.moments.counts[j]
 
     def gap(self, F: Array) -> float | None:
         """(bound - Q)/bound on the kept subspaces, with F scaled to meet its tightest budget."""
@@ -120,31 +119,31 @@ class MomentGame:
     def _quality(self, encoded: Array) -> float:
         factors = self._on_subspaces(encoded)
         factors /= float(_budgets(factors).max()) ** 0.5 or 1
-        settings = self.d, self.eps_sq, self.backend
-        return certificate.quality_of_factors(factors, self.xp.asarray(self.shares), *settings)
+        return self.objective.value(factors, self.xp.asarray(self.shares))
 
-    def decode(self, F: Array) -> tuple[Array, Array]:
-        """The `principal_factors` of F's codes, and the decoder S Fᵀ(F S Fᵀ)⁺, with d columns."""
+    def decode(self, F: Array) -> tuple[list[Array], Array]:
+        """Each class's `codes.moment_factor`, and the decoder."""
         xp = self.xp
-        if self.moments.width is None:
-            moments, basis = self._on_full_moments(F)
-            factors = principal_factors(moments, self.d)
-            weights, pooled = xp.eye(len(F)), xp.tensordot(xp.asarray(self.shares), moments, 1)
-        else:
-            basis = self.span.vectors
-            encoded = inner(F, basis, np.float64)
-            factors = self._on_subspaces(encoded)
-            variances, turns = xp.linalg.eigh(factors @ factors.transpose(0, 2, 1))
-            factors = _trimmed(turns.transpose(0, 2, 1) @ factors, variances, self.d)
+        if self.moments.sketched:
+            encoded = inner(F, self.span.vectors, np.float64)
+            factors = list(map(codes.rows_factor, self._on_subspaces(encoded)))
             masses = [share * s.values for share, s in zip(self.shares, self.spectra, strict=True)]
             weights = encoded * xp.asarray(np.concatenate(masses))
-            pooled = weights @ encoded.T
-        values, axes = eigh_descending(pooled)
-        rank = int((values > _NEGLIGIBLE * values[0]).sum())
-        inverse = axes[:rank].T / values[:rank] @ axes[:rank]
-        transposed = xp.zeros((self.d, self.n_features), self.dtype)
-        combine(inverse @ weights, basis, out=transposed[: len(F)])
-        return factors, transposed.T
+            parts = weights @ encoded.T, weights, self.span.vectors
+            return factors, codes.decoder(*parts, self.d, self.dtype)
+        F = F.astype(np.float64, copy=False)
+        factors, cross = [], xp.zeros_like(F)
+        for j, count in enumerate(self.moments.counts.tolist()):
+            kept = self.moments.kept(j)
+            product = inner(kept, F, np.float64)
+            if self.moments.rows[j] is None:
+                factors.append(codes.moment_factor(F @ product / count))
+                cross += product.T
+            else:
+                factors.append(codes.rows_factor(product / count**0.5))
+                cross += product.T @ (kept if sparse.issparse(kept) else beside(kept, F, F.dtype))
+        cross /= int(self.moments.counts.sum())
+        return factors, codes.decoder(cross @ F.T, xp.eye(len(F)), cross, self.d, self.dtype)
 
     def _on_subspaces(self, encoded: Array) -> Array:
         """Factors of the codes' class moments, from the kept eigenvectors' codes as columns."""
@@ -152,34 +151,6 @@ class MomentGame:
         for factor, rows, s in zip(factors, self.span.classes, self.spectra, strict=True):
             factor[: s.rank] = (encoded[:, rows] * self.xp.asarray(np.sqrt(s.values))).T
         return factors
-
-    def _on_full_moments(self, F: Array) -> tuple[Array, Array]:
-        """F S_j Fᵀ for each class, and F S for the pooled moment S."""
-        F = F.astype(np.float64, copy=False)
-        counts = self.moments.counts.tolist()
-        moments, cross = [], self.xp.zeros_like(F)
-        for total, count in zip(self.moments.sums, counts, strict=True):
-            product = F @ beside(total, F)
-            moments.append(product @ F.T / count)
-            cross += product
-        return self.xp.stack(moments), cross / sum(counts)
-
-
-def principal_factors(moments: Array, d: int) -> Array:
-    """(k, q, d) orthogonal rows L_j, longest first, with L_jᵀL_j = moments[j] padded with zeros."""
-    xp = namespace(moments)
-    values, vectors = xp.linalg.eigh(moments)
-    vectors *= xp.sqrt(xp.abs(values))[:, None]
-    return _trimmed(vectors.transpose(0, 2, 1), values, d)
-
-
-def _trimmed(rows: Array, variances: Array, d: int) -> Array:
-    """Rows of ascending variance reversed, less the negligible ones, and padded to length d."""
-    real = (variances > _NEGLIGIBLE * variances[:, -1:])[:, ::-1]
-    q = max(int(real.sum(axis=1).max()), 1)
-    factors = namespace(rows).zeros((len(rows), q, d))
-    factors[:, :, : rows.shape[2]] = rows[:, ::-1][:, :q] * real[:, :q, None]
-    return factors
 
 
 def _budgets(factors: Array) -> Array:

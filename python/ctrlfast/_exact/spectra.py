@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from ctrlfast._arrays import Array, namespace, to_host
 from ctrlfast._exact.moments import Moments, probes
 from ctrlfast._exact.products import combine, eigh_descending, gram
+from ctrlfast._memory import check_memory
 from ctrlfast._validation import beside
 
 # Eigenvalues below this share of the largest are rounding errors of the float64 sums.
@@ -35,6 +37,11 @@ class Spectrum:
     def rank(self) -> int:
         return len(self.values)
 
+    def cut(self, rank: int) -> "Spectrum":
+        """This spectrum, taken to have an edge after `rank` eigenpairs."""
+        tail = self.tail + float(self.values[rank:].sum())
+        return Spectrum(self.values[:rank], self.vectors[:rank], tail, True, False)
+
     @property
     def floor(self) -> float:
         """The mean eigenvalue of the rest."""
@@ -47,17 +54,26 @@ def class_spectra(moments: Moments, rank: Any, dtype: Any = np.float64) -> list[
     `rank` is "auto", None to keep every eigenpair, a number, or one number per class. Vectors
     recovered from a sketch have type `dtype`.
     """
-    products = np.finfo(np.float32 if moments.precision > 1e-10 else np.float64)
-    if moments.energies.sum() / moments.counts.sum() < products.tiny / products.eps:
-        raise ValueError("X is all zero, or so small that its squares underflow: scale X up")
     ranks = rank if np.ndim(rank) else [rank] * len(moments.counts)
-    spectra = [_spectrum(moments, j, own, dtype) for j, own in enumerate(ranks)]
+    return [class_spectrum(moments, j, own, dtype) for j, own in enumerate(ranks)]
+
+
+def class_spectrum(moments: Moments, j: int, rank: Any, dtype: Any) -> Spectrum:
+    spectrum = _spectrum(moments, j, rank, dtype)
     # With their signs fixed, the vectors do not depend on the order in which rows were summed.
-    for spectrum in spectra:
-        vectors, xp = spectrum.vectors, namespace(spectrum.vectors)
-        peaks = vectors[xp.arange(len(vectors)), xp.abs(vectors).argmax(axis=1)]
-        vectors *= xp.sign(peaks)[:, None]
-    return spectra
+    vectors, xp = spectrum.vectors, namespace(spectrum.vectors)
+    peaks = vectors[xp.arange(len(vectors)), xp.abs(vectors).argmax(axis=1)]
+    vectors *= xp.sign(peaks)[:, None]
+    return spectrum
+
+
+def check_scale(moments: Moments, dtype: np.dtype) -> None:
+    """Refuse data so faint that its squares underflow, or that an encoder of it would overflow."""
+    products = np.finfo(np.float32 if moments.precision > 1e-10 else np.float64)
+    mean_square, stored = moments.energies.sum() / moments.counts.sum(), np.finfo(dtype)
+    least = max(float(products.tiny / products.eps), float(stored.tiny / stored.eps) ** 2)
+    if mean_square < least:
+        raise ValueError("X is all zero, or so small that its squares underflow: scale X up")
 
 
 def find_gap(values: np.ndarray, trace: float, n_rows: int, n_features: int) -> int | None:
@@ -76,7 +92,7 @@ def find_gap(values: np.ndarray, trace: float, n_rows: int, n_features: int) -> 
 
 
 def _spectrum(moments: Moments, j: int, rank: Any, dtype: Any) -> Spectrum:
-    total: Array = moments.sums[j]
+    total = moments.kept(j)
     xp = namespace(total)
     n, D = int(moments.counts[j]), total.shape[1]
     trace = float(moments.energies[j]) / n
@@ -84,8 +100,10 @@ def _spectrum(moments: Moments, j: int, rank: Any, dtype: Any) -> Spectrum:
     def cut(values: Array, searched: int) -> tuple[np.ndarray, float, bool, bool]:
         return _cut(to_host(values) / n, searched, trace, (n, D), rank)
 
+    if moments.rows[j] is not None:
+        return _spectrum_of_rows(total, trace, rank)
     if moments.width is not None:
-        values, weights = _nystrom(total, moments.cores[j], moments.precision)
+        values, weights = nystrom(total, moments.cores[j], moments.precision)
         kept, *rest = cut(values, moments.width)
         vectors = combine(weights[: len(kept)], total, xp.empty((len(kept), D), dtype))
         return Spectrum(kept, vectors, *rest)  # type: ignore[arg-type]
@@ -109,6 +127,26 @@ def _spectrum(moments: Moments, j: int, rank: Any, dtype: Any) -> Spectrum:
     return Spectrum(kept, vectors[: len(kept)].copy(), tail, has_gap, False)
 
 
+def _spectrum_of_rows(rows: Array, trace: float, rank: Any) -> Spectrum:
+    """From the Gram matrix of the rows, which are no more than the features."""
+    n, D = rows.shape
+    if thin := sparse.issparse(rows):
+        rows = rows.astype(np.float64)
+    products = (rows @ rows.T).toarray() if thin else gram(rows)
+    values, weights = eigh_descending(products)
+    # Copies of rows lower the rank, and show no subspace.
+    products, squares = to_host(products), to_host(products.diagonal())
+    copies = np.triu(squares + squares[:, None] - 2 * products <= _ZERO * squares, 1).any(axis=0)
+    shape = (n - int(copies.sum()), D)
+    kept, tail, has_gap, _ = _cut(to_host(values) / n, D, trace, shape, rank)
+    check_memory(8 * len(kept) * D, f"{len(kept)} directions of a class", "pass a smaller rank")
+    weights = weights[: len(kept)] / beside(np.sqrt(n * kept[:, None]), weights)
+    vectors = (
+        weights @ rows if thin else combine(weights, rows, namespace(rows).empty((len(kept), D)))
+    )
+    return Spectrum(kept, vectors, tail, has_gap, False)
+
+
 def _cut(
     values: np.ndarray, searched: int, trace: float, shape: tuple[int, int], rank: Any
 ) -> tuple[np.ndarray, float, bool, bool]:
@@ -129,7 +167,7 @@ def _cut(
     return values[:kept], float(tail), has_gap, kept == found and not complete
 
 
-def _nystrom(sketch: Array, core: Array, precision: float) -> tuple[Array, Array]:
+def nystrom(sketch: Array, core: Array, precision: float) -> tuple[Array, Array]:
     """Eigenvalues of sketchᵀ core⁺ sketch, and weights on the sketch's rows for its vectors."""
     xp = namespace(sketch)
     scales, axes = eigh_descending(core)

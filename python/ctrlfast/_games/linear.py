@@ -1,7 +1,6 @@
 """What the linear games share as estimators: input, moments, streaming and the two maps."""
 
 from collections.abc import Callable
-from dataclasses import fields
 from typing import Any, Self
 
 import numpy as np
@@ -9,10 +8,15 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils.validation import check_is_fitted
 
 from ctrlfast._arrays import Array
+from ctrlfast._classifier.sample import Sample
 from ctrlfast._exact import dask
-from ctrlfast._exact.moments import Moments, plan_width
+from ctrlfast._exact.moments import Moments, plan
 from ctrlfast._exact.products import inner
+from ctrlfast._exact.spectra import check_scale
 from ctrlfast._games import gdmax
+from ctrlfast._kinds import is_dask
+from ctrlfast._rows import map_slabs
+from ctrlfast._saving import fitted_attributes
 from ctrlfast._validation import (
     all_or_nothing,
     beside,
@@ -22,25 +26,41 @@ from ctrlfast._validation import (
     check_matrix,
     check_positive,
     check_rows,
+    comparable_labels,
     encode_labels,
     float_type,
     host_labels,
-    is_dask,
     make_generator,
 )
 
 _DEFAULT_COMPONENTS = 128
 
 
+def solved(name: str) -> Any:
+    """A property for one entry of the solution. Reading it solves a stream that has new rows."""
+
+    def read(self: "LinearEstimator") -> Any:
+        if "_solution" not in vars(self) and "moments_" not in vars(self):
+            raise AttributeError(f"this {type(self).__name__} has no {name} until it is fitted")
+        return self._solved()[name]
+
+    def write(self: "LinearEstimator", value: Any) -> None:
+        self._solution = {**self._solved(), name: value}
+
+    return property(read, write)
+
+
 class LinearEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     """A linear encoder and decoder, fitted from sums over the rows.
 
-    A subclass lists the attributes of a solution in `_solved`, and computes them in `_solve` and
-    `_play`. Its `fit` and `partial_fit` call `_fit` and `_partial_fit`.
+    A subclass declares the attributes of a solution with `solved`, and computes them in `_solve`
+    and `_play`. Its `fit` and `partial_fit` call `_fit` and `_partial_fit`.
     """
 
     _labelled = False
-    _solved: tuple[str, ...] = ("encoder_", "decoder_", "ranks_", "history_", "optimality_gap_")
+    _solution: dict[str, Any]
+    encoder_, decoder_, ranks_ = solved("encoder_"), solved("decoder_"), solved("ranks_")
+    history_, optimality_gap_ = solved("history_"), solved("optimality_gap_")
 
     def __init__(
         self,
@@ -98,7 +118,8 @@ class LinearEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
 
     def _code_size(self) -> int:
         """d, the number of features that the encoder produces."""
-        return int(self.n_components or min(self.n_features_in_, _DEFAULT_COMPONENTS))
+        default = min(self.n_features_in_, _DEFAULT_COMPONENTS)
+        return int(self.n_components or default)
 
     def _can_stream(self) -> bool:
         """The condition for `available_if` on `partial_fit`."""
@@ -111,42 +132,66 @@ class LinearEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
             self._check_params()
             if self.solver == "gdmax" and is_dask(X):
                 raise TypeError("solver='gdmax' cannot take a Dask array: use solver='exact'")
-            self._forget("moments_", "classes_", "_buffers")
+            self._forget("moments_", "classes_", "_buffers", "_solution")
             X, labels = self._absorb(X, y, None, last=True)
+            moments = self._moments()
+            check_scale(moments, float_type(X))
             if self.solver == "gdmax":
-                self.__dict__.update(self._play(X, labels, self._moments()))
+                self._solution = self._play(X, labels, moments)
             else:
-                self.__dict__.update(self._solve(self._moments(), float_type(X)))
+                self._solution = self._solve(moments, float_type(X))
         return self
 
     def _partial_fit(self, X: Any, y: Any = None, classes: Any = None) -> Self:
         with all_or_nothing(self):
             self._check_params()
-            if "encoder_" in vars(self) and "moments_" not in vars(self):
+            if "_solution" in vars(self) and "moments_" not in vars(self):
                 raise ValueError("partial_fit cannot go on, since moments_ was deleted: call fit")
             self._absorb(X, y, classes, last=False)
-            self._forget(*self._solved)
+            self._forget("_solution")
         return self
 
-    def __getattr__(self, name: str) -> Any:
-        # A stream pays for one solve, when its result is first wanted, and not for one per chunk.
-        if name in self._solved and "moments_" in vars(self):
+    def _solved(self) -> dict[str, Any]:
+        """A stream pays for one solve, when its result is first wanted, and not for one a chunk."""
+        if "_solution" not in vars(self) and "moments_" in vars(self):
             self._check_params()
             self._forget("_buffers")
-            self.__dict__.update(self._solve(self._moments(), np.dtype(self.moments_["dtype"])))
-        return object.__getattribute__(self, name)
+            moments, dtype = self._moments(), np.dtype(self.moments_["dtype"])
+            check_scale(moments, dtype)
+            self._solution = self._solve(moments, dtype)
+        return vars(self).get("_solution", {})
+
+    @classmethod
+    def _solution_names(cls) -> set[str]:
+        names = (name for name in dir(cls) if name[0] != "_" and name[-1] == "_")
+        return {name for name in names if isinstance(getattr(cls, name), property)}
+
+    def __dir__(self) -> list[str]:
+        # Notebooks, debuggers and scikit-learn read every name listed, which must not solve.
+        unsolved = self._solution_names() - vars(self).get("_solution", {}).keys()
+        listed = set(object.__dir__(self)) - unsolved
+        return [name for name in listed if hasattr(self, name)]
 
     def __getstate__(self) -> dict[str, Any]:
         # A shallow copy shares the sums, so their arrays may no longer be reused.
         self._forget("_buffers")
         return super().__getstate__()
 
+    def _export_state(self) -> dict[str, Any]:
+        return fitted_attributes(self) | vars(self).get("_solution", {})
+
+    def _import_state(self, state: dict[str, Any]) -> None:
+        names = self._solution_names()
+        self.__dict__.update({key: value for key, value in state.items() if key not in names})
+        if "encoder_" in state:
+            self._solution = {key: value for key, value in state.items() if key in names}
+
     def _forget(self, *names: str) -> None:
         for name in names:
             self.__dict__.pop(name, None)
 
     def _moments(self) -> Moments:
-        return Moments(**{field.name: self.moments_[field.name] for field in fields(Moments)})
+        return Moments.from_state(self.moments_)
 
     def _absorb(self, X: Any, y: Any, declared: Any, last: bool) -> tuple[Array, Any]:
         """Add rows to `moments_`. Returns X as validated, and its class indices unless on Dask."""
@@ -161,27 +206,27 @@ class LinearEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
         else:
             found, indices = encode_labels(y, X.shape[0])
             classes, sources = self._admit(found, declared)
-            y = np.searchsorted(classes, found)[indices]
+            y = np.searchsorted(classes, comparable_labels(classes, found)[1])[indices]
         if last and classes is not None:
             self._check_classes(classes)
 
-        width = plan_width(self.sketch_size, len(sources), X.shape[1], self._code_size())
+        layout = plan(self.sketch_size, len(sources), X.shape[1], self._code_size())
         if state is None:
             # The sketch needs no fresh randomness, so that by default fits repeat exactly.
             seed = make_generator(self.random_state or 0).integers(2**63)
-            moments = Moments.empty(len(sources), width, int(seed))
+            sample = Sample.empty(X.shape[1]) if self._labelled else None
+            moments = Moments.empty(len(sources), *layout, int(seed), sample)
         else:
-            moments = self._moments().select(sources).narrowed(width)
+            moments = self._moments().select(sources).planned(*layout)
         if is_dask(X):
-            empty = Moments.empty(len(sources), moments.width, moments.seed)
-            moments += dask.sum_moments(empty, X, y, classes)
+            moments += dask.sum_moments(moments.blank(), X, y, classes)
         else:
             moments = moments.add_rows(
                 X, y, None if last else self.__dict__.setdefault("_buffers", [])
             )
 
         self.moments_: dict[str, Any] = {
-            **vars(moments),
+            **moments.state(),
             "dtype": np.promote_types(float_type(X), state["dtype"] if state else "f4").name,
             "classes_declared": declared is not None or bool(state and state["classes_declared"]),
         }
@@ -201,6 +246,10 @@ class LinearEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
             allowed = declared
         if len(known) and isinstance(known[0], str) != isinstance(found[0], str):
             raise ValueError(f"y holds labels like {found[0]}, but earlier ones were {known}")
+        if allowed is None:
+            known, found = comparable_labels(known, found)
+        else:
+            known, found, allowed = comparable_labels(known, found, allowed)
         classes = np.union1d(known, found)
         if allowed is not None:
             if strangers := set(classes.tolist()) - set(allowed.tolist()):
@@ -227,7 +276,7 @@ class LinearEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
 
     @property
     def _n_features_out(self) -> int:
-        return len(self.encoder_)
+        return len(self.encoder_) if "_solution" in vars(self) else self._code_size()
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -247,6 +296,6 @@ def multiply(X: Array, weights: Array, name: str = "X") -> Array:
 def apply_to_rows(function: Callable[..., Array], X: Any, *weights: Any) -> Array:
     """`function(X, *weights)`; for a Dask array lazily, block by block."""
     if not is_dask(X):
-        return function(X, *weights)
+        return map_slabs(function, X, *weights)
     like = function(np.zeros((0, X.shape[1]), X.dtype), *weights)
     return dask.map_rows(function, X, *weights, like=like)

@@ -1,36 +1,36 @@
 """CTRL-MSP: a linear encoder that makes the classes' subspaces orthogonal, and its decoder."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import ClassifierMixin
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
-from sklearn.metrics import accuracy_score
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from ctrlfast._arrays import Array, namespace, to_host
-from ctrlfast._exact.advice import advise
+from ctrlfast._classifier.mixin import CodeClassifier
+from ctrlfast._classifier.model import CLASSIFIERS, released_classifier
+from ctrlfast._exact import codes
+from ctrlfast._exact.fit import Fit, Outcome
 from ctrlfast._exact.moments import Moments
-from ctrlfast._exact.solve import MomentGame
+from ctrlfast._exact.objective import Objective
+from ctrlfast._exact.solve import MomentGame, Solution
 from ctrlfast._games import gdmax
-from ctrlfast._games.linear import LinearEstimator, apply_to_rows, multiply
+from ctrlfast._games.linear import LinearEstimator, apply_to_rows, multiply, solved
 from ctrlfast._memory import check_memory
-from ctrlfast._rows import spans
 from ctrlfast._validation import (
     beside,
+    check_choice,
     check_integer,
     check_rows,
     float_type,
-    labels_at,
     make_generator,
 )
 
-_SCORES_AT_ONCE = 2**22
 
-
-class CTRLMSP(ClassifierMixin, LinearEstimator):
+class CTRLMSP(CodeClassifier, LinearEstimator):
     """Closed-loop transcription of multiple subspaces (Pai et al., arXiv 2206.09120).
 
     The encoder maximises the rate reduction of its codes, with a mean squared norm of at most 1
@@ -45,16 +45,18 @@ class CTRLMSP(ClassifierMixin, LinearEstimator):
     eps_sq : ε², the squared precision of the coding rate.
     solver : "exact" reaches the equilibrium from class moments, in one pass over X, and is what
         "auto" picks. "gdmax" is the paper's algorithm.
-    rank : the dimension of the class subspaces, as one number or one per class. "auto" looks for
-        a gap in each spectrum, and None keeps all of it.
+    rank : the dimension of the class subspaces, as one number or one per class. None keeps every
+        direction. "auto" finds the ranks if the classes are subspaces, and is otherwise None.
     ridge : what the exact solver adds to every eigenvalue of every class, in units of the mean
-        squared entry of X. "auto" is 0 if all classes have low rank, and otherwise 1.
+        squared entry of X. "auto" is 0 for subspaces, and is otherwise chosen by validation.
     sketch_size : the width of the sketch that stands for each class's D×D moment. None keeps the
         moments. "auto" keeps them up to 1 GiB, and past that uses 2⌈d/k⌉ + 10.
     batch_size, epochs, decoder_steps, encoder_lr, decoder_lr : GDMax's schedule.
     backend : "auto", "native" or "reference", as for the rates.
     random_state : seeds GDMax and the sketch. The exact solver repeats its result without one.
     verbose : show GDMax's progress.
+    classifier : "subspace" is the nearest subspace of the codes. "gaussian" also uses the classes'
+        means and volumes, with a regularisation that validation chooses. "auto" picks one.
 
     Attributes
     ----------
@@ -65,12 +67,53 @@ class CTRLMSP(ClassifierMixin, LinearEstimator):
         and None where no encoder can reach the bound.
     history_ : arrays "Q" and "C", with an entry per encoder step or per round of the solver.
     ridge_ : the ridge that was used.
+    choice_ : a dict of what was chosen, and of the accuracy on the validation rows.
+    classifier_ : the arrays of the calibrated rule.
     class_factors_ : (k, q, d). Each class's principal axes among the codes, times their deviations.
-    moments_ : the sums that `partial_fit` adds to. Nothing else needs them once `encoder_` exists.
+    moments_ : what `partial_fit` adds to: sums, the rows of small classes, and up to 1,024 other
+        rows of X for validation. Nothing else needs it once `encoder_` exists.
     """
 
     _labelled = True
-    _solved = (*LinearEstimator._solved, "class_count_", "class_factors_", "ridge_")
+    class_count_, class_factors_ = solved("class_count_"), solved("class_factors_")
+    ridge_, choice_, classifier_ = solved("ridge_"), solved("choice_"), solved("classifier_")
+
+    def __init__(
+        self,
+        n_components: int | None = None,
+        *,
+        eps_sq: float = 1.0,
+        solver: str = "auto",
+        rank: Any = "auto",
+        ridge: float | str = "auto",
+        sketch_size: int | str | None = "auto",
+        batch_size: int = 50,
+        epochs: int = 2,
+        decoder_steps: int = 1000,
+        encoder_lr: float = 1e-2,
+        decoder_lr: float = 1e-3,
+        backend: str = "auto",
+        random_state: Any = None,
+        verbose: bool = False,
+        classifier: str = "auto",
+    ) -> None:
+        super().__init__(
+            n_components,
+            eps_sq=eps_sq,
+            solver=solver,
+            rank=rank,
+            ridge=ridge,
+            sketch_size=sketch_size,
+            batch_size=batch_size,
+            epochs=epochs,
+            decoder_steps=decoder_steps,
+            encoder_lr=encoder_lr,
+            decoder_lr=decoder_lr,
+            backend=backend,
+            random_state=random_state,
+            verbose=verbose,
+        )
+        self.classifier = classifier
 
     def fit(self, X: Any, y: Any) -> Self:
         """Fit to rows X with labels y. If this fails, the estimator stays as it was."""
@@ -85,21 +128,9 @@ class CTRLMSP(ClassifierMixin, LinearEstimator):
         """
         return self._partial_fit(X, y, classes)
 
-    def predict(self, X: Any) -> Array:
-        """The class whose codes describe each row's code in the fewest bits."""
-        check_is_fitted(self)
+    def _map_codes(self, X: Any, function: Callable[..., Array], *arguments: Any) -> Array:
         X = check_rows(self, X, reset=False, large=True)
-        # By Woodbury's identity, zᵀ(I + α LᵀL)⁻¹z = ‖z‖² - ‖weights z‖² for orthogonal rows L.
-        factors = self.class_factors_
-        variances = (factors**2).sum(axis=2, keepdims=True)
-        weights = factors / (variances + self.eps_sq / factors.shape[2]) ** 0.5
-        seen = np.flatnonzero(self.class_count_)
-        return apply_to_rows(_classify, X, self.encoder_, weights[seen], self.classes_[seen])
-
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The accuracy of `predict`."""
-        weights = None if sample_weight is None else to_host(sample_weight)
-        return float(accuracy_score(to_host(y), to_host(self.predict(X)), sample_weight=weights))
+        return apply_to_rows(_of_codes, X, self.encoder_, function, *arguments)
 
     def sample(self, n: int, label: Any = None, *, random_state: Any = None) -> Array:
         """Decode `n` Gaussian codes with the second moment of class `label`, giving (n, D) rows.
@@ -121,11 +152,15 @@ class CTRLMSP(ClassifierMixin, LinearEstimator):
         else:
             raise ValueError(f"label must be one of the fitted classes {seen}, not {label!r}")
         draws = beside(generator.standard_normal((n, factors.shape[1])), factors)
-        codes = namespace(factors).empty((n, factors.shape[2]), decoder.dtype)
+        Z = namespace(factors).empty((n, factors.shape[2]), decoder.dtype)
         for j in np.unique(owners).tolist():
             rows = beside(np.flatnonzero(owners == j), factors)
-            codes[rows] = draws[rows] @ factors[j]
-        return codes @ decoder.T
+            Z[rows] = draws[rows] @ factors[j]
+        return Z @ decoder.T
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        check_choice("classifier", self.classifier, CLASSIFIERS)
 
     def _check_classes(self, classes: np.ndarray) -> None:
         if len(classes) < 2:
@@ -133,69 +168,71 @@ class CTRLMSP(ClassifierMixin, LinearEstimator):
         if np.ndim(self.rank) and len(self.rank) != len(classes):
             raise ValueError(f"rank has {len(self.rank)} entries for {len(classes)} classes")
 
-    def _game(self, moments: Moments, dtype: np.dtype) -> MomentGame:
+    def _pose(self, moments: Moments, dtype: np.dtype) -> Fit:
         seen = np.flatnonzero(moments.counts)
         if len(seen) < 2:
             raise NotFittedError("partial_fit has seen only one class: give it rows of another")
         self._check_classes(self.classes_)
+        objective = Objective(self._code_size(), float(self.eps_sq), self.backend)
+        size = 2 * objective.d * self.n_features_in_ * dtype.itemsize
+        check_memory(size, "the encoder and decoder", "pass a smaller n_components")
         rank = np.asarray(self.rank)[seen] if np.ndim(self.rank) else self.rank
-        settings = self._code_size(), float(self.eps_sq), rank, self.backend
-        return MomentGame(moments.select(seen), dtype, *settings)
+        return Fit(moments.select(seen), objective, dtype, rank, self.ridge, self.classifier)
 
     def _solve(self, moments: Moments, dtype: np.dtype) -> dict[str, Any]:
-        game = self._game(moments, dtype)
-        solution = game.solve(self.ridge)
-        attributes = _describe(game, moments.counts, solution.encoder[: solution.used])
-        seen = np.flatnonzero(moments.counts)
-        variances = to_host((attributes["class_factors_"] ** 2).sum(axis=2))[seen]
-        for line in advise(game, solution, variances, self.classes_[seen], self.ridge != "auto"):
+        fit = self._pose(moments, dtype)
+        outcome = fit.solve()
+        attributes, history = _attributes(fit, outcome, moments.counts), outcome.solution.history
+        classes, sketch_given = self.classes_[moments.counts > 0], self.sketch_size != "auto"
+        for line in fit.advise(outcome, attributes["choice_"], classes, sketch_given):
             warnings.warn(line, stacklevel=4)
-        if not solution.converged:
+        if not outcome.solution.converged:
             line = "Q was still rising when the solver stopped. A larger ridge converges faster."
             warnings.warn(line, ConvergenceWarning, stacklevel=4)
-        history = {"Q": np.array(solution.history), "C": np.zeros(len(solution.history))}
-        return attributes | {
-            "encoder_": solution.encoder,
-            "history_": history,
-            "ridge_": solution.ridge,
-        }
+        return attributes | {"history_": {"Q": np.array(history), "C": np.zeros(len(history))}}
 
     def _play(self, X: Array, labels: np.ndarray, moments: Moments) -> dict[str, Any]:
-        game = self._game(moments, float_type(X))
-        F, G, history = gdmax.solve_msp(X, labels, len(game.ranks), game.d, gdmax.Settings.of(self))
-        played = {"encoder_": F, "decoder_": G, "history_": history, "ridge_": 0.0}
-        return _describe(game, moments.counts, F) | played
+        fit, settings = self._pose(moments, float_type(X)), gdmax.Settings.of(self)
+        F, G, history = gdmax.solve_msp(X, labels, len(moments.counts), fit.objective.d, settings)
+        outcome = fit.follow(Solution(F, len(F), 0.0, []))
+        return _attributes(fit, outcome, moments.counts) | {"decoder_": G, "history_": history}
 
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        # A subspace holds x and -x alike, so blobs around the origin cannot be told apart.
-        tags.classifier_tags.poor_score = True
-        return tags
+    def _export_state(self) -> dict[str, Any]:
+        state = super()._export_state()
+        if "class_factors_" in state:
+            # Padded to the largest class, the factors can be many times the data.
+            factors = to_host(state.pop("class_factors_"))
+            state["factor_rows_"] = factors[factors.any(axis=2)]
+            state["factor_counts_"] = factors.any(axis=2).sum(axis=1)
+        return state
+
+    def _import_state(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        if "factor_rows_" in state:
+            rows, ends = state.pop("factor_rows_"), np.cumsum(state.pop("factor_counts_"))
+            state["class_factors_"] = codes.padded(np.split(rows, ends[:-1]), rows.shape[1])
+        if "encoder_" in state and "classifier_" not in state:
+            alpha = len(state["encoder_"]) / self.eps_sq
+            state |= released_classifier(state["class_factors_"], alpha, state["class_count_"])
+        super()._import_state(state)
 
 
-def _describe(game: MomentGame, counts: np.ndarray, F: Array) -> dict[str, Any]:
-    """The attributes that follow from the encoder's leading rows F. Empty classes get zeros."""
-    own, decoder = game.decode(F)
-    factors = game.xp.zeros((len(counts), *own.shape[1:]))
+def _attributes(fit: Fit, outcome: Outcome, counts: np.ndarray) -> dict[str, Any]:
+    """What follows from an encoder. Empty classes get zeros."""
     ranks = np.zeros_like(counts)
-    seen = np.flatnonzero(counts)
-    factors[seen], ranks[seen] = own, game.ranks
+    ranks[counts > 0] = outcome.ranks
+    game = outcome.game
     return {
-        "decoder_": decoder,
+        "encoder_": outcome.solution.encoder,
+        "decoder_": outcome.decoder,
         "ranks_": ranks,
+        "ridge_": outcome.solution.ridge,
         "class_count_": counts,
-        "class_factors_": factors,
-        "optimality_gap_": game.gap(F),
+        "class_factors_": fit.class_factors(outcome, counts),
+        "optimality_gap_": game.gap(outcome.F) if isinstance(game, MomentGame) else None,
+        **fit.classify(outcome, counts),
     }
 
 
-def _classify(X: Array, encoder: Array, weights: Array, classes: np.ndarray) -> Array:
-    codes = multiply(X, encoder)
-    k, q, d = weights.shape
-    flat = beside(weights, codes).reshape(k * q, d)
-    best = namespace(codes).empty(len(codes), np.intp)
-    for rows in spans(len(codes), max(1, _SCORES_AT_ONCE // (k * q))):
-        scores = ((codes[rows] @ flat.T) ** 2).reshape(-1, k, q).sum(axis=2)
-        # Classes with equal code moments tie. The first one wins, whatever the rounding.
-        best[rows] = (scores >= (1 - 1e-12) * scores.max(axis=1, keepdims=True)).argmax(axis=1)
-    return labels_at(classes, best)
+def _of_codes(X: Array, encoder: Array, function: Callable[..., Array], *arguments: Any) -> Array:
+    return function(multiply(X, encoder), *arguments)

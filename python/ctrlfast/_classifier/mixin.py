@@ -1,0 +1,90 @@
+"""The methods that every estimator with a classifier on its codes has."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from sklearn.base import ClassifierMixin
+from sklearn.metrics import accuracy_score
+from sklearn.utils.validation import check_is_fitted
+
+from ctrlfast._arrays import Array, namespace, to_host
+from ctrlfast._classifier.model import Classifier
+from ctrlfast._kinds import as_labels
+from ctrlfast._rows import row_blocks, stack_rows
+from ctrlfast._validation import comparable_labels, host_labels, labels_at
+
+
+class CodeClassifier(ClassifierMixin):
+    """An estimator sets `classes_` and `classifier_`, and defines `_map_codes`."""
+
+    classes_: np.ndarray
+    classifier_: Any
+
+    def _map_codes(self, X: Any, function: Callable[..., Array], *arguments: Any) -> Array:
+        """`function(Z, *arguments)` for the codes Z of X, which may be taken a block at a time."""
+        raise NotImplementedError
+
+    def _score(self, X: Any, method: Callable[..., Array], *arguments: Any) -> Array:
+        check_is_fitted(self)
+        classifier = Classifier.from_state(self.classifier_)
+        return self._map_codes(X, _in_blocks, method, classifier, *arguments)
+
+    def predict(self, X: Any) -> Array:
+        """The most probable class of each row, from its code alone."""
+        check_is_fitted(self)
+        return self._score(X, _labels, self.classes_)
+
+    def predict_proba(self, X: Any) -> Array:
+        """(n, k) probabilities of `classes_`, calibrated on the validation rows."""
+        return self._score(X, _probabilities)
+
+    def predict_log_proba(self, X: Any) -> Array:
+        """The logarithm of `predict_proba`, which does not underflow."""
+        return self._score(X, Classifier.log_probabilities)
+
+    def decision_function(self, X: Any) -> Array:
+        """(n, k) log-odds of each class against the rest. With two classes, (n,) of the second."""
+        return self._score(X, _log_odds)
+
+    def score_samples(self, X: Any) -> Array:
+        """(n,) how well the best class describes each row. Rows of unseen classes score low."""
+        return self._score(X, Classifier.familiarity)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy of `predict`."""
+        weights = None if sample_weight is None else as_labels(sample_weight, "sample_weight")
+        labels = comparable_labels(host_labels(y), to_host(self.predict(X)))
+        return float(accuracy_score(*labels, sample_weight=weights))
+
+
+def _in_blocks(
+    Z: Array, method: Callable[..., Array], classifier: Classifier, *arguments: Any
+) -> Array:
+    blocks = row_blocks(len(Z), 4 * classifier.rule.width) or [slice(0)]
+    results = (method(classifier, Z[rows].astype(np.float64), *arguments) for rows in blocks)
+    return stack_rows(results, len(Z))
+
+
+def _labels(classifier: Classifier, Z: Array, classes: np.ndarray) -> Array:
+    return labels_at(classes, classifier.logits(Z).argmax(axis=1))
+
+
+def _probabilities(classifier: Classifier, Z: Array) -> Array:
+    return namespace(Z).exp(classifier.log_probabilities(Z))
+
+
+def _log_odds(classifier: Classifier, Z: Array) -> Array:
+    xp, logits = namespace(Z), classifier.logits(Z)
+    if logits.shape[1] < 3:
+        return logits[:, -1] - logits[:, 0]
+    # The best class's rest is summed apart, since 1 - p would round to 0.
+    best = xp.arange(len(Z)), logits.argmax(axis=1)
+    others = logits.copy()
+    others[best] = -np.inf
+    second = others.max(axis=1, keepdims=True)
+    rivals = second + xp.log(xp.exp(others - second).sum(axis=1, keepdims=True))
+    total = xp.logaddexp(rivals, logits[best][:, None])
+    rest = total + xp.log1p(-xp.exp(others - total))
+    rest[best] = rivals[:, 0]
+    return logits - rest

@@ -1,0 +1,102 @@
+"""What a rule is fitted from: each class's count, mean and scatter, in float64 on the host."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from ctrlfast._rows import class_members
+
+# Squares below this share of the largest are rounding errors.
+ZERO = 1e-13
+
+
+@dataclass(frozen=True)
+class Statistics:
+    counts: np.ndarray  # (k,) all positive
+    means: np.ndarray  # (k, p)
+    scatters: list[np.ndarray]  # (r_j, p) rows L with LᵀL = Σ (z - mean)ᵀ(z - mean)
+
+    @classmethod
+    def of_blocks(cls, blocks: Iterable[tuple[np.ndarray, np.ndarray]], k: int, p: int) -> Self:
+        """From blocks of points and their class indices. Every class must occur."""
+        counts, means = np.zeros(k, np.int64), np.zeros((k, p))
+        scatters = [np.zeros((0, p))] * k
+        for points, labels in blocks:
+            for j, members in class_members(labels):
+                own, n = points[members].astype(np.float64), len(members)
+                step = own.mean(axis=0) - means[j]
+                between = step * np.sqrt(counts[j] * n / (counts[j] + n))
+                stacked = np.vstack([scatters[j], own - own.mean(axis=0), between])
+                scatters[j] = principal_rows(stacked) if len(stacked) > 8 * p else stacked
+                counts[j] += n
+                means[j] += step * n / counts[j]
+        return cls(counts, means, list(map(principal_rows, scatters)))
+
+    @property
+    def freedom(self) -> int:
+        """The degrees of freedom within classes."""
+        return max(int(self.counts.sum()) - len(self.counts), 1)
+
+    def mapped(self, matrix: np.ndarray) -> "Statistics":
+        """The statistics of the points times `matrix`ᵀ, or times its entries if it is a vector."""
+
+        def apply(rows: np.ndarray) -> np.ndarray:
+            return rows * matrix if matrix.ndim == 1 else rows @ matrix.T
+
+        return Statistics(self.counts, apply(self.means), list(map(apply, self.scatters)))
+
+    def within(self) -> np.ndarray:
+        """The pooled covariance about the class means."""
+        stacked = np.concatenate(self.scatters)
+        return stacked.T @ stacked / self.freedom
+
+    def variances(self) -> np.ndarray:
+        """The diagonal of `within`."""
+        return sum((np.einsum("ij,ij->j", L, L) for L in self.scatters), np.zeros(1)) / self.freedom
+
+    def variance(self) -> float:
+        """The mean eigenvalue of `within`, or a stand-in if no class varies."""
+        inside, size = float(self.variances().mean()), float((self.means**2).mean())
+        return inside if inside > ZERO * size else float(self.means.var(axis=0).mean()) or size or 1
+
+    def spread(self) -> np.ndarray:
+        """Rows L whose LᵀL is the covariance of all points."""
+        total = self.counts.sum()
+        offsets = self.means - self.counts @ self.means / total
+        between = offsets * np.sqrt(self.counts)[:, None]
+        return np.concatenate([*self.scatters, between]) / np.sqrt(total)
+
+    def moment_rows(self) -> Iterator[np.ndarray]:
+        """Rows L with LᵀL = Σ zᵀz / n, for each class."""
+        parts = zip(self.scatters, self.counts, self.means, strict=True)
+        return (np.vstack([L / np.sqrt(n), mean]) for L, n, mean in parts)
+
+    def moment_factors(self) -> list[np.ndarray]:
+        """`moment_rows`, made orthogonal."""
+        return list(map(principal_rows, self.moment_rows()))
+
+    def energies(self) -> np.ndarray:
+        """(k,) each class's mean squared length."""
+        return np.array([np.vdot(L, L) for L in self.scatters]) / self.counts + squares(self.means)
+
+    def mean_square(self) -> float:
+        return float(self.counts @ self.energies() / self.counts.sum() / self.means.shape[1])
+
+
+def principal_rows(rows: np.ndarray) -> np.ndarray:
+    """Orthogonal rows L, longest first, with LᵀL = rowsᵀrows."""
+    tall = len(rows) > rows.shape[1]
+    values, vectors = np.linalg.eigh(rows.T @ rows if tall else rows @ rows.T)
+    real = np.flatnonzero(values > ZERO * values.max(initial=0))[::-1]
+    return vectors.T[real] * np.sqrt(values[real, None]) if tall else vectors.T[real] @ rows
+
+
+def unit_rows(rows: np.ndarray) -> np.ndarray:
+    return rows / np.sqrt(squares(rows))[:, None]
+
+
+def squares(rows: np.ndarray) -> np.ndarray:
+    """Each row's squared length."""
+    return np.einsum("ij,ij->i", rows, rows)

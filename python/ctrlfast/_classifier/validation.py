@@ -1,0 +1,164 @@
+"""Trying rules on validation points, each left out in turn, and calibrating their scores."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from ctrlfast._classifier.rules import Gaussians, Subspaces
+from ctrlfast._classifier.sample import Sample
+from ctrlfast._classifier.statistics import Statistics
+
+# Ridges are in units of the mean variance within classes. Of like results the first wins.
+_RIDGES = (1.0, 3.0, 10.0, 100.0, 0.3, 0.1, 0.03, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-8)
+_OWN_RIDGES = (30.0, 4.0, 0.5, 0.03, 1e-3, 1e-6)
+_POOLINGS = (0.9, 0.5, 0.1, 0.01)
+# A point's probabilities are calibrated on its own class and its strongest rivals.
+_RIVALS = 31
+_BISECTIONS = 9
+_MAX_SCORES, _MIN_POINTS = 2**21, 200
+
+
+@dataclass(frozen=True)
+class Points:
+    """Distinct validation points, and how often each is in the statistics that it tests."""
+
+    rows: np.ndarray  # (m, p)
+    labels: np.ndarray  # (m,)
+    copies: np.ndarray  # (m,)
+
+    @classmethod
+    def of(cls, sample: Sample, counts: np.ndarray, most: int | None = None) -> Self:
+        """The rows of a sample that their classes can spare."""
+        fresh = np.append(True, (np.diff(sample.keys) != 0) | (np.diff(sample.labels) != 0))
+        firsts = np.flatnonzero(fresh[: len(sample.keys)])
+        copies = np.diff(firsts, append=len(sample.keys))
+        spare = np.flatnonzero(copies < counts[sample.labels[firsts]])[:most]
+        return cls(sample.rows[firsts[spare]], sample.labels[firsts[spare]], copies[spare])
+
+    def mapped(self, matrix: np.ndarray) -> "Points":
+        """As `Statistics.mapped`."""
+        rows = self.rows * matrix if matrix.ndim == 1 else self.rows @ matrix.T
+        return Points(rows, self.labels, self.copies)
+
+    def within(self, width: int) -> "Points":
+        """As many of the points as a rule of this width can score at a bounded cost."""
+        kept = slice(max(_MIN_POINTS, _MAX_SCORES // width))
+        return Points(self.rows[kept].astype(np.float64), self.labels[kept], self.copies[kept])
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A rule, and how it did."""
+
+    rule: Subspaces | Gaussians
+    sharpness: float  # the factor on the scores that calibrates them
+    losses: np.ndarray  # each point's Brier score, once calibrated
+    right: np.ndarray  # whether each point was classified rightly
+    ridge: float = 0.0  # λ, of `Gaussians`
+
+    def widened(self, d: int) -> "Trial":
+        """This trial, for codes that zeros fill up to d coordinates."""
+        names = ("centre", "whiten") if isinstance(self.rule, Gaussians) else ("weights",)
+        arrays: Any = {name: getattr(self.rule, name) for name in names}
+        for name, array in arrays.items():
+            arrays[name] = np.zeros((*array.shape[:-1], d))
+            arrays[name][..., : array.shape[-1]] = array
+        return replace(self, rule=replace(self.rule, **arrays))
+
+    def beats(self, other: "Trial", errors: float = 0.0) -> bool:
+        """Whether the loss is lower by more than a trifle, and by `errors` standard errors."""
+        n = min(len(self.losses), len(other.losses))
+        if n == 0:
+            return False
+        gains = other.losses[:n] - self.losses[:n]
+        trifle = 0.002 * other.losses[:n].mean() + 1e-6
+        return bool(gains.mean() > max(trifle, errors * gains.std() / np.sqrt(n)))
+
+
+def try_subspaces(rule: Subspaces, counts: np.ndarray, alpha: float, points: Points) -> Trial:
+    points = points.within(rule.width)
+    losses = alpha * points.copies / counts[points.labels]
+    scores = rule.left_out(points.rows, points.labels, losses)
+    return Trial(rule, *_judge([_contest(scores, np.zeros(len(counts)), points.labels)])[0])
+
+
+def try_gaussians(
+    statistics: Statistics, points: Points, ridges: Sequence[float], poolings: Sequence[float]
+) -> Trial:
+    """The best of every pair of settings. With no points to tell, it is the first."""
+    rules: list[tuple[Gaussians, float]] = []
+    contests, priors = [], np.log(statistics.counts)
+    candidates = Gaussians.at_ridges(statistics, ridges, own=min(poolings) < 1)
+    for ridge, candidate in zip(ridges, candidates, strict=True):
+        if not len(points.labels):
+            return Trial(candidate, 1.0, np.zeros(0), np.zeros(0, bool), ridge)
+        points = points if rules else points.within(candidate.width)
+        for rule, scores in candidate.left_out(points.rows, points.labels, points.copies, poolings):
+            rules.append((rule, ridge))
+            contests.append(_contest(scores, priors, points.labels))
+    results = zip(rules, _judge(contests), strict=True)
+    best, *others = (Trial(rule, *result, ridge) for (rule, ridge), result in results)
+    for trial in others:
+        best = trial if trial.beats(best) else best
+    return best
+
+
+def best_gaussians(statistics: Statistics, points: Points, leading: int | None = None) -> Trial:
+    """One covariance for all classes, unless their own do clearly better.
+
+    Their own are tried on the `leading` coordinates alone.
+    """
+    unit = statistics.variance()
+    shared = try_gaussians(statistics, points, [unit * ridge for ridge in _RIDGES], [1.0])
+    if leading is not None and leading < statistics.means.shape[1]:
+        cut = np.eye(leading, statistics.means.shape[1])
+        statistics, points = statistics.mapped(cut), points.mapped(cut)
+    own = try_gaussians(statistics, points, [unit * ridge for ridge in _OWN_RIDGES], _POOLINGS)
+    return own if own.beats(shared, errors=1) else shared
+
+
+def _contest(scores: np.ndarray, priors: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """(2, rivals, n): by how much each point's rivals lead its class, in score and in log-prior."""
+    columns = np.arange(len(labels))
+    leads = scores - scores[labels, columns]
+    if len(priors) > _RIVALS + 1:
+        leads[labels, columns] = -np.inf
+        rivals = np.argpartition(leads.T.copy(), -_RIVALS, axis=1)[:, -_RIVALS:].T
+    else:
+        rivals = (labels + np.arange(1, len(priors))[:, None]) % len(priors)
+    return np.array([leads[rivals, columns], priors[rivals] - priors[labels]])
+
+
+def _judge(contests: list[np.ndarray]) -> list[tuple[float, np.ndarray, np.ndarray]]:
+    """Calibrate each contest. Returns its sharpness, and each point's loss and success."""
+    stacked = np.array(contests)
+    if not stacked.size:
+        return [(1.0, np.zeros(0), np.zeros(0, bool))] * len(contests)
+    margins = np.sort(np.abs(stacked[:, 0].max(axis=1)), axis=1)
+    unit = np.maximum(margins[:, margins.shape[1] // 2], 1e-6 * margins[:, -1])
+    unit[unit == 0] = 1
+    leads = np.clip(stacked[:, 0] / unit[:, None, None], -1e12, 1e12).astype(np.float32)
+    priors = stacked[:, 1].astype(np.float32)
+    # A few wild points must not flatten the probabilities of all the others.
+    pulls = np.clip(leads, -10, 10)
+
+    def rival_chances(log_sharpness: np.ndarray) -> np.ndarray:
+        logits = leads * np.exp(log_sharpness, dtype=np.float32)[:, None, None] + priors
+        top = np.maximum(logits.max(axis=1, keepdims=True), 0)
+        # The floor keeps subnormal numbers, which are slow, out of the sums.
+        weights = np.exp(np.maximum(logits - top, -40))
+        return weights / (weights.sum(axis=1, keepdims=True) + np.exp(-np.minimum(top, 40)))
+
+    # The log-loss is convex in the sharpness, so bisect on the sign of its slope. A little doubt
+    # keeps the sharpness finite where every point is right.
+    log_sharpness, step = np.zeros(len(leads)), 3.0
+    for _ in range(_BISECTIONS):
+        slope = (rival_chances(log_sharpness) * pulls).sum(axis=(1, 2))
+        log_sharpness += np.where(slope < -0.25, step, -step)
+        step /= 2
+    chances, sharpness = rival_chances(log_sharpness), np.exp(log_sharpness)
+    losses = (chances**2).sum(axis=1) + chances.sum(axis=1) ** 2
+    right = (leads * sharpness[:, None, None] + priors).max(axis=1) < 0
+    return list(zip((sharpness / unit).tolist(), losses, right, strict=True))

@@ -1,0 +1,101 @@
+"""Q and its gradients, where the codes of class j have the moment C_jᵀC_j + floor_j·G."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ctrlfast._arrays import Array, namespace
+from ctrlfast._rates.api import rate_from_moment
+
+# The range of d/ε² in which float64 resolves the rates and their differences.
+_SCALES = (1e-8, 1e11)
+# Moments with fewer entries than this are quicker to form than to avoid.
+_FEW_ENTRIES = 2**15
+
+
+class Slopes(NamedTuple):
+    value: float
+    in_codes: Array  # (k, r, m)
+    in_isotropic: Array  # (m, m)
+    in_floors: Array  # (k,)
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The rate reduction of codes with `d` coordinates, of which all but the first m are zero."""
+
+    d: int
+    eps_sq: float
+    backend: str
+
+    def __post_init__(self) -> None:
+        if not _SCALES[0] <= self.alpha <= _SCALES[1]:
+            raise ValueError(
+                f"with {self.d} components eps_sq must be from {self.d / _SCALES[1]:g} to "
+                f"{self.d / _SCALES[0]:g}, not {self.eps_sq:g}: outside that, rounding hides Q"
+            )
+
+    @property
+    def alpha(self) -> float:
+        return self.d / self.eps_sq
+
+    def value(self, codes: Array, shares: Array) -> float:
+        """Q with no floors, for the factors `codes` (k, r, m)."""
+        own = self._rates(codes @ codes.transpose(0, 2, 1))
+        return float(self._rates(_weighted_gram(codes, shares)) - shares @ own)
+
+    def slopes(self, codes: Array, isotropic: Array, floors: Array, shares: Array) -> Slopes:
+        """Q, and its gradients in the factors `codes` (k, r, m), in G and in the floors."""
+        k, rank, m = codes.shape
+        thin = 2 * rank <= m and k * m * m > _FEW_ENTRIES
+        return (self._by_factors if thin else self._by_moments)(codes, isotropic, floors, shares)
+
+    def _by_moments(self, codes: Array, isotropic: Array, floors: Array, shares: Array) -> Slopes:
+        xp, (k, _, m) = namespace(codes), codes.shape
+        moments = xp.empty((k + 1, m, m))
+        xp.matmul(codes.transpose(0, 2, 1), codes, out=moments[1:])
+        moments[1:] += floors[:, None, None] * isotropic
+        moments[0] = (shares @ moments[1:].reshape(k, -1)).reshape(m, m)
+        rates, slopes = self._rates(moments, return_grad=True)
+        slopes = 2 * shares[:, None, None] * (slopes[0] - slopes[1:])
+        flat = slopes.reshape(k, -1)
+        value, in_isotropic = float(rates[0] - shares @ rates[1:]), (floors @ flat).reshape(m, m)
+        return Slopes(value, codes @ slopes, in_isotropic / 2, flat @ isotropic.ravel() / 2)
+
+    def _by_factors(self, codes: Array, isotropic: Array, floors: Array, shares: Array) -> Slopes:
+        """No (k, m, m) array is made. Where G is diagonal, so is D_j = I + α·floor_j·G, and
+
+        logdet(D_j + αC_jᵀC_j) = logdet D_j + logdet(I + α C_j D_j⁻¹ C_jᵀ).
+        """
+        xp, alpha, m = namespace(codes), self.alpha, codes.shape[2]
+        gains, turn = xp.linalg.eigh(isotropic)
+        gains, masses = xp.maximum(gains, 0), shares * floors
+        codes = (codes.reshape(-1, m) @ turn).reshape(codes.shape)
+        pooled = _weighted_gram(codes, shares) + xp.diag(masses.sum() * gains)
+        rate, slope = self._rates(pooled, return_grad=True)
+
+        raised = alpha * floors[:, None] * gains
+        inverses = 1 / (1 + raised)
+        damped = codes * inverses[:, None]
+        rates, slopes = self._rates(damped @ codes.transpose(0, 2, 1), return_grad=True)
+        rates += xp.log1p(raised).sum(axis=1) / 2
+        pulls = slopes @ damped
+
+        own = inverses / 2 - (pulls * damped).sum(axis=1)
+        in_floors = shares * (slope.diagonal() @ gains - alpha * own @ gains)
+        damped *= alpha * masses[:, None, None]
+        in_isotropic = masses.sum() * slope - xp.diag(alpha / 2 * masses @ inverses)
+        in_isotropic += damped.reshape(-1, m).T @ pulls.reshape(-1, m)
+        in_codes = (codes.reshape(-1, m) @ slope - pulls.reshape(-1, m)) @ turn.T
+        in_codes = in_codes.reshape(codes.shape) * (2 * shares[:, None, None])
+        value = float(rate - shares @ rates)
+        return Slopes(value, in_codes, turn @ in_isotropic @ turn.T, in_floors)
+
+    def _rates(self, moments: Array, **options: Any) -> Any:
+        """½ logdet(I + α·moments), whatever their order."""
+        eps_sq = moments.shape[-1] / self.alpha
+        return rate_from_moment(moments, eps_sq=eps_sq, backend=self.backend, **options)
+
+
+def _weighted_gram(codes: Array, shares: Array) -> Array:
+    scaled = (codes * namespace(codes).sqrt(shares)[:, None, None]).reshape(-1, codes.shape[2])
+    return scaled.T @ scaled

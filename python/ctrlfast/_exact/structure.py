@@ -1,0 +1,65 @@
+"""Whether the classes are subspaces plus noise, as the theory has them, and of which ranks."""
+
+import numpy as np
+
+from ctrlfast._exact.moments import Moments
+from ctrlfast._exact.spectra import Spectrum, class_spectrum
+
+# A subspace must leave less than this of a class's variance, if the class lies off the origin.
+_UNEXPLAINED = 0.1
+# An eigenvalue is signal if it is this many times the largest that noise would give.
+_CLEAR_OF_NOISE = 3
+_FEW_ROWS = 6
+
+
+def find_subspaces(moments: Moments, dtype: np.dtype) -> list[Spectrum] | None:
+    """Each class's spectrum, cut at its rank, or None if the classes show no ranks.
+
+    A class that is too small to show one is cut at the noise of the others.
+    """
+    counts, found = moments.counts, {}
+    clear: list[Spectrum] = []
+    small, largest_rank = [], 0
+    for j in np.argsort(-counts, kind="stable").tolist():
+        found[j] = spectrum = class_spectrum(moments, j, "auto", dtype)
+        enough = counts[j] >= max(2 * spectrum.rank + 2, _FEW_ROWS)
+        if spectrum.has_gap and (enough or not clear):
+            clear.append(spectrum)
+            largest_rank = max(largest_rank, spectrum.rank)
+        elif clear and _is_small(counts[j], counts.max(), largest_rank, moments.n_features):
+            small.append(j)
+        elif not spectrum.has_gap:
+            return None
+    if 2 * counts[small].sum() > counts.sum():
+        return None
+    floor = float(np.median([spectrum.floor for spectrum in clear]))
+    for j in small:
+        whole = class_spectrum(moments, j, None, dtype)
+        edge = floor * (1 + np.sqrt(moments.n_features / counts[j])) ** 2
+        rank = int((whole.values > _CLEAR_OF_NOISE * edge).sum())
+        found[j] = whole.cut(max(rank, 1))
+    spectra = [found[j] for j in range(len(counts))]
+    return spectra if describes(moments, spectra) else None
+
+
+def describes(moments: Moments, spectra: list[Spectrum]) -> bool:
+    """Whether the spectra hold the shapes of the classes, and not just their means."""
+    if at_origin(moments):
+        return True
+    variances = moments.energies / moments.counts - moments.mean_squares
+    tails = np.array([spectrum.tail for spectrum in spectra])
+    return bool(moments.counts @ tails <= _UNEXPLAINED * (moments.counts @ variances))
+
+
+def at_origin(moments: Moments) -> bool:
+    """Whether the class means are no further from zero than chance would put them."""
+    counts, live = moments.counts, moments.energies > 0
+    # With no mean each of these is about 1, with a variance of at most 2. None can pass its count.
+    ratios = (counts**2 * moments.mean_squares)[live] / moments.energies[live]
+    return bool(
+        ratios.mean() <= 1 + 4 * np.sqrt(2 / len(ratios)) and (ratios < 0.8 * counts[live]).any()
+    )
+
+
+def _is_small(count: int, largest_count: int, largest_rank: int, n_features: int) -> bool:
+    return count <= 2 * largest_rank + 2 or count <= min(largest_count // 3, n_features)

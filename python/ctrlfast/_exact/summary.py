@@ -1,0 +1,79 @@
+"""From `Moments` to what validation needs, on the host: class statistics and validation rows."""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy.linalg import lapack
+
+from ctrlfast._arrays import to_host
+from ctrlfast._classifier.sample import capacity, row_keys, stacked
+from ctrlfast._classifier.statistics import ZERO, Statistics
+from ctrlfast._classifier.validation import Points
+from ctrlfast._exact.moments import Moments, probes
+from ctrlfast._memory import check_memory
+from ctrlfast._rows import take_rows
+
+
+def validation_points(moments: Moments, most: int | None = None) -> Points:
+    """The rows with the least hashes, of those that are kept and those that were summed."""
+    sample = moments.sample
+    assert sample is not None
+    kept = [j for j, rows in enumerate(moments.rows) if rows is not None]
+    if kept:
+        keys = [row_keys(moments.rows[j]) for j in kept]
+        ordered = np.sort(np.concatenate([sample.keys, *keys]))
+        last = ordered[: most or capacity(moments.n_features)].max(initial=0)
+        chosen = [np.flatnonzero(own <= last) for own in keys]
+        parts = [
+            (j, own, keys[at][own])
+            for at, (j, own) in enumerate(zip(kept, chosen, strict=True))
+            if len(own)
+        ]
+        if parts:
+            rows = stacked([moments.kept(j)[own] for j, own, _ in parts])
+            labels = np.concatenate([np.full(len(own), j) for j, own, _ in parts])
+            sample = sample.offered(rows, labels, np.concatenate([part[2] for part in parts]))
+    points = Points.of(sample, moments.counts, most)
+    return replace(points, rows=take_rows(points.rows, slice(None)))
+
+
+def class_statistics(moments: Moments) -> Statistics:
+    """Each class's mean and scatter. That of a sketch is its Nyström approximation."""
+    k, D = len(moments.counts), moments.n_features
+    rows = sum(moments.kept(j).shape[0] + 1 for j in range(k))
+    size = 8 * (5 * rows * D + 4 * min(rows, D) ** 2)
+    check_memory(
+        size, f"validating {k} classes", "pass a sketch_size, or classifier='subspace' and a ridge"
+    )
+    omega = None
+    if moments.sketched:
+        omega = probes(moments.seed, moments.width or 0, D).astype(np.float64)
+    means, scatters = np.empty((k, D)), []
+    for j, n in enumerate(moments.counts.tolist()):
+        kept = to_host(take_rows(moments.kept(j), slice(None))).astype(np.float64, copy=False)
+        if moments.rows[j] is not None:
+            # In this order the result is the same to the last bit, however the rows came.
+            kept = kept[np.argsort(row_keys(kept))]
+            means[j] = kept.mean(axis=0)
+            scatters.append(kept - means[j])
+            continue
+        means[j] = mean = to_host(moments.totals[j]) / n
+        if omega is None:
+            scatters.append(_root(kept - n * np.outer(mean, mean), kept.diagonal()))
+            continue
+        seen, core = omega @ mean, to_host(moments.cores[j])
+        scales, axes = np.linalg.eigh(core - n * np.outer(seen, seen))
+        strong = scales > max(moments.precision, ZERO) * core.trace()
+        whiten = axes.T[strong] / np.sqrt(scales[strong, None])
+        scatters.append(whiten @ (kept - n * np.outer(seen, mean)))
+    return Statistics(moments.counts, means, scatters)
+
+
+def _root(scatter: np.ndarray, raw: np.ndarray) -> np.ndarray:
+    """Rows L with LᵀL = `scatter`, whose rounding is that of sums with the diagonal `raw`."""
+    scales = np.sqrt(np.where(raw > 0, raw, 1))
+    scaled = scatter / scales / scales[:, None]
+    if scaled.diagonal().max() <= ZERO:
+        return scaled[:0]
+    triangle, order, rank, _ = lapack.dpstrf(scaled, tol=ZERO)
+    return np.triu(triangle[:rank])[:, np.argsort(order)] * scales

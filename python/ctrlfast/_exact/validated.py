@@ -1,0 +1,184 @@
+"""The game on data that is not a union of subspaces, under a ridge that validation chooses.
+
+Gaussian rules are tried on the rows, which the encoder has not bent to fit them. The best gives the
+ridge, the game is solved once, and the rule's classes are then carried over to the codes.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ctrlfast._arrays import Array, to_host
+from ctrlfast._classifier.rules import Gaussians
+from ctrlfast._classifier.statistics import ZERO, Statistics, principal_rows, squares, unit_rows
+from ctrlfast._classifier.validation import Points, Trial, best_gaussians, try_gaussians
+from ctrlfast._exact import codes, iterative
+from ctrlfast._exact.moments import Moments, probes
+from ctrlfast._exact.objective import Objective
+from ctrlfast._exact.products import eigh_descending
+from ctrlfast._exact.solve import TOLERANCE_WITH_RIDGE, Solution
+from ctrlfast._exact.summary import class_statistics, validation_points
+from ctrlfast._validation import beside
+
+# The principal directions in which classes have shapes of their own, and the game is played.
+_LEADING = 256
+# Columns are taken to have unlike units if their variances differ by this factor.
+_UNLIKE, _TABLE_WIDTH = 30, 128
+_ROUNDS = 10
+# A direction with less than this share of the strongest one's variance is one that the game drops.
+_FAINT = 1e-4
+
+
+@dataclass(frozen=True)
+class View:
+    """The rows in the coordinates where a ridge is the same in every direction."""
+
+    scales: np.ndarray | None  # (D,) what the columns are multiplied by
+    basis: np.ndarray | None  # (m, D) orthonormal rows that span the scaled rows, strongest first
+    statistics: Statistics
+    trial: Trial
+
+    @classmethod
+    def best(cls, statistics: Statistics, points: Points, scales: np.ndarray | None) -> "View":
+        basis = None
+        if scales is not None:
+            statistics, points = statistics.mapped(scales), points.mapped(scales)
+        if statistics.means.shape[1] > _LEADING:
+            spread, mean = statistics.spread(), statistics.means.mean(axis=0)
+            # The mean must be in the span, and must not drown the rest however large it is.
+            mean *= np.linalg.norm(spread) / (np.linalg.norm(mean) or 1) or 1
+            basis = unit_rows(principal_rows(np.vstack([spread, mean])))
+            statistics, points = statistics.mapped(basis), points.mapped(basis)
+        return cls(scales, basis, statistics, best_gaussians(statistics, points, _LEADING))
+
+    def lift(self, F: np.ndarray) -> np.ndarray:
+        """An encoder of these coordinates, as one of the rows."""
+        F = F if self.basis is None else F @ self.basis
+        return F if self.scales is None else F * self.scales
+
+
+class ValidatedGame:
+    """Moments of non-empty classes, with the Gaussian rule that does best on their rows."""
+
+    def __init__(self, moments: Moments, objective: Objective, dtype: np.dtype) -> None:
+        self.moments, self.objective, self.dtype = moments, objective, dtype
+        self.statistics, self.points = class_statistics(moments), validation_points(moments)
+        self.shares = moments.counts / moments.counts.sum()
+        self.view = View.best(self.statistics, self.points, None)
+        if not moments.sketched and (scales := _column_scales(self.statistics)) is not None:
+            scaled = View.best(self.statistics, self.points, scales)
+            self.view = scaled if scaled.trial.beats(self.view.trial) else self.view
+
+    def solve(self) -> tuple[Solution, np.ndarray]:
+        """The solution, and the directions of each class that it was found for."""
+        view, d, like = self.view, self.objective.d, self._like()
+        rule: Any = view.trial.rule
+        ridge = view.trial.ridge * rule.pooling
+        whole = view.statistics.means.shape[1]
+        cut = np.eye(min(whole, max(_LEADING, 2 * d)), whole)
+        factors = view.statistics.mapped(cut).moment_factors()
+        # Signs that depend on the data alone make the start, and so the result, repeatable.
+        probe = probes(0, 1, self.moments.n_features)[0] + 0.5
+        probe = probe if view.basis is None else view.basis @ probe
+        factors = [_signed(L, cut @ probe) for L in factors]
+        ranks = np.array(list(map(len, factors)))
+        # The classes are padded to one rank, so a few large ones must not set it.
+        most = max(4 * int(ranks.mean()), 16)
+        problem = iterative.Problem(
+            [squares(L[:most]) for L in factors],
+            [beside(unit_rows(L[:most]), like) for L in factors],
+            np.array([squares(L[most:]).sum() / max(len(cut) - most, 1) for L in factors]),
+            self.shares,
+            ridge,
+            self.objective,
+        )
+        F, history, _ = iterative.maximise(problem, problem.start(), TOLERANCE_WITH_RIDGE, _ROUNDS)
+        F = view.lift(_signed(self._completed(to_host(F @ problem.whiten) @ cut), probe))
+        encoder = np.zeros((d, F.shape[1]), self.dtype)
+        encoder[: len(F)] = F / np.sqrt(self._spent(F) or 1)
+        unit = self.moments.mean_square if view.scales is None else view.statistics.mean_square()
+        return Solution(beside(encoder, like), len(F), ridge / unit, history), ranks
+
+    def _completed(self, F: np.ndarray) -> np.ndarray:
+        """F along its principal axes, with faint copies of what the rule needs and the game drops.
+
+        The rule measures each direction against its own spread, so a faint one serves it as well.
+        """
+        statistics, trial = self.view.statistics, self.view.trial
+        roots = np.concatenate([statistics.spread(), [self.shares @ statistics.means]])
+        roots = principal_rows(roots) if len(roots) > roots.shape[1] else roots
+        encoded = roots @ F.T
+        variances, turn = eigh_descending(encoded.T @ encoded)
+        size = min(self.objective.d, F.shape[1])
+        alive = int((variances > _FAINT * variances[0]).sum())
+        wanted = np.zeros((0, F.shape[1]))
+        if isinstance(trial.rule, Gaussians) and trial.rule.pooling == 1:
+            wanted = principal_rows(trial.rule.means) @ trial.rule.whiten
+            if size < F.shape[1]:
+                alive = min(alive, max(size - len(wanted), size // 4))
+        F = turn[:alive] @ F
+        # A QR factorisation takes from each candidate what the ones before it lack.
+        candidates = np.concatenate([F, wanted, np.eye(size, F.shape[1])])[:size]
+        extra = np.linalg.qr(candidates.T)[0].T[alive:]
+        spreads = squares(extra @ roots.T) + trial.ridge
+        return np.concatenate([F, extra * np.sqrt(_FAINT * (variances[0] or 1) / spreads)[:, None]])
+
+    def _spent(self, F: np.ndarray) -> float:
+        """The most that any class spends. What a sketch missed is taken to be isotropic."""
+        counts, (before, after) = self.moments.counts, (self.statistics, self.statistics.mapped(F))
+        missed = self.moments.energies / counts - before.energies() if self.moments.sketched else 0
+        return float((after.energies() + np.maximum(missed, 0) * np.vdot(F, F) / F.shape[1]).max())
+
+    def decode(self, F: Array) -> tuple[list[Array], Array]:
+        """Each class's `codes.moment_factor`, and the decoder."""
+        roots = np.concatenate([self.statistics.spread(), [self.shares @ self.statistics.means]])
+        wide = to_host(F).astype(np.float64)
+        encoded = wide @ roots.T
+        G = codes.decoder(encoded @ encoded.T, encoded, roots, self.objective.d, self.dtype)
+        factors = map(codes.rows_factor, self.statistics.mapped(wide).moment_rows())
+        return [beside(factor, F) for factor in factors], beside(G, F)
+
+    def on_codes(self, F: Array) -> Trial:
+        """The rule of the rows, for the codes of the encoder F. Its ridge is encoded with them."""
+        F, before = to_host(F).astype(np.float64), self.view.trial
+        encoded = self.statistics.mapped(F)
+        variances, axes = eigh_descending(sum(rows.T @ rows for rows in encoded.moment_rows()))
+        axes = axes[: max(int((variances > codes.NEGLIGIBLE * variances[0]).sum()), 1)]
+        scaled = axes @ (F if self.view.scales is None else F / self.view.scales)
+        turn, gains, _ = np.linalg.svd(np.transpose(np.linalg.qr(scaled.T, mode="r")))
+        unbend = turn.T / np.maximum(gains, ZERO * gains[0] or 1)[:, None] @ axes
+        old: Any = before.rule
+        points = self.points.mapped(unbend @ F)
+        trial = try_gaussians(encoded.mapped(unbend), points, [before.ridge], [old.pooling])
+        new: Any = trial.rule
+        centre, whiten = encoded.means.mean(axis=0), new.whiten @ unbend
+        # Codes that do better than their rows do so because the encoder saw the validation rows.
+        sharpness = (
+            min(trial.sharpness, before.sharpness) if trial.beats(before) else trial.sharpness
+        )
+        rule = replace(new, centre=centre, whiten=whiten, error=old.error)
+        return replace(trial, rule=rule, sharpness=sharpness)
+
+    def _like(self) -> Array:
+        """An array in the memory that holds the moments."""
+        return self.moments.kept(0)
+
+
+def _column_scales(statistics: Statistics) -> np.ndarray | None:
+    """Factors that give the columns one variance within classes, if they are far from it."""
+    total = statistics.variances() + statistics.means.var(axis=0)
+    varying = total > ZERO * (statistics.means**2).mean(axis=0)
+    if varying.sum() < 2:
+        return None
+    # A column that is constant in each class still gets a finite factor.
+    variances = statistics.variances() + 1e-3 * total
+    usual = np.min if len(total) <= _TABLE_WIDTH else np.median
+    if variances[varying].max() < _UNLIKE * usual(variances[varying]):
+        return None
+    sizes = (statistics.means**2).mean(axis=0)
+    return np.where(varying, variances, np.where(sizes > 0, sizes, 1)) ** -0.5
+
+
+def _signed(rows: np.ndarray, probe: np.ndarray) -> np.ndarray:
+    return rows * np.where(rows @ probe < 0, -1, 1)[:, None]
