@@ -4,18 +4,20 @@ import ctypes
 import json
 import sys
 
+import numpy as np
 import pytest
 
 import ctrlfast as cf
 from ctrlfast import _runtime, _tuning
 from ctrlfast._cli import main
-from ctrlfast._diagnostics import cases, frameworks, routes, timing
+from ctrlfast._diagnostics import cases, contenders, frameworks, routes, timing
 from ctrlfast._diagnostics.cases import Case
 from ctrlfast._diagnostics.crossovers import Crossover, crossovers
 from ctrlfast._diagnostics.isolation import Failure, Worker
 from ctrlfast._diagnostics.routes import NEVER, STAGED, Route
 from ctrlfast._diagnostics.tune import fastest
-from cuda_devices import pose_as
+from cuda_devices import Device, pose_as
+from device_standin import ndarray
 from places import enter, shim_module
 
 TUNE = sys.modules["ctrlfast._diagnostics.tune"]
@@ -264,3 +266,22 @@ def test_check_adds_the_gpu_rows_where_there_is_one(gpu):
         ("graph replay", "failed"),
         ("reference backend", "ok"),
     ]
+
+
+@pytest.mark.parametrize("crossover", crossovers(132), ids=lambda crossover: crossover.name)
+def test_on_an_h100_every_shape_and_every_value_tried_changes_the_launches(gpu, crossover):
+    gpu.monkeypatch.setenv("CTRLFAST_SHIM_ORDER", "none")
+    gpu.monkeypatch.setattr(cases, "unit_rows", lambda *shape, dtype, **_: np.zeros(shape, dtype))
+    device, library = Device(None, shim_module(), None), frameworks.CuPy("cuda")
+    library.put = ndarray
+    by_case = []
+    for case in crossover.cases:
+        ours, by_value = contenders.ours(cases.Problem(case), library), []
+        for value in crossover.values:
+            settings = {**crossover.held, crossover.name: value}
+            with _tuning.overridden(settings), device.recording() as launches:
+                (ours.checked_call or ours.call)()
+            by_value.append(tuple(launches))
+        assert len(set(by_value)) > 1, case.name
+        by_case.append(by_value)
+    assert len(set(zip(*by_case, strict=True))) == len(crossover.values)
