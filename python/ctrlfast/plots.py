@@ -9,8 +9,10 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from sklearn.utils.validation import check_is_fitted
 
 from ctrlfast._arrays import Array, to_host
+from ctrlfast._clustering.estimator import SubspaceClustering
 from ctrlfast._extras import require
 from ctrlfast._rows import take_rows
 from ctrlfast._validation import check_integer, check_matrix
@@ -20,11 +22,12 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-__all__ = ["decoded", "heatmap", "history", "report", "residuals", "spectra"]
+__all__ = ["clusters", "decoded", "heatmap", "history", "report", "residuals", "spectra"]
 
 _PANEL_INCHES = (3.4, 2.9)
 _MOST_CLASSES_NAMED = 12
 _LONGEST_NAME = 16
+_AFFINITY_CELLS = 200
 
 
 def heatmap(cosines: CosineMap, *, ax: "Axes | None" = None, title: str = "Cosines") -> "Figure":
@@ -32,12 +35,31 @@ def heatmap(cosines: CosineMap, *, ax: "Axes | None" = None, title: str = "Cosin
     ax = _axes(ax, title)
     image = ax.imshow(cosines.cosines, vmin=0, vmax=1, cmap="Blues")
     ax.figure.colorbar(image, cax=ax.inset_axes((1.03, 0, 0.04, 1)), label="|cos|")
-    named = 1 < len(cosines.classes) <= _MOST_CLASSES_NAMED
-    middles = np.cumsum(cosines.counts) - (cosines.counts + 1) / 2 if named else []
-    names = [_name(label) for label in cosines.classes] if named else []
-    upright = all(len(name) <= 2 for name in names)
-    ax.set_xticks(middles, names, parse_math=False, rotation=0 if upright else 90)
-    ax.set_yticks(middles, names, parse_math=False)
+    _name_blocks(ax, cosines.classes, cosines.counts)
+    return _root(ax)
+
+
+def clusters(model: Any) -> "Figure":
+    """A fitted `SubspaceClustering`: its affinity sorted by cluster, and each cluster's spectrum.
+
+    Well separated clusters show as blocks on the diagonal, and a subspace as a spectrum that drops.
+    """
+    if not isinstance(model, SubspaceClustering):
+        raise TypeError(f"clusters takes a SubspaceClustering, not {type(model).__name__}")
+    check_is_fitted(model)
+    labels, edges = model.labels_[model.sample_indices_], model.affinity_matrix_.tocoo()
+    n, side = len(labels), min(len(labels), _AFFINITY_CELLS)
+    cells = np.argsort(np.argsort(labels, kind="stable")) * side // n
+    sums = np.zeros((side, side))
+    np.add.at(sums, (cells[edges.row], cells[edges.col]), edges.data)
+    [axes] = _panels(1, 2)
+    ax = _axes(axes[0], "Affinity, sorted by cluster")
+    top = np.quantile(sums[sums > 0], 0.9) if sums.any() else 1
+    ax.imshow(sums, vmin=0, vmax=top, cmap="Blues", extent=(-0.5, n - 0.5, n - 0.5, -0.5))
+    _name_blocks(ax, np.arange(model.n_clusters_), np.bincount(labels, minlength=model.n_clusters_))
+    count = int(model.ranks_.max()) + 10
+    spectra(dict(enumerate(model.spectra_)), count=count, ax=axes[1], title="Spectra of clusters")
+    axes[1].set_ylabel("standard deviation")
     return _root(ax)
 
 
@@ -137,6 +159,15 @@ def _draw_report(measured: Report, axes: Any, note: str = "") -> None:
         top = max(ax.get_ylim()[1] for ax in axes[:2])
         for ax in axes[:2]:
             ax.set_ylim(-0.03 * top, top)
+
+
+def _name_blocks(ax: "Axes", labels: np.ndarray, counts: np.ndarray) -> None:
+    named = 1 < len(labels) <= _MOST_CLASSES_NAMED
+    middles = np.cumsum(counts) - (counts + 1) / 2 if named else []
+    names = [_name(label) for label in labels] if named else []
+    upright = all(len(name) <= 2 for name in names)
+    ax.set_xticks(middles, names, parse_math=False, rotation=0 if upright else 90)
+    ax.set_yticks(middles, names, parse_math=False)
 
 
 def _panels(rows: int, columns: int, inches: tuple[float, float] = _PANEL_INCHES) -> Any:

@@ -4,6 +4,7 @@ They take NumPy, CuPy and sparse rows, work on the host in float64, and build no
 """
 
 from ctrlfast.metrics._assumptions import Assumption
+from ctrlfast.metrics._clusters import clustering_accuracy
 from ctrlfast.metrics._geometry import (
     CosineMap,
     class_spectra,
@@ -18,6 +19,7 @@ __all__ = [
     "CosineMap",
     "Report",
     "class_spectra",
+    "clustering_accuracy",
     "cosine_map",
     "cross_class_cosine",
     "evaluate",

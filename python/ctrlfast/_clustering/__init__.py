@@ -1,0 +1,1 @@
+"""Subspace clustering: graphs from the coding rate's gradient, judged by gap and coding length."""
