@@ -48,3 +48,15 @@ def test_decoded_images_stand_below_their_originals():
     assert np.array_equal(images, np.vstack([X, -X]).reshape(6, 2, 3))
     with pytest.raises(ValueError, match="pass shape"):
         plots.decoded(X, X)
+
+
+def test_clusters_show_as_blocks_beside_their_spectra():
+    X, _ = cf.datasets.make_subspaces([40, 20], 12, [2, 3], alpha=1, random_state=0)
+    model = cf.SubspaceClustering(2, random_state=0).fit(np.random.default_rng(0).permutation(X))
+    affinity, spectra = plots.clusters(model).axes
+    image = affinity.images[0].get_array()
+    assert image.sum() == pytest.approx(model.affinity_matrix_.sum())
+    assert image[:40, 40:].sum() < 0.01 * image.sum()
+    assert [(line.get_ydata() > 1e-3).sum() for line in spectra.lines] == [2, 3]
+    with pytest.raises(TypeError, match="takes a SubspaceClustering"):
+        plots.clusters(cf.CTRLMSP())

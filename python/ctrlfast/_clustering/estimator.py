@@ -257,7 +257,8 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
     def _apply(self, function: Any, X: Any) -> Array:
         check_is_fitted(self)
         density = Mixture(*(getattr(self, f"{name}_") for name in Mixture._fields))
-        return apply_to_rows(function, check_rows(self, X, reset=False, large=True), density)
+        X = check_rows(self, X, reset=False, large=True)
+        return apply_to_rows(partial(map_slabs, function), X, density)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

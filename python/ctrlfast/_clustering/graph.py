@@ -26,7 +26,7 @@ class Neighbours(NamedTuple):
     cosines: np.ndarray
 
     def affinity(self, count: int) -> sparse.csr_array:
-        """Each row's first `count` neighbours, weighted by their lead over the next, symmetrised."""
+        """Each row's first `count`, weighted by their lead over the next, and symmetrised."""
         n, strengths = len(self.indices), abs(self.cosines).astype(np.float64)
         count = min(count, strengths.shape[1])
         following = strengths[:, count : count + 1].sum(axis=1, keepdims=True)

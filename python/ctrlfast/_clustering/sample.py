@@ -111,7 +111,10 @@ def _fingerprints(block: Any) -> Iterator[tuple[int, bytes]]:
         block.eliminate_zeros()
         for i in np.flatnonzero(np.diff(block.indptr)).tolist():
             own = slice(*block.indptr[i : i + 2])
-            yield i, _hash(block.indices[own].astype(np.int64).tobytes() + block.data[own].tobytes())
+            yield (
+                i,
+                _hash(block.indices[own].astype(np.int64).tobytes() + block.data[own].tobytes()),
+            )
     else:
         for i in np.flatnonzero(block.any(axis=1)).tolist():
             # Adding zero turns -0.0 into 0.0.

@@ -88,7 +88,9 @@ def candidates(
             for labels in map(in_order_of_size, spectral.cuts(spectrum, count, rng)):
                 if (key := labels.tobytes()) not in lengths:
                     lengths[key] = coder.length(labels)
-                found.append(Candidate(setting, affinity, labels, spectrum.gap(count), lengths[key]))
+                found.append(
+                    Candidate(setting, affinity, labels, spectrum.gap(count), lengths[key])
+                )
         yield max(found, key=lambda candidate: candidate.merit)
         advance()
 

@@ -15,7 +15,9 @@ def clustering_accuracy(y_true: Any, y_pred: Any) -> float:
     Labels may be of any type, and the two sides may have different numbers of them. Rows of a
     cluster that is left without a class count as wrong.
     """
-    classes, clusters = (np.unique_inverse(host_labels(y)).inverse_indices for y in (y_true, y_pred))
+    classes, clusters = (
+        np.unique_inverse(host_labels(y)).inverse_indices for y in (y_true, y_pred)
+    )
     if len(classes) != len(clusters) or not len(classes):
         raise ValueError(
             f"y_true and y_pred must label the same rows, and have {len(classes)} and "
