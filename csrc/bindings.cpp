@@ -5,6 +5,7 @@
 #include <pybind11/stl.h>
 
 #include <stdexcept>
+#include <vector>
 
 #include "cpu/backend.h"
 #include "cuda/backend.h"
@@ -24,14 +25,29 @@ py::handle item(py::handle tuple, Py_ssize_t i) {
   return found;
 }
 
+py::object owned(PyObject* result) {
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+// A Python string, made once for each place that names it.
+#define CF_NAME(name)                                                \
+  [] {                                                               \
+    static PyObject* const text = PyUnicode_InternFromString(#name); \
+    return text;                                                     \
+  }()
+#define CF_FIELD(object, name) owned(PyObject_GetAttr((object).ptr(), CF_NAME(name)))
+
 void* address(py::handle number) { return reinterpret_cast<void*>(number.cast<std::uintptr_t>()); }
 
-// A NumPy array, a tuple (address, dtype code, shape, strides in elements), or None.
+// A NumPy array, what `Library.view` returns, or None.
 struct View {
+  static constexpr std::size_t kMaxRank = kMaxBatchRank + 3;
+
   void* data = nullptr;
   Dtype dtype = Dtype::f32;
   int rank = 0;
-  Index shape[kMaxBatchRank + 2], strides[kMaxBatchRank + 2];
+  Index shape[kMaxRank], strides[kMaxRank];
 
   explicit View(py::handle object) {
     if (object.is_none()) return;
@@ -62,12 +78,13 @@ struct View {
   }
 
   void set_rank(std::size_t axes) {
-    if (axes > kMaxBatchRank + 2) throw py::value_error("too many axes");
+    if (axes > kMaxRank) throw py::value_error("too many axes");
     rank = static_cast<int>(axes);
   }
 
   // The axes before the last two.
   Batch batch() const {
+    if (rank - 2 > kMaxBatchRank) throw py::value_error("too many batch axes");
     Batch batch;
     for (; batch.rank < rank - 2; ++batch.rank)
       batch.size *= batch.shape[batch.rank] = shape[batch.rank];
@@ -101,99 +118,171 @@ struct View {
   }
 };
 
-template <class T = void>
-T* data_of(py::handle object) {
-  if (PyTuple_Check(object.ptr())) return static_cast<T*>(address(item(object, 0)));
-  return static_cast<T*>(View(object).data);
+// The one way from Python's arrays to pointers. It keeps any copy that the library makes alive.
+class Gate {
+ public:
+  explicit Gate(py::handle library) : library_(library) {}
+
+  View input(py::handle array) {
+    if (array.is_none() || library_.is_none()) return View(array);
+    return View(views_.emplace_back(call(CF_NAME(view), array)));
+  }
+
+  template <class T = void>
+  T* output(py::handle array) const {
+    if (array.is_none() || library_.is_none()) return static_cast<T*>(View(array).data);
+    return static_cast<T*>(address(call(CF_NAME(address), array)));
+  }
+
+  EpsSq eps_sq(py::handle object) {
+    if (PyFloat_Check(object.ptr())) return {PyFloat_AS_DOUBLE(object.ptr())};
+    const View view = input(object);
+    return {1, view.data, view.dtype};
+  }
+
+  // The rows also give the job its `batch`.
+  Source source(py::handle rows, py::handle labels, py::handle membership, Batch& batch) {
+    const View view = input(rows);
+    batch = view.batch();
+    return {view.strided(batch, 2), input(labels).strided(batch, 1),
+            input(membership).strided(batch, 2)};
+  }
+
+ private:
+  py::object call(PyObject* method, py::handle array) const {
+    return owned(PyObject_CallMethodOneArg(library_.ptr(), method, array.ptr()));
+  }
+
+  py::handle library_;
+  std::vector<py::object> views_;
+};
+
+Precision precision_of(py::handle name) {
+  const auto is = [&](const char* text) {
+    return PyUnicode_CompareWithASCIIString(name.ptr(), text) == 0;
+  };
+  return is("auto") ? Precision::automatic : is("float32") ? Precision::narrow : Precision::wide;
 }
 
-// From the first three views: rows, labels and membership.
+Family family_of(py::handle object) {
+  Family family;
+  family.alpha_scale = CF_FIELD(object, alpha_scale).cast<double>();
+  if (!family.present()) return family;
+  family.constant = CF_FIELD(object, constant).cast<double>();
+  family.per_source = CF_FIELD(object, per_source).cast<double>();
+  family.per_pair = CF_FIELD(object, per_pair).cast<double>();
+  return family;
+}
+
+// Called before each CPU job that may use threads. It is never released.
+py::handle thread_hook;
+
+// Lets Ctrl-C stop a CPU job. Other threads get no signals, and must not contend for the GIL.
+unsigned long main_thread;
+void poll_signals() {
+  if (PyThread_get_thread_ident() != main_thread) return;
+  const py::gil_scoped_acquire locked;
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
 template <class Job>
-Source first_source(py::handle views, Job& job) {
-  const View rows(item(views, 0));
-  job.batch = rows.batch();
-  return {rows.strided(job.batch, 2), View(item(views, 1)).strided(job.batch, 1),
-          View(item(views, 2)).strided(job.batch, 2)};
+std::size_t enqueue(const Job& job, const Gate& gate, py::handle place) {
+  constexpr std::uintptr_t kAlignment = 256;
+  cuda::Launch launch{item(place, 0).cast<int>(), address(item(place, 1))};
+  py::object workspace;
+  for (;;) {
+    const std::size_t needed = cuda::run(job, launch);
+    if (needed <= launch.workspace_bytes) return needed;
+    workspace = item(place, 2)(needed + kAlignment);
+    if (workspace.is_none()) return needed;
+    const auto start = reinterpret_cast<std::uintptr_t>(gate.output(workspace));
+    launch.workspace = reinterpret_cast<void*>(start + -start % kAlignment);
+    launch.workspace_bytes = needed;
+  }
 }
 
-EpsSq eps_sq_of(py::handle object) {
-  if (PyFloat_Check(object.ptr())) return {PyFloat_AS_DOUBLE(object.ptr())};
-  const View view(object);
-  return {1, view.data, view.dtype};
-}
-
-cuda::Launch launch_of(py::handle launch) {
-  return {item(launch, 0).cast<int>(), address(item(launch, 1)), address(item(launch, 2)),
-          item(launch, 3).cast<std::size_t>()};
-}
-
-template <class Job, class... ForCpu>
-std::size_t submit(const Job& job, py::handle launch, const ForCpu&... for_cpu) {
-  if (!launch.is_none()) return cuda::run(job, launch_of(launch));
+template <class Job>
+std::size_t submit(const Job& job, const Gate& gate, py::handle launch) {
+  if (!launch.is_none()) return enqueue(job, gate, launch);
+  if (thread_hook && cpu::threads() > 1) thread_hook();
   const py::gil_scoped_release unlocked;
-  cpu::run(job, for_cpu...);
+  cpu::run(job, poll_signals);
   return 0;
 }
 
-std::size_t rates(py::handle views, py::handle terms, Index classes, int precision,
-                  py::handle launch) {
+std::size_t rates(py::handle library, py::handle launch, py::handle request, py::handle result) {
+  Gate gate(library);
   Rates job;
-  job.source[0] = first_source(views, job);
-  job.source[1].rows = View(item(views, 3)).strided(job.batch, 2);
-  job.source[1].labels = View(item(views, 4)).strided(job.batch, 1);
-  job.classes = classes;
-  Family* families[] = {&job.pooled[0], &job.pooled[1], &job.within[0], &job.within[1], &job.joint};
-  for (int f = 0; f < 5; ++f) {
-    const auto field = [&](int i) { return item(item(terms, f), i).cast<double>(); };
-    *families[f] = {field(3), field(0), field(1), field(2)};
-  }
-  job.term_weights = data_of<double>(item(views, 5));
-  job.eps_sq = eps_sq_of(item(views, 6));
-  job.precision = static_cast<Precision>(precision);
-  job.total = data_of(item(views, 7));
-  job.values = data_of(item(views, 8));
-  job.gradient[0] = data_of(item(views, 9));
-  job.gradient[1] = data_of(item(views, 10));
-  job.gradient_membership = data_of(item(views, 11));
-  return job.batch.size ? submit(job, launch) : 0;
+  job.source[0] = gate.source(CF_FIELD(request, rows1), CF_FIELD(request, labels1),
+                              CF_FIELD(request, membership), job.batch);
+  job.source[1].rows = gate.input(CF_FIELD(request, rows2)).strided(job.batch, 2);
+  job.source[1].labels = gate.input(CF_FIELD(request, labels2)).strided(job.batch, 1);
+  job.classes = CF_FIELD(request, n_classes).cast<Index>();
+  const py::object terms = CF_FIELD(request, terms);
+  job.pooled[0] = family_of(CF_FIELD(terms, pooled1));
+  job.pooled[1] = family_of(CF_FIELD(terms, pooled2));
+  job.within[0] = family_of(CF_FIELD(terms, within1));
+  job.within[1] = family_of(CF_FIELD(terms, within2));
+  job.joint = family_of(CF_FIELD(terms, joint));
+  job.term_weights = static_cast<const double*>(gate.input(CF_FIELD(request, term_weights)).data);
+  job.eps_sq = gate.eps_sq(CF_FIELD(request, eps_sq));
+  job.precision = precision_of(CF_FIELD(request, precision));
+  job.total = gate.output(CF_FIELD(result, total));
+  job.values = gate.output(CF_FIELD(result, values));
+  job.gradient[0] = gate.output(CF_FIELD(result, gradient1));
+  job.gradient[1] = gate.output(CF_FIELD(result, gradient2));
+  job.gradient_membership = gate.output(CF_FIELD(result, gradient_membership));
+  return job.batch.size ? submit(job, gate, launch) : 0;
 }
 
-std::size_t grams(py::handle views, Index classes, py::handle launch) {
+std::size_t grams(py::handle library, py::handle launch, py::handle rows, py::handle labels,
+                  py::handle membership, Index classes, py::handle grams, py::handle masses) {
+  Gate gate(library);
   Grams job;
-  job.source = first_source(views, job);
+  job.source = gate.source(rows, labels, membership, job.batch);
   job.classes = classes;
-  job.grams = data_of<double>(item(views, 3));
-  job.masses = data_of<double>(item(views, 4));
-  return job.batch.size ? submit(job, launch) : 0;
+  job.grams = gate.output<double>(grams);
+  job.masses = gate.output<double>(masses);
+  return job.batch.size ? submit(job, gate, launch) : 0;
 }
 
-std::size_t factors(py::handle views, int precision, py::handle launch) {
+std::size_t factors(py::handle library, py::handle launch, py::handle matrices, py::handle eps_sq,
+                    py::handle precision, py::handle values, py::handle gradient) {
+  Gate gate(library);
   Factors job;
-  const View matrices(item(views, 0));
-  job.batch = matrices.batch();
-  job.matrices = matrices.strided(job.batch, 2);
-  job.moment = !item(views, 1).is_none();
-  job.eps_sq = eps_sq_of(item(views, 1));
-  job.precision = static_cast<Precision>(precision);
-  job.values = data_of(item(views, 2));
-  job.gradient = data_of(item(views, 3));
-  return job.batch.size ? submit(job, launch) : 0;
+  const View view = gate.input(matrices);
+  job.batch = view.batch();
+  job.matrices = view.strided(job.batch, 2);
+  job.moment = !eps_sq.is_none();
+  job.eps_sq = gate.eps_sq(eps_sq);
+  job.precision = precision_of(precision);
+  job.values = gate.output(values);
+  job.gradient = gate.output(gradient);
+  return job.batch.size ? submit(job, gate, launch) : 0;
 }
 
-std::size_t products(py::handle views, Index classes, py::handle launch) {
+std::size_t products(py::handle library, py::handle launch, py::handle rows, py::handle labels,
+                     py::handle membership, py::handle operators, py::handle gradient,
+                     py::handle gradient_membership) {
+  Gate gate(library);
   Products job;
-  job.source = first_source(views, job);
-  job.classes = classes;
-  job.operators = data_of<double>(item(views, 3));
-  job.gradient = data_of(item(views, 4));
-  job.gradient_membership = data_of(item(views, 5));
-  return job.batch.size ? submit(job, launch) : 0;
+  job.source = gate.source(rows, labels, membership, job.batch);
+  const View view = gate.input(operators);
+  job.classes = view.shape[job.batch.rank];
+  job.operators = static_cast<const double*>(view.data);
+  job.gradient = gate.output(gradient);
+  job.gradient_membership = gate.output(gradient_membership);
+  return job.batch.size ? submit(job, gate, launch) : 0;
 }
 
-std::size_t decoder_phase(py::handle views, Index classes, Index largest_class, double eps_sq,
-                          double rate, Index steps_taken, Index steps, bool stiefel,
-                          py::handle launch) {
-  const View codes(item(views, 0)), labels(item(views, 1)), encoder(item(views, 2));
+std::size_t decoder_phase(py::handle library, py::handle launch, py::handle code_rows,
+                          py::handle code_labels, Index classes, Index largest_class,
+                          py::handle encoder_matrix, py::handle decoder, py::handle first_moment,
+                          py::handle second_moment, double eps_sq, double rate, Index steps_taken,
+                          Index steps, bool stiefel) {
+  Gate gate(library);
+  const View codes = gate.input(code_rows), labels = gate.input(code_labels);
+  const View encoder = gate.input(encoder_matrix);
   if (codes.rank != 2 || encoder.rank != 2 ||
       (codes.dtype != Dtype::f32 && codes.dtype != Dtype::f64) || labels.rank != 1 ||
       labels.dtype != Dtype::i64 || labels.shape[0] != codes.shape[0] ||
@@ -217,14 +306,11 @@ std::size_t decoder_phase(py::handle views, Index classes, Index largest_class, 
   job.stiefel = stiefel;
   job.steps_taken = steps_taken;
   job.steps = steps;
-  job.decoder = View(item(views, 3)).matrix(D, d, job.dtype);
-  job.first_moment = View(item(views, 4)).matrix(D, d, job.dtype);
-  job.second_moment =
-      stiefel ? data_of(item(views, 5)) : View(item(views, 5)).matrix(D, d, job.dtype);
-  return submit(job, launch, [] {
-    const py::gil_scoped_acquire locked;
-    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-  });
+  job.decoder = gate.input(decoder).matrix(D, d, job.dtype);
+  job.first_moment = gate.input(first_moment).matrix(D, d, job.dtype);
+  const View second = gate.input(second_moment);
+  job.second_moment = stiefel ? second.data : second.matrix(D, d, job.dtype);
+  return submit(job, gate, launch);
 }
 
 }  // namespace
@@ -232,11 +318,24 @@ std::size_t decoder_phase(py::handle views, Index classes, Index largest_class, 
 
 PYBIND11_MODULE(CTRLFAST_MODULE, module) {
   using namespace ctrlfast;
-  module.def("rates", rates);
-  module.def("grams", grams);
-  module.def("factors", factors);
-  module.def("products", products);
-  module.def("decoder_phase", decoder_phase);
+  using namespace py::literals;
+  main_thread =
+      py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
+  // The thread that forks is the child's main one.
+  py::module_::import("os").attr("register_at_fork")(
+      "after_in_child"_a = py::cpp_function([] { main_thread = PyThread_get_thread_ident(); }));
+
+  module.def("rates", rates, "gate"_a, "launch"_a, "request"_a, "result"_a);
+  module.def("grams", grams, "gate"_a, "launch"_a, "rows"_a, "labels"_a, "membership"_a,
+             "n_classes"_a, "grams"_a, "masses"_a);
+  module.def("factors", factors, "gate"_a, "launch"_a, "matrices"_a, "eps_sq"_a, "precision"_a,
+             "values"_a, "gradient"_a);
+  module.def("products", products, "gate"_a, "launch"_a, "rows"_a, "labels"_a, "membership"_a,
+             "operators"_a, "gradient"_a, "gradient_membership"_a);
+  module.def("decoder_phase", decoder_phase, "gate"_a, "launch"_a, "codes"_a, "labels"_a,
+             "n_classes"_a, "largest_class"_a, "encoder"_a, "decoder"_a, "first_moment"_a,
+             "second_moment"_a, "eps_sq"_a, "rate"_a, "steps_taken"_a, "steps"_a, "stiefel"_a);
+  module.def("set_thread_hook", [](py::function hook) { thread_hook = hook.release(); });
   module.def("cuda_built", cuda::built);
   module.def("cuda_device_count", cuda::device_count);
   module.def("cuda_build", cuda::build_id);

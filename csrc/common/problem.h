@@ -78,8 +78,8 @@ struct Source {
 
 // Terms of one kind. Weights depend on class sizes, which a device does not tell the host.
 struct Family {
-  double alpha_scale = 0;  // 0 leaves the family out
   double constant = 0, per_source = 0, per_pair = 0;
+  double alpha_scale = 0;  // 0 leaves the family out
 
   CF_SHARED bool present() const { return alpha_scale != 0; }
 

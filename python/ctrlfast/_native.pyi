@@ -1,34 +1,65 @@
-"""Types of the extension. Each job takes a tuple of views, and returns its workspace in bytes."""
+"""Types of the extension. Each job returns its workspace in bytes: see csrc/common/problem.h."""
 
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import TypeAlias
 
-# (device, stream, workspace address, workspace bytes), or None for the CPU.
-_Launch: TypeAlias = tuple[int, int, int, int] | None
-_Views: TypeAlias = tuple[Any, ...]
+from ctrlfast._arrays.base import A, Library
+from ctrlfast._rates.terms import Request, Result
 
-def rates(
-    views: _Views,
-    terms: tuple[tuple[float, float, float, float], ...],
-    classes: int,
-    precision: int,
-    launch: _Launch,
-    /,
+# Every input goes through its `view`, and every output through its `address`. None is for NumPy.
+_Gate: TypeAlias = Library[A] | None
+# None for the CPU. Otherwise the device, the stream, and a function that gives a workspace of so
+# many bytes. If that gives None, the job does not run.
+_Launch: TypeAlias = tuple[int, int, Callable[[int], A | None]] | None
+
+def rates(gate: _Gate[A], launch: _Launch[A], request: Request[A], result: Result[A]) -> int: ...
+def grams(
+    gate: _Gate[A],
+    launch: _Launch[A],
+    rows: A,
+    labels: A | None,
+    membership: A | None,
+    n_classes: int,
+    grams: A,
+    masses: A,
 ) -> int: ...
-def grams(views: _Views, classes: int, launch: _Launch, /) -> int: ...
-def factors(views: _Views, precision: int, launch: _Launch, /) -> int: ...
-def products(views: _Views, classes: int, launch: _Launch, /) -> int: ...
+def factors(
+    gate: _Gate[A],
+    launch: _Launch[A],
+    matrices: A,
+    eps_sq: A | float | None,
+    precision: str,
+    values: A,
+    gradient: A | None,
+) -> int: ...
+def products(
+    gate: _Gate[A],
+    launch: _Launch[A],
+    rows: A,
+    labels: A | None,
+    membership: A | None,
+    operators: A,
+    gradient: A,
+    gradient_membership: A | None,
+) -> int: ...
 def decoder_phase(
-    views: _Views,
-    classes: int,
+    gate: _Gate[A],
+    launch: _Launch[A],
+    codes: A,
+    labels: A,
+    n_classes: int,
     largest_class: int,
+    encoder: A,
+    decoder: A,
+    first_moment: A,
+    second_moment: A,
     eps_sq: float,
     rate: float,
     steps_taken: int,
     steps: int,
     stiefel: bool,
-    launch: _Launch,
-    /,
 ) -> int: ...
+def set_thread_hook(hook: Callable[[], None], /) -> None: ...
 def cuda_built() -> bool: ...
 def cuda_device_count() -> int: ...
 def cuda_build() -> str: ...

@@ -1,12 +1,13 @@
 """Bad input on a device, workspace, launches and 64-bit offsets."""
 
 import mmap
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import ctrlfast as cf
-from ctrlfast._rates.terms import CODING_RATE, CTRL_OBJECTIVE, RATE_REDUCTION
+from ctrlfast._rates.terms import CODING_RATE, CTRL_OBJECTIVE, RATE_REDUCTION, Request, Result
 from cuda_devices import (
     GPU,
     assert_all_close,
@@ -70,8 +71,10 @@ def workspace_bytes(device, n, d, k, terms=RATE_REDUCTION, soft=False, number=0)
     """Asks for the size alone, with addresses that nothing may touch."""
     rows, weights = (256, 2, (n, d), (d, 1)), (256, 2, (n, k), (k, 1)) if soft else None
     labels = None if soft else (256, 5, (n,), (1,))
-    views = (rows, labels, weights, None, None, None, 0.5, rows, None, rows, None, weights)
-    return device.module.rates(views, terms, k, 0, (number, 0, 0, 0))
+    gate = SimpleNamespace(view=lambda view: view, address=lambda view: view[0])
+    request = Request(terms=terms, rows1=rows, labels1=labels, membership=weights, n_classes=k)
+    result = Result(total=rows, gradient1=rows, gradient_membership=weights)
+    return device.module.rates(gate, (number, 0, lambda size: None), request, result)
 
 
 @on("h100", "sm_75", GPU)

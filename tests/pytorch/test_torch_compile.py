@@ -6,7 +6,7 @@ import ctrlfast as cf
 
 torch = pytest.importorskip("torch")
 
-from test_torch_operator import every_rate, inputs  # noqa: E402
+from test_torch_operator import RATES, every_rate, inputs  # noqa: E402
 from torch._functorch import config as autograd_config  # noqa: E402
 from torch._inductor import config as inductor_config  # noqa: E402
 
@@ -110,16 +110,23 @@ def test_a_compiled_second_derivative_is_refused():
     assert_near(gradient, function(Z)[1], 1e-7)
     with pytest.raises(RuntimeError, match="double backward"):
         (gradient.norm() + Z.sum()).backward()
-    with pytest.raises(RuntimeError, match="no second derivatives"):
-        function(Z)[1].norm().backward()
 
 
-def test_compiled_transforms_are_right_or_refused():
+@pytest.mark.parametrize("name", ["rate_reduction", "soft_reduction", "rate_from_moment"])
+def test_a_returned_gradient_is_differentiated_in_compiled_code(name):
+    def function(Z, W, M, eps_sq):
+        value, gradients = RATES[name](Z, W, M, eps_sq=eps_sq, return_grad=True)
+        return value + gradients[0].square().sum() + W.sum() + M.sum()
+
+    assert_same(compiled(function), function, *inputs())
+
+
+def test_compiled_transforms_are_right():
     rate, Z = TotalCodingRateLoss(eps_sq=0.5), unit_rows(2, 12, 5)
     gradients = compiled(torch.vmap(torch.func.grad(rate)))(Z)
     assert_near(gradients, -cf.coding_rate(Z, eps_sq=0.5, return_grad=True)[1], 1e-6)
-    with pytest.raises(Exception, match="reverse mode only"):
-        compiled(lambda Z: torch.func.jvp(rate, (Z,), (Z,)))(Z)
+    _, tangent = compiled(lambda Z, V: torch.func.jvp(rate, (Z,), (V,)))(Z, Z.flip(0))
+    assert_near(tangent, (gradients * Z.flip(0)).sum() / 2, 1e-5)
 
 
 @pytest.mark.gpu

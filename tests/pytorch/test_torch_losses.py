@@ -12,7 +12,7 @@ import ctrlfast as cf
 torch = pytest.importorskip("torch")
 
 import loss_oracle as oracle  # noqa: E402
-from ctrlfast._rates import execute  # noqa: E402
+from ctrlfast._rates import native  # noqa: E402
 from ctrlfast.torch import CTRLLoss, MCR2Loss, TotalCodingRateLoss  # noqa: E402
 from loss_oracle import assert_agrees, assert_near, labels, randn, unit_rows  # noqa: E402
 
@@ -107,8 +107,8 @@ def test_transrate():
 
 
 def parts_from_one_pass(monkeypatch, loss, *inputs, **named):
-    calls, real = [], execute.rates
-    monkeypatch.setattr(execute, "rates", lambda *a: calls.append(a) or real(*a))
+    calls, real = [], native.rates
+    monkeypatch.setattr(native, "rates", lambda *a: calls.append(a) or real(*a))
     first = inputs[0].clone().requires_grad_()
     value, parts = loss(first, *inputs[1:], **named, return_parts=True)
     value.backward()

@@ -8,9 +8,9 @@ import ctrlfast as cf
 torch = pytest.importorskip("torch")
 
 import loss_oracle as oracle  # noqa: E402
-from ctrlfast import _native  # noqa: E402
-from ctrlfast._rates import execute, terms  # noqa: E402
-from ctrlfast.torch import _forward, _operator  # noqa: E402
+from ctrlfast._arrays.torch import TORCH  # noqa: E402
+from ctrlfast._rates import execute, native, terms  # noqa: E402
+from ctrlfast._rates.torch import arguments, operator, passes  # noqa: E402
 from loss_oracle import DEVICES, assert_agrees, assert_near, differentiate, randn  # noqa: E402
 
 Y = torch.tensor([2, 0, 2, 2, 0, 3, 2])
@@ -73,19 +73,18 @@ def test_tensors_give_what_numpy_gives(rate):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
 def test_the_kernels_read_the_callers_memory_and_run_once(dtype, monkeypatch):
-    calls, real = [], _native.rates
-    monkeypatch.setattr(_native, "rates", lambda *a: calls.append(a[0]) or real(*a))
+    views, real = [], TORCH.view
+    monkeypatch.setattr(TORCH, "view", lambda x: views.append(real(x)) or views[-1])
     Z = randn(9, 14, dtype=dtype).T[::2].requires_grad_()
-    value = cf.class_rates(Z, Y, eps_sq=0.5)
-    (value * torch.arange(K)).sum().backward()
-    ((rows, labels, *_),) = calls
+    (2 * cf.rate_reduction(Z, Y, eps_sq=0.5)).backward()
+    rows, labels = views
     assert (rows[0], rows[3], labels[0]) == (Z.data_ptr(), Z.stride(), Y.data_ptr())
     assert Z.grad.dtype == dtype
 
 
 def test_no_gradient_is_computed_where_none_can_be_used(monkeypatch):
-    asked, real = [], execute.rates
-    monkeypatch.setattr(execute, "rates", lambda *a: asked.append(a[2]) or real(*a))
+    asked, real = [], native.rates
+    monkeypatch.setattr(native, "rates", lambda *a: asked.append(a[2]) or real(*a))
     Z, W, *_ = inputs()
     with torch.no_grad():
         cf.rate_distance(Z, W, eps_sq=0.5)
@@ -157,34 +156,6 @@ def test_bad_input_names_its_cause(call, error, message):
 
 
 @every_rate
-def test_a_second_derivative_is_refused(rate):
-    Z, W, M, _ = inputs()
-    (gradient,) = torch.autograd.grad(rate(Z, W, M, eps_sq=0.5).sum(), Z, create_graph=True)
-    with pytest.raises(RuntimeError, match="no second derivatives"):
-        (gradient**2).sum().backward()
-
-
-def test_a_returned_gradient_is_not_taken_for_a_constant():
-    value, gradient = cf.coding_rate(inputs()[0], eps_sq=0.5, return_grad=True)
-    with pytest.raises(RuntimeError, match="no second derivatives"):
-        (value.sum() + gradient.norm()).backward()
-
-
-def test_forward_mode_and_nested_transforms_are_refused():
-    Z = inputs()[0].detach()[0]
-
-    def rate(Z):
-        return cf.coding_rate(Z, eps_sq=0.5)
-
-    with pytest.raises(RuntimeError, match="no second derivatives"):
-        torch.func.jacrev(torch.func.grad(rate))(Z)
-    with pytest.raises(NotImplementedError, match="reverse mode only"):
-        torch.func.jvp(rate, (Z,), (Z,))
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError):
-        rate(torch.autograd.forward_ad.make_dual(Z, Z))
-
-
-@every_rate
 def test_func_grad_and_vmap_agree_with_autograd(rate):
     function, arrays = scalar_function(rate), [x.detach() for x in inputs()]
     gradient_of = torch.func.grad(function, (0, 1, 2, 3))
@@ -232,12 +203,12 @@ class Apple(torch.Tensor):
         return tensor
 
     @classmethod
-    def __torch_dispatch__(cls, operator, types, arguments, named):
-        if operator is torch.ops.ctrlfast.rates.default:
-            return _forward.compute(*arguments)
+    def __torch_dispatch__(cls, function, types, inputs, named):
+        if function is torch.ops.ctrlfast.rates.default:
+            return operator._compute(*inputs)
         named = dict(named)
         to_host = named.pop("device", None) == torch.device("cpu")
-        result = operator(*(x.host if isinstance(x, cls) else x for x in arguments), **named)
+        result = function(*(x.host if isinstance(x, cls) else x for x in inputs), **named)
         return result if to_host else cls(result)
 
 
@@ -263,21 +234,26 @@ def test_tracing_records_the_operator():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("case", ["labels", "pair", "soft", "matrices"])
+@pytest.mark.parametrize("case", ["labels", "pair", "soft"])
 def test_opcheck(case, device):
     Z, W, M, eps_sq = inputs(device, torch.float32)
     y, M, eps_sq = Y.to(device), M.detach().repeat(2, 1, 1).requires_grad_(), eps_sq.detach()
-    S = (Z.mT @ Z).detach().requires_grad_()
     request = terms.Request(
         *{
             "labels": (terms.CLASS_RATES, Z, None, y, None, None, K, 0.5),
             "pair": (terms.CTRL_OBJECTIVE, Z, W, y, y, None, K, eps_sq),
             "soft": (terms.RATE_REDUCTION, Z, None, None, None, M, 2, 0.5),
-            "matrices": (terms.Terms(), S, None, None, None, None, 1, eps_sq),
         }[case],
         "auto",
         "native",
     )
-    wanted = _operator.with_gradients(request, terms.Wanted(values=case == "labels"))
-    results = torch.library.opcheck(torch.ops.ctrlfast.rates, _forward.flatten(request, wanted))
+    wanted = passes.with_gradients(request, terms.Wanted(values=case == "labels"))
+    results = torch.library.opcheck(torch.ops.ctrlfast.rates, arguments.flatten(request, wanted))
     assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_opcheck_of_the_factors(device):
+    Z, *_, eps_sq = (x.detach() for x in inputs(device, torch.float32))
+    flat = (Z.mT @ Z).requires_grad_(), eps_sq, None, "auto", "native", True
+    assert set(torch.library.opcheck(torch.ops.ctrlfast.factors, flat).values()) == {"SUCCESS"}

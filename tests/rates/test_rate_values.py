@@ -144,10 +144,10 @@ def test_term_weights_and_alpha_scales(place, rng):
     Z, y, weights = unit_rows(rng, 40, 12), ragged_labels(rng, (5, 18, 17)), rng.standard_normal(4)
     rate = terms.Terms(pooled1=terms.Family(2.0, alpha_scale=4.0), within1=terms.Family(1.0))
     library = library_of(place.put(Z))
-    request = checks.check_request(
-        library, rate, ("Z", "", "y", ""), place.put(Z), None, y, None, None, 3,
-        0.5, "auto", place.backend,
-    )._replace(term_weights=place.put(weights))  # fmt: skip
+    request = terms.Request(
+        terms=rate, rows1=place.put(Z), labels1=y, n_classes=3, eps_sq=0.5, backend=place.backend
+    )
+    request = checks.check(library, request)._replace(term_weights=place.put(weights))
     total, values, gradient = place.get(
         execute.rates(library, request, terms.Wanted(True, True))[:3]
     )

@@ -4,7 +4,6 @@ import functools
 import os
 import subprocess
 import sys
-import types
 
 import numpy as np
 import pytest
@@ -17,8 +16,7 @@ jax = pytest.importorskip("jax")
 import jax.numpy as jnp  # noqa: E402
 
 from ctrlfast._arrays.jax import JAX  # noqa: E402
-from ctrlfast._rates import terms  # noqa: E402
-from ctrlfast.jax import _callback, ctrl_loss, mcr2_loss, total_coding_rate_loss  # noqa: E402
+from ctrlfast.jax import ctrl_loss, mcr2_loss, total_coding_rate_loss  # noqa: E402
 
 Y = np.array([2, 0, 2, 2, 0, 3, 2])
 K = 4
@@ -102,7 +100,7 @@ def test_grad_around_vmap_scan_and_checkpoint():
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_half_precision_reaches_the_kernels_as_it_is(dtype, monkeypatch):
     codes, real = [], _native.rates
-    monkeypatch.setattr(_native, "rates", lambda *a: codes.append(a[0][0][1]) or real(*a))
+    monkeypatch.setattr(_native, "rates", lambda *a: codes.append(a[2].rows1[1]) or real(*a))
     Z = jnp.asarray(np.ones(256) / 16 + 1e-3 * _rng.normal(size=(64, 256)), dtype)
     value, gradient = jax.value_and_grad(lambda Z: cf.coding_rate(Z, eps_sq=0.05))(Z)
     assert (value.dtype, gradient.dtype) == (jnp.float32, Z.dtype)
@@ -191,37 +189,6 @@ def test_a_device_with_no_kernels_uses_the_reference(monkeypatch):
     with pytest.warns(RuntimeWarning, match="no kernels for this XPU"):
         value = cf.coding_rate(Z, eps_sq=0.5)
     assert_near(value, cf.coding_rate(np.asarray(Z, float), eps_sq=0.5), 1e-4)
-
-
-def test_gpu_buffers_are_launched_on_the_stream_of_xla(monkeypatch):
-    class Buffer:
-        def __init__(self, address, shape, dtype):
-            self.shape, self.dtype = shape, np.dtype(dtype)
-            self.__cuda_array_interface__ = {"data": (address, False)}
-
-        def __dlpack_device__(self):
-            return 2, 1
-
-    calls = []
-    monkeypatch.setattr(_native, "rates", lambda *arguments: calls.append(arguments) or 1000)
-    settings = terms.Request(terms.CODING_RATE, *[None] * 5, 1, None, "auto", "native")
-    result = terms.Result(Buffer(8, (), "float32"), None, None, None, None)
-    outputs = result, Buffer(272, (1256,), "uint8")
-    arrays = {"rows1": Buffer(16, (7, 3), "float16"), "eps_sq": Buffer(32, (), "float32")}
-    _callback._on_buffers(settings, types.SimpleNamespace(stream=99), outputs, arrays)
-    ((views, *_, launch),) = calls
-    assert views[0] == (16, 0, (7, 3), (3, 1))
-    assert launch == (1, 99, 512, 1000)
-
-
-def test_a_gpu_workspace_is_sized_at_trace_time(monkeypatch):
-    launches = []
-    monkeypatch.setattr(JAX, "stream", lambda like: (0, 0))
-    monkeypatch.setattr(_native, "rates", lambda *a: launches.append(a[-1]) or 1000)
-    settings = terms.Request(terms.CODING_RATE, *[None] * 5, 1, None, "auto", "native")
-    call = functools.partial(_callback.call, settings, terms.Wanted())
-    assert "u8[1256]" in str(jax.make_jaxpr(call)({"rows1": jnp.ones((7, 3)), "eps_sq": 0.5}))
-    assert launches == [(-1, 0, 0, 0)]
 
 
 def test_rows_spread_over_two_devices():

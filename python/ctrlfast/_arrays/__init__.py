@@ -1,6 +1,7 @@
 """The one place that tells array types apart. It imports no library that the caller has not."""
 
 import sys
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
@@ -10,7 +11,7 @@ from ctrlfast._arrays.base import Array, Library
 from ctrlfast._arrays.cupy import CUPY
 from ctrlfast._arrays.numpy import NUMPY
 
-__all__ = ["Array", "Library", "library_of", "namespace", "on_device", "to_host"]
+__all__ = ["Array", "Library", "library_of", "library_of_call", "namespace", "on_device", "to_host"]
 
 
 def _is_instance(x: Any, module: str, name: str) -> bool:
@@ -34,6 +35,17 @@ def to_host(x: Any) -> np.ndarray:
     if _is_instance(x, "torch", "Tensor"):
         return x.numpy(force=True)
     return x.get() if on_device(x) else np.asarray(x)
+
+
+def library_of_call(first: object, others: Iterable[object]) -> Library:
+    """The library of the first input. Where JAX traces another, the first may be NumPy's."""
+    library = library_of(first)
+    if library is NUMPY and "jax" in sys.modules:
+        tracer = sys.modules["jax"].core.Tracer
+        for x in others:
+            if x is not None and isinstance(x, tracer):
+                return library_of(x)
+    return library
 
 
 def library_of(x: Any) -> Library:

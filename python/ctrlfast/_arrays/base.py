@@ -2,16 +2,31 @@
 
 from abc import ABC, abstractmethod
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, Generic, Protocol, TypeAlias, TypeVar
 
+Shape: TypeAlias = tuple[int, ...]
+# Address, dtype code, shape, strides in elements, and the array that owns the memory.
+View: TypeAlias = tuple[int, int, Shape, Shape, object]
 Array: TypeAlias = Any
+
+
+class Shaped(Protocol):
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def dtype(self) -> Any: ...
+
+
+A = TypeVar("A", bound=Shaped)
 
 # The order of `Dtype` in csrc/common/problem.h.
 DTYPE_CODES = {"float16": 0, "bfloat16": 1, "float32": 2, "float64": 3, "int32": 4, "int64": 5}
 
 
-class Library(ABC):
-    """One array library. In each method, `like` is the call's first input."""
+class Library(ABC, Generic[A]):
+    """One array library, whose arrays are of type A. `like` is always the call's first input."""
+
+    name: ClassVar[str]
 
     @property
     @abstractmethod
@@ -19,42 +34,54 @@ class Library(ABC):
         """The namespace that the reference computes in."""
 
     @abstractmethod
-    def floats(self, x: Any, name: str, like: Array = None) -> Array:
+    def floats(self, x: object, name: str, like: A | None = None) -> A:
         """`x` as an array of a float type that the kernels read, beside `like`."""
 
     @abstractmethod
-    def labels(self, y: Any, name: str, like: Array) -> Array:
+    def labels(self, y: object, name: str, like: A) -> A:
         """`y` as an int32 or int64 array beside `like`."""
 
     @abstractmethod
-    def scalar(self, x: Array, name: str, like: Array) -> Array | float:
+    def scalar(self, x: A, name: str, like: A) -> A | float:
         """A one-element array of this library, as a number or a float32 or float64 array."""
 
     @abstractmethod
-    def cast(self, x: Array, dtype: Any) -> Array:
+    def cast(self, x: A, dtype: Any) -> A:
         """`x` in another dtype, with no copy where it has that dtype."""
 
     @abstractmethod
-    def empty(self, shape: tuple[int, ...], like: Array, dtype: Any = None) -> Array:
+    def empty(self, shape: Shape, like: A, dtype: Any = None) -> A:
         """An uninitialised C-ordered array, by default in the result type of `like`."""
 
     @abstractmethod
-    def view(self, x: Array) -> Any:
-        """A NumPy array, or (address, dtype code, shape, strides in elements)."""
-
-    @abstractmethod
-    def stream(self, like: Array) -> tuple[int, int] | None:
+    def stream(self, like: A) -> tuple[int, int] | None:
         """The CUDA device's number and the caller's stream on it, or None on the host."""
 
-    def missing_kernels(self, like: Array) -> str | None:
+    def view(self, x: A) -> View:
+        """The gate: the bindings call this for every input. They read NumPy's arrays unaided."""
+        raise NotImplementedError
+
+    def address(self, x: A) -> int:
+        """Where an array from `empty` starts."""
+        return self.view(x)[0]
+
+    def missing_kernels(self, like: A) -> str | None:
         """Why the kernels cannot reach this array's memory, if they cannot."""
         return None
 
-    def operator(self) -> ModuleType | None:
-        """For a library that differentiates, the module with its form of `execute.rates`."""
-        return None
+    def is_eager(self) -> bool:
+        """Whether operations run as they are called, with nothing to record or transform them."""
+        return True
 
-    def for_sums(self, x: Array) -> Array:
+    def exceeds(self, size: int, limit: int) -> bool:
+        """Whether size > limit is certain. While code is traced, sizes may be symbols."""
+        return type(size) is type(limit) is int and size > limit
+
+    def differ(self, size: int, other: int) -> bool:
+        """Whether size != other is certain."""
+        return size != other
+
+    def for_sums(self, x: A) -> Shaped:
         """`x` outside any autograd graph, where there is float64 to sum it in."""
         return x
 
@@ -62,5 +89,5 @@ class Library(ABC):
         """One more than the largest label. This waits for a device."""
         return max(int(y.max()) + 1, 1) if 0 not in y.shape else 1
 
-    def result_dtype(self, like: Array) -> Any:
+    def result_dtype(self, like: A) -> Any:
         return like.dtype if like.dtype == self.xp.float64 else self.xp.float32

@@ -1,18 +1,28 @@
 """CuPy arrays. Work goes on the current stream, and memory comes from CuPy's pool."""
 
+import functools
 import sys
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from ctrlfast._arrays.base import DTYPE_CODES, Array, Library
+from ctrlfast._arrays.base import DTYPE_CODES, Array, Library, Shape, View
 from ctrlfast._arrays.numpy import NUMPY
 
-_CODES = {np.dtype(name): code for name, code in DTYPE_CODES.items() if name != "bfloat16"}
+
+@functools.cache
+def _code(dtype: np.dtype) -> int | None:
+    """By name, since CuPy's bfloat16 is not among NumPy's types."""
+    return DTYPE_CODES.get(dtype.name)
 
 
 class CuPy(Library):
+    name = "cupy"
+
+    def __init__(self) -> None:
+        self._captured: list[Array] = []
+
     @property
     def xp(self) -> ModuleType:
         return sys.modules["cupy"]
@@ -25,6 +35,14 @@ class CuPy(Library):
                 f"the inputs on one GPU, and call inside `with cupy.cuda.Device({x.device.id}):`"
             )
 
+    def _kept(self, x: Array) -> Array:
+        """An array that this call has made. A graph's replays will write into it, and CuPy's pool
+        knows nothing of graphs, so under capture it must never go back there."""
+        stream = self.xp.cuda.get_current_stream()
+        if stream.ptr and stream.is_capturing():
+            self._captured.append(x)
+        return x
+
     def floats(self, x: Any, name: str, like: Array = None) -> Array:
         if not isinstance(x, self.xp.ndarray):
             raise TypeError(
@@ -32,11 +50,11 @@ class CuPy(Library):
                 f"pass cupy.asarray({name})"
             )
         self._check_device(x, name)
-        if x.dtype.kind == "f":
+        if x.dtype.kind == "f" or _code(x.dtype) == DTYPE_CODES["bfloat16"]:
             return x
         if x.dtype.kind not in "biu":
             raise TypeError(f"{name} must hold real numbers, not {x.dtype}; convert it to a float")
-        return x.astype(np.float64)
+        return self.cast(x, np.float64)
 
     def labels(self, y: Any, name: str, like: Array) -> Array:
         if not isinstance(y, self.xp.ndarray):
@@ -44,21 +62,27 @@ class CuPy(Library):
         self._check_device(y, name)
         if y.dtype.kind not in "biu":
             raise TypeError(f"{name} must hold integer labels, not {y.dtype}; use astype(int)")
-        return y if y.dtype in _CODES else y.astype(np.int64)
+        return y if _code(y.dtype) else self.cast(y, np.int64)
 
     def scalar(self, x: Array, name: str, like: Array) -> Array:
         x = self.floats(x, name)
-        return x if x.itemsize >= 4 else x.astype(np.float32)
+        return x if x.itemsize >= 4 else self.cast(x, np.float32)
 
     def cast(self, x: Array, dtype: Any) -> Array:
-        return x.astype(dtype, copy=False)
+        return x if x.dtype == dtype else self._kept(x.astype(dtype))
 
-    def empty(self, shape: tuple[int, ...], like: Array, dtype: Any = None) -> Array:
-        return self.xp.empty(shape, dtype or (np.float64 if like.itemsize == 8 else np.float32))
+    def empty(self, shape: Shape, like: Array, dtype: Any = None) -> Array:
+        dtype = dtype or (np.float64 if like.itemsize == 8 else np.float32)
+        return self._kept(self.xp.empty(shape, dtype))
 
-    def view(self, x: Array) -> Any:
-        size = x.itemsize
-        return x.data.ptr, _CODES[x.dtype], x.shape, tuple([s // size for s in x.strides])
+    def view(self, x: Array) -> View:
+        size, code = x.itemsize, _code(x.dtype)
+        if code is None:
+            raise TypeError(f"the kernels cannot read {x.dtype}")
+        return x.data.ptr, code, x.shape, tuple([s // size for s in x.strides]), x
+
+    def address(self, x: Array) -> int:
+        return x.data.ptr
 
     def stream(self, like: Array) -> tuple[int, int]:
         return like.device.id, self.xp.cuda.get_current_stream().ptr

@@ -18,6 +18,8 @@ def is_concrete(x: Any) -> bool:
 
 
 class Jax(Library):
+    name = "jax"
+
     @property
     def xp(self) -> ModuleType:
         return jnp
@@ -56,9 +58,6 @@ class Jax(Library):
     def empty(self, shape: tuple[int, ...], like: Array, dtype: Any = None) -> Array:
         return jax.ShapeDtypeStruct(shape, dtype or self.result_dtype(like))
 
-    def view(self, x: Array) -> Any:
-        return np.asarray(x)
-
     def stream(self, like: Array) -> tuple[int, int] | None:
         """Only whether there will be one: XLA picks the device and the stream when it runs."""
         return None if jax.default_backend() == "cpu" else (0, 0)
@@ -68,11 +67,6 @@ class Jax(Library):
         if platform == "cpu" or "cuda" in jax.devices()[0].client.platform_version.lower():
             return None
         return f"there are no kernels for this {platform.upper()}"
-
-    def operator(self) -> ModuleType:
-        from ctrlfast.jax import _operator
-
-        return _operator
 
     def for_sums(self, x: Array) -> Array:
         # JAX has no float64 by default.

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ctrlfast._arrays.base import Array, Library
+from ctrlfast._arrays.base import Library, Shape
 
 _FLOATS = frozenset(map(np.dtype, ("float16", "float32", "float64")))
 _LABELS = frozenset(map(np.dtype, ("int32", "int64")))
@@ -25,12 +25,14 @@ def _on_host(x: Any, name: str) -> np.ndarray:
         ) from error
 
 
-class NumPy(Library):
+class NumPy(Library[np.ndarray]):
+    name = "numpy"
+
     @property
     def xp(self) -> ModuleType:
         return np
 
-    def floats(self, x: Any, name: str, like: Array = None) -> Array:
+    def floats(self, x: Any, name: str, like: object = None) -> np.ndarray:
         if type(x) is not np.ndarray:
             x = _on_host(x, name)
         if x.dtype in _FLOATS and x.flags.aligned:
@@ -46,7 +48,7 @@ class NumPy(Library):
         except (TypeError, ValueError) as error:
             raise TypeError(f"{name} must hold real numbers alone: {error}") from error
 
-    def labels(self, y: Any, name: str, like: Array) -> Array:
+    def labels(self, y: Any, name: str, like: object) -> np.ndarray:
         if type(y) is not np.ndarray:
             y = _on_host(y, name)
         if y.dtype in _LABELS and y.flags.aligned:
@@ -65,22 +67,19 @@ class NumPy(Library):
             )
         return y.astype(np.int64)
 
-    def scalar(self, x: Array, name: str, like: Array) -> float:
+    def scalar(self, x: np.ndarray, name: str, like: object) -> float:
         return float(self.floats(x, name).item())
 
-    def cast(self, x: Array, dtype: Any) -> Array:
+    def cast(self, x: np.ndarray, dtype: Any) -> np.ndarray:
         return x.astype(dtype, copy=False)
 
-    def empty(self, shape: tuple[int, ...], like: Array, dtype: Any = None) -> Array:
+    def empty(self, shape: Shape, like: np.ndarray, dtype: Any = None) -> np.ndarray:
         return np.empty(shape, dtype or (np.float64 if like.itemsize == 8 else np.float32))
 
-    def view(self, x: Array) -> Any:
-        return x
-
-    def stream(self, like: Array) -> None:
+    def stream(self, like: np.ndarray) -> None:
         return None
 
-    def count_classes(self, y: Array) -> int:
+    def count_classes(self, y: np.ndarray) -> int:
         # On few labels, argmax takes a quarter of the time of max.
         return max(int(y.item(y.argmax())) + 1, 1) if y.size else 1
 

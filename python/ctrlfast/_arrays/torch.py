@@ -5,32 +5,79 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
-from ctrlfast._arrays.base import DTYPE_CODES, Array, Library
+from ctrlfast._arrays.base import DTYPE_CODES, Library, Shape, View
 from ctrlfast._arrays.numpy import NUMPY
+from ctrlfast._arrays.torch_private import DUAL_LEVEL, dispatch_modes, is_transformed, raw_stream
 
 _CODES = {getattr(torch, name): code for name, code in DTYPE_CODES.items()}
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+# Any other subclass may wrap its data, or have none.
+PLAIN = frozenset({Tensor, torch.nn.Parameter})
 
 
-def has_float64(x: torch.Tensor) -> bool:
+def has_float64(x: Tensor) -> bool:
     return not x.is_mps
 
 
-def is_capturing(x: torch.Tensor) -> bool:
+def is_capturing(x: Tensor) -> bool:
     """Whether work on `x` is being recorded in a CUDA graph."""
-    return (
-        x.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
+    return x.is_cuda and not is_compiling() and torch.cuda.is_current_stream_capturing()
+
+
+def is_plain_autograd() -> bool:
+    """Whether neither torch.func nor forward mode is at work."""
+    return not is_transformed() and getattr(forward_ad, DUAL_LEVEL) < 0
+
+
+def refusal(x: Tensor) -> TypeError:
+    return TypeError(
+        f"ctrlfast cannot read the values of this {type(x).__name__}; pass a plain dense tensor"
     )
 
 
-class Torch(Library):
+def _plain_copy(x: Tensor) -> Tensor:
+    """The values of `x` in memory of their own. A subclass supplies them through `copy_`."""
+    try:
+        copy = torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x)
+        if type(copy) is Tensor and (copy.data_ptr() or not copy.numel()):
+            return copy
+    except (RuntimeError, TypeError) as error:
+        raise refusal(x) from error
+    raise refusal(x)
+
+
+def _check_dense(x: Tensor, name: str) -> None:
+    if x.layout != torch.strided or x.is_nested:
+        raise TypeError(f"{name} must be a dense tensor; pass {name}.to_dense()")
+    if type(x) not in PLAIN and hasattr(x, "full_tensor"):
+        raise TypeError(
+            f"{name} is a {type(x).__name__}; pass {name}.full_tensor(), or {name}.to_local() to "
+            "a loss with a group"
+        )
+
+
+def _is_certain(condition: Any) -> bool:
+    if not is_compiling() and not isinstance(condition, torch.SymBool):
+        # Under torch.jit.trace it is a tensor.
+        return condition is True
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
+class Torch(Library[Tensor]):
+    name = "torch"
+
     @property
     def xp(self) -> ModuleType:
         return torch
 
-    def floats(self, x: Any, name: str, like: Array = None) -> Array:
-        if not isinstance(x, torch.Tensor):
+    def floats(self, x: object, name: str, like: Tensor | None = None) -> Tensor:
+        if not isinstance(x, Tensor):
             raise TypeError(
                 f"{name} is a {type(x).__name__} but the first input is a tensor; "
                 f"pass torch.as_tensor({name})"
@@ -40,80 +87,97 @@ class Torch(Library):
                 f"{name} is on {x.device} but the first input is on {like.device}; "
                 f'pass {name}.to("{like.device}")'
             )
-        if x.layout != torch.strided or x.is_nested:
-            raise TypeError(f"{name} must be a dense tensor; pass {name}.to_dense()")
+        _check_dense(x, name)
         if x.dtype in _FLOATS:
             return x
-        if x.is_complex():
+        if x.is_complex() or x.is_quantized:
             raise TypeError(f"{name} must hold real numbers, not {x.dtype}; convert it to a float")
         return x.double() if has_float64(x) and not x.is_floating_point() else x.float()
 
-    def labels(self, y: Any, name: str, like: Array) -> Array:
-        if not isinstance(y, torch.Tensor):
+    def labels(self, y: object, name: str, like: Tensor) -> Tensor:
+        if not isinstance(y, Tensor):
             return torch.from_numpy(np.array(NUMPY.labels(y, name, None))).to(like.device)
+        _check_dense(y, name)
         if y.dtype != torch.int64 and y.dtype != torch.int32:
-            if y.is_complex():
+            if y.is_complex() or y.is_quantized:
                 raise TypeError(f"{name} must hold integer labels, not {y.dtype}; use long()")
-            if y.is_floating_point():
-                # A fraction becomes a bad label, which is reported without waiting for a device.
-                y = torch.where(y.frac() == 0, y, -1)
-            y = y.long()
+            # A fraction becomes a bad label, which is reported without waiting for a device.
+            y = (torch.where(y.frac() == 0, y, -1) if y.is_floating_point() else y).long()
         return y if y.device == like.device else y.to(like.device)
 
-    def scalar(self, x: Array, name: str, like: Array) -> Array:
-        on_host = isinstance(x, torch.Tensor) and x.is_cpu
+    def scalar(self, x: Tensor, name: str, like: Tensor) -> Tensor:
+        on_host = isinstance(x, Tensor) and x.is_cpu
         if on_host and is_capturing(like):
             raise ValueError(f"{name} is on the CPU, where a CUDA graph cannot follow it; move it")
         x = self.floats(x, name, None if on_host else like).reshape(())
         return x if x.dtype == torch.float64 else x.float()
 
-    def cast(self, x: Array, dtype: Any) -> Array:
+    def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         return x.to(dtype)
 
-    def empty(self, shape: tuple[int, ...], like: Array, dtype: Any = None) -> Array:
-        dtype = dtype or self.result_dtype(like)
-        # PyTorch parses a plain tuple and no keyword a third faster.
-        if dtype == like.dtype:
+    def empty(self, shape: Shape, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        own = like.dtype
+        dtype = dtype or (own if own is torch.float64 else torch.float32)
+        if dtype is own and type(like) is Tensor:
+            # PyTorch parses a plain tuple and no keyword a third faster.
             return like.new_empty(tuple(shape))
-        return like.new_empty(shape, dtype=dtype)
+        return torch.empty(shape, dtype=dtype, device=like.device)
 
-    def view(self, x: Array) -> Any:
-        return x.data_ptr(), _CODES[x.dtype], x.shape, x.stride()
+    def view(self, x: Tensor) -> View:
+        """A subclass, a pending negation, and a tensor with no memory behind it are copied."""
+        try:
+            address = x.data_ptr() if type(x) in PLAIN and not x.is_neg() else 0
+        except RuntimeError:
+            address = 0
+        if not address:
+            x = _plain_copy(x)
+            address = x.data_ptr()
+        return address, _CODES[x.dtype], x.shape, x.stride(), x
 
-    def stream(self, like: Array) -> tuple[int, int] | None:
+    address: Any = staticmethod(Tensor.data_ptr)
+
+    def stream(self, like: Tensor) -> tuple[int, int] | None:
         if not like.is_cuda:
             return None
         device = like.get_device()
-        # The public call builds a Stream object, which costs as much as a small launch.
-        return device, torch._C._cuda_getCurrentRawStream(device)
+        return device, raw_stream(device)
 
-    def missing_kernels(self, like: Array) -> str | None:
+    def missing_kernels(self, like: Tensor) -> str | None:
         if like.is_cpu or (like.is_cuda and torch.version.hip is None):
             return None
         return f"there are no kernels for {'ROCm' if like.is_cuda else like.device.type} tensors"
 
-    def operator(self) -> ModuleType:
-        from ctrlfast.torch import _operator
+    def is_eager(self) -> bool:
+        if is_compiling() or dispatch_modes() or torch.jit.is_tracing():
+            return False
+        return is_plain_autograd()
 
-        return _operator
+    def exceeds(self, size: int, limit: int) -> bool:
+        return _is_certain(size > limit)
 
-    def for_sums(self, x: Array) -> Array:
-        x = x.detach().resolve_neg()
+    def differ(self, size: int, other: int) -> bool:
+        return _is_certain(size != other)
+
+    def for_sums(self, x: Tensor) -> Tensor:
+        _check_dense(x, "Z")
+        if is_transformed():
+            raise TypeError("moments cannot be summed inside torch.func; return the rows from it")
+        x = x.detach()
+        x = x if type(x) is Tensor or x.is_meta else _plain_copy(x)
         return x if has_float64(x) else x.cpu()
 
-    def count_classes(self, y: Array) -> int:
-        if (
-            torch.compiler.is_compiling()
-            or y.is_meta
-            or is_capturing(y)
-            or torch._C._functorch.is_batchedtensor(y)
-        ):
-            raise ValueError(
-                "pass n_classes: under compile, vmap or graph capture the classes cannot be counted"
-            )
-        return super().count_classes(y)
+    def count_classes(self, y: Tensor) -> int:
+        problem = "pass n_classes: under compile, vmap or graph capture they cannot be counted"
+        if is_compiling() or is_capturing(y):
+            raise ValueError(problem)
+        try:
+            return max(int(y.max()) + 1, 1) if y.numel() else 1
+        except RuntimeError as error:
+            if self.is_eager() and not y.is_meta:
+                raise
+            raise ValueError(problem) from error
 
-    def result_dtype(self, like: Array) -> Any:
+    def result_dtype(self, like: Tensor) -> torch.dtype:
         return torch.float64 if like.dtype == torch.float64 else torch.float32
 
 

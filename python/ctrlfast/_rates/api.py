@@ -1,13 +1,25 @@
 """The public rates. Each is a short description of its terms."""
 
+from types import ModuleType
 from typing import Any
 
-from ctrlfast._arrays import Array, library_of
+from ctrlfast._arrays import Array, Library, library_of_call
 from ctrlfast._arrays.numpy import NUMPY
-from ctrlfast._rates import checks, execute, operators, terms
-from ctrlfast._rates.terms import Terms, Wanted
+from ctrlfast._rates import checks, execute, terms
+from ctrlfast._rates.terms import Request, Wanted
 
-_ONE_INPUT = ("Z", "", "y", "")
+
+def _operator(library: Library) -> ModuleType | None:
+    """For a library that differentiates, the module with its `rates` and `factors`."""
+    if library.name == "torch":
+        import ctrlfast._rates.torch.operator as for_torch
+
+        return for_torch
+    if library.name == "jax":
+        import ctrlfast._rates.jax.operator as for_jax
+
+        return for_jax
+    return None
 
 
 def _sum_to_shape(gradient: Array, shape: tuple[int, ...]) -> Array:
@@ -17,48 +29,37 @@ def _sum_to_shape(gradient: Array, shape: tuple[int, ...]) -> Array:
     return (gradient.sum(axes) if axes else gradient).reshape(shape)
 
 
-def _evaluate(
-    rate: Terms,
-    names: tuple[str, ...],
-    Z1: Any,
-    Z2: Any,
-    y1: Any,
-    y2: Any,
-    membership: Any,
-    n_classes: Any,
-    eps_sq: Any,
-    return_grad: bool,
-    precision: str,
-    backend: str,
-) -> Any:
-    library = library_of(Z1)
-    if membership is not None:
-        membership = library.floats(membership, "membership", library.floats(Z1, names[0]))
-    request = checks.check_request(
-        library, rate, names, Z1, Z2, y1, y2, membership, n_classes, eps_sq, precision, backend
-    )
-    per_class, paired, soft = rate is terms.CLASS_RATES, Z2 is not None, membership is not None
+def _evaluate(request: Request, return_grad: bool) -> Any:
+    others = request.rows2, request.labels1, request.labels2, request.membership, request.eps_sq
+    library = library_of_call(request.rows1, others)
+    operator, per_class = _operator(library), request.terms is terms.CLASS_RATES
+    paired, soft = request.rows2 is not None, request.membership is not None
     wanted = Wanted(per_class, return_grad, return_grad and paired, return_grad and soft)
-    result = (library.operator() or execute).rates(library, request, wanted)
-    value = result.values if per_class else result.total
+    if operator is None:
+        result = execute.rates(library, checks.check(library, request), wanted)
+    else:
+        result = operator.rates(request, wanted)
+    value: Array = result.values if per_class else result.total
     if library is NUMPY:
         value = value[()]
     if not return_grad:
         return value
     if soft:
-        return value, (
-            result.gradient1,
-            _sum_to_shape(result.gradient_membership, membership.shape),
-        )
+        shape = library.floats(request.membership, "membership").shape
+        return value, (result.gradient1, _sum_to_shape(result.gradient_membership, shape))
     return value, ((result.gradient1, result.gradient2) if paired else result.gradient1)
 
 
 def _factor(A: Any, name: str, eps_sq: Any, return_grad: bool, precision: str, backend: str) -> Any:
-    library = library_of(A)
+    library = library_of_call(A, [eps_sq])
+    operator = _operator(library)
     checks.check_options(precision, backend)
     A = checks.check_square(library, A, name)
     eps_sq = checks.check_eps_sq(library, eps_sq, A) if name == "S" else None
-    value, gradient = operators.factors(library, A, eps_sq, precision, backend, return_grad)
+    if operator is None:
+        value, gradient = execute.factors(library, A, eps_sq, precision, backend, return_grad)
+    else:
+        value, gradient = operator.factors(A, eps_sq, precision, backend, return_grad)
     if library is NUMPY:
         value = value[()]
     return (value, gradient) if return_grad else value
@@ -88,10 +89,10 @@ def coding_rate(
         Shape (...), in the array type of `Z` and on its device. It is float64 for float64 or
         integer input, otherwise float32. A batch entry with a NaN or Inf in it gives NaN.
     """
-    return _evaluate(
-        terms.CODING_RATE, _ONE_INPUT, Z, None, None, None, None, None,
-        eps_sq, return_grad, precision, backend,
-    )  # fmt: skip
+    request = Request(
+        terms=terms.CODING_RATE, rows1=Z, eps_sq=eps_sq, precision=precision, backend=backend
+    )
+    return _evaluate(request, return_grad)
 
 
 def class_rates(
@@ -118,10 +119,17 @@ def class_rates(
     The gradient is that of the sum over classes. Other arguments are as in `coding_rate`.
     """
     checks.require_classes(y, membership)
-    return _evaluate(
-        terms.CLASS_RATES, _ONE_INPUT, Z, None, y, None, membership, n_classes,
-        eps_sq, return_grad, precision, backend,
-    )  # fmt: skip
+    request = Request(
+        terms=terms.CLASS_RATES,
+        rows1=Z,
+        labels1=y,
+        membership=membership,
+        n_classes=n_classes,
+        eps_sq=eps_sq,
+        precision=precision,
+        backend=backend,
+    )
+    return _evaluate(request, return_grad)
 
 
 def rate_reduction(
@@ -137,10 +145,17 @@ def rate_reduction(
 ) -> Any:
     """The rate reduction ΔR = R(Z) - Σⱼ (nⱼ/n) R(Zⱼ). Arguments are as in `class_rates`."""
     checks.require_classes(y, membership)
-    return _evaluate(
-        terms.RATE_REDUCTION, _ONE_INPUT, Z, None, y, None, membership, n_classes,
-        eps_sq, return_grad, precision, backend,
-    )  # fmt: skip
+    request = Request(
+        terms=terms.RATE_REDUCTION,
+        rows1=Z,
+        labels1=y,
+        membership=membership,
+        n_classes=n_classes,
+        eps_sq=eps_sq,
+        precision=precision,
+        backend=backend,
+    )
+    return _evaluate(request, return_grad)
 
 
 def rate_distance(
@@ -162,10 +177,18 @@ def rate_distance(
     """
     if y1 is None and y2 is not None:
         raise ValueError("y2 was given without y1; pass labels for both inputs, or for neither")
-    return _evaluate(
-        terms.RATE_DISTANCE, ("Z1", "Z2", "y1", "y2"), Z1, Z2, y1, y2, None, n_classes,
-        eps_sq, return_grad, precision, backend,
-    )  # fmt: skip
+    request = Request(
+        terms=terms.RATE_DISTANCE,
+        rows1=Z1,
+        rows2=Z2,
+        labels1=y1,
+        labels2=y1 if y2 is None else y2,
+        n_classes=n_classes,
+        eps_sq=eps_sq,
+        precision=precision,
+        backend=backend,
+    )
+    return _evaluate(request, return_grad)
 
 
 def ctrl_objective(
@@ -185,10 +208,18 @@ def ctrl_objective(
     """
     if y is None:
         raise ValueError("y must hold one label per row; without classes use rate_distance")
-    return _evaluate(
-        terms.CTRL_OBJECTIVE, ("Z", "Z_hat", "y", "y"), Z, Z_hat, y, None, None, n_classes,
-        eps_sq, return_grad, precision, backend,
-    )  # fmt: skip
+    request = Request(
+        terms=terms.CTRL_OBJECTIVE,
+        rows1=Z,
+        rows2=Z_hat,
+        labels1=y,
+        labels2=y,
+        n_classes=n_classes,
+        eps_sq=eps_sq,
+        precision=precision,
+        backend=backend,
+    )
+    return _evaluate(request, return_grad)
 
 
 def rate_from_moment(

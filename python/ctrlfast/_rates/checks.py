@@ -1,13 +1,18 @@
-"""Turn the arguments of a rate into a `Request`, or say what is wrong with them."""
+"""Put the arguments of a rate in the form that a backend takes, or say what is wrong with them.
 
+A size that is only a symbol passes. The operator checks its request again when it runs.
+"""
+
+import functools
 import math
 import numbers
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ctrlfast._arrays import Array, Library, library_of
+from ctrlfast._arrays import Library, library_of
+from ctrlfast._arrays.base import A, Shape
 from ctrlfast._arrays.numpy import NUMPY, number_names
 from ctrlfast._rates.terms import BACKENDS, PRECISIONS, Request, Terms
 
@@ -24,7 +29,7 @@ def check_options(precision: str, backend: str) -> None:
         raise ValueError(f"backend must be one of {BACKENDS}, not {backend!r}")
 
 
-def check_eps_sq(library: Library, eps_sq: Any, like: Array) -> Array | float:
+def check_eps_sq(library: Library, eps_sq: Any, like: object) -> Any:
     """ε² as a positive float, or as a one-element array that only the kernels will read."""
     if type(eps_sq) is not float:
         if isinstance(eps_sq, numbers.Real) and not isinstance(eps_sq, bool):
@@ -41,9 +46,16 @@ def check_eps_sq(library: Library, eps_sq: Any, like: Array) -> Array | float:
     return eps_sq
 
 
-def require_classes(y: Any, membership: Any) -> None:
+def require_classes(y: object, membership: object) -> None:
     if (y is None) == (membership is None):
         raise ValueError("pass either labels y or soft weights membership=, and not both")
+
+
+def require_pairs(library: Library, Z: object, Z_hat: object, y: object) -> None:
+    """Labels show whether Z and Ẑ have as many rows. Without them, this does."""
+    shape, other = getattr(Z, "shape", ()), getattr(Z_hat, "shape", ())
+    if y is None and _differ(library, shape, other):
+        raise ValueError("Z and Z_hat must be arrays of one shape; otherwise use rate_distance")
 
 
 def check_order(order: int, name: str) -> None:
@@ -54,66 +66,53 @@ def check_order(order: int, name: str) -> None:
         )
 
 
-def check_batched_rows(
-    library: Library, Z: Any, name: str, like: Array = None, may_be_empty: bool = False
-) -> Array:
-    Z = library.floats(Z, name, like)
-    shape = Z.shape
-    if len(shape) < 2 or (shape[-2] == 0 and not may_be_empty) or shape[-1] == 0:
+def check_rows_shape(library: Library, shape: Shape, name: str, may_be_empty: bool = False) -> None:
+    exceeds = library.exceeds
+    if len(shape) < 2 or (exceeds(1, shape[-2]) and not may_be_empty) or exceeds(1, shape[-1]):
         raise ValueError(
             f"{name} must have shape (..., n, d) with at least one row and one column, "
             f"not {tuple(shape)}; rows are samples"
         )
     if len(shape) > MAX_BATCH_AXES + 2:
         raise ValueError(f"{name} has over {MAX_BATCH_AXES} batch axes; reshape them into one")
-    if shape[-2] > MAX_ROWS or shape[-1] > MAX_ROWS:
+    if exceeds(shape[-2], MAX_ROWS) or exceeds(shape[-1], MAX_ROWS):
         raise ValueError(
             f"{name} has shape {tuple(shape)}, past the limit of {MAX_ROWS:,} rows or columns; "
             "sum moments in chunks and call rate_from_moment"
         )
-    return Z
 
 
-def check_square(library: Library, A: Any, name: str) -> Array:
-    A = library.floats(A, name)
-    if A.ndim < 2 or A.shape[-1] != A.shape[-2]:
-        raise ValueError(f"{name} must be square, of shape (..., m, m), not {tuple(A.shape)}")
-    check_order(A.shape[-1], name)
-    return check_batched_rows(library, A, name)
+def check_square(library: Library[A], x: object, name: str) -> A:
+    matrices = library.floats(x, name)
+    shape = matrices.shape
+    if len(shape) < 2 or library.differ(shape[-1], shape[-2]):
+        raise ValueError(f"{name} must be square, of shape (..., m, m), not {tuple(shape)}")
+    if library.exceeds(shape[-1], MAX_ORDER):
+        check_order(shape[-1], name)
+    check_rows_shape(library, shape, name)
+    return matrices
 
 
-def _broadcasts(shape: tuple[int, ...], batch: tuple[int, ...]) -> bool:
-    if len(shape) > len(batch):
+def _differ(library: Library, shape: Shape, other: Shape) -> bool:
+    if len(shape) != len(other):
+        return True
+    return any(library.differ(a, b) for a, b in zip(shape, other, strict=True))
+
+
+def _fits_rows(library: Library, shape: Shape, rows: Shape) -> bool:
+    """Whether `shape` ends in the number of rows, and broadcasts over their batch axes."""
+    if not 0 < len(shape) < len(rows) or library.differ(shape[-1], rows[-2]):
         return False
-    return all(a == b or a == 1 for a, b in zip(shape[::-1], batch[::-1], strict=False))
+    sizes = zip(shape[:-1][::-1], rows[:-2][::-1], strict=False)
+    return not any(library.differ(a, b) and library.differ(a, 1) for a, b in sizes)
 
 
-def check_labels(library: Library, y: Any, name: str, Z: Array) -> Array:
-    y = library.labels(y, name, Z)
-    shape, n = y.shape, Z.shape[-2]
-    if (
-        not shape
-        or shape[-1] != n
-        or (len(shape) > 1 and not _broadcasts(shape[:-1], Z.shape[:-2]))
-    ):
+def check_labels_shape(library: Library, shape: Shape, name: str, rows: Shape) -> None:
+    if not _fits_rows(library, shape, rows):
         raise ValueError(
-            f"{name} must hold one label per row, with shape ({n},) or {tuple(Z.shape[:-1])}, "
+            f"{name} must hold one label per row, with shape ({rows[-2]},) or {tuple(rows[:-1])}, "
             f"not {tuple(shape)}"
         )
-    return y
-
-
-def check_membership(library: Library, membership: Any, Z: Array) -> Array:
-    membership = library.floats(membership, "membership", Z)
-    shape, leading = tuple(membership.shape), tuple(Z.shape[:-1])
-    if len(shape) < 2 or shape[-2] != leading[-1] or not _broadcasts(shape[:-1], leading):
-        raise ValueError(
-            f"membership must have a row of class weights per row of Z, with shape "
-            f"({leading[-1]}, k) or {leading} + (k,), not {shape}"
-        )
-    if shape[:-1] == leading:
-        return membership
-    return library.xp.broadcast_to(membership, (*leading, shape[-1]))
 
 
 def check_class_count(n_classes: Any) -> int:
@@ -129,72 +128,115 @@ def check_class_count(n_classes: Any) -> int:
     return count
 
 
-def _second_rows(
-    library: Library, Z1: Array, Z2: Any, names: tuple[str, ...], may_be_empty: bool
-) -> tuple[Array, ...]:
-    Z2 = check_batched_rows(library, Z2, names[1], Z1, may_be_empty)
-    if Z2.shape[:-2] != Z1.shape[:-2] or Z2.shape[-1] != Z1.shape[-1]:
-        raise ValueError(
-            f"{names[0]} and {names[1]} must agree in their batch axes and their width d, "
-            f"but have shapes {tuple(Z1.shape)} and {tuple(Z2.shape)}"
-        )
-    if Z2.dtype == Z1.dtype:
-        return Z1, Z2
-    xp = library.xp
-    dtype = xp.float64 if Z1.dtype == xp.float64 or Z2.dtype == xp.float64 else xp.float32
-    return library.cast(Z1, dtype), library.cast(Z2, dtype)
+class _Names(NamedTuple):
+    """What the caller calls each input."""
+
+    rows1: str
+    rows2: str = ""
+    labels1: str = "y"
+    labels2: str = "y"
 
 
-def _may_be_names(y: Any) -> bool:
-    if type(y) is np.ndarray:
-        return y.dtype.kind != "i"
-    return y is not None and library_of(y) is NUMPY
+_ONE, _TWO, _LOOP = _Names("Z"), _Names("Z1", "Z2", "y1", "y2"), _Names("Z", "Z_hat")
 
 
-def check_request(
+def _names(terms: Terms) -> _Names:
+    return _LOOP if terms.pooled2.alpha_scale else _TWO if terms.joint.alpha_scale else _ONE
+
+
+def _check_shapes(
     library: Library,
-    terms: Terms,
-    names: tuple[str, ...],
-    Z1: Any,
-    Z2: Any,
-    y1: Any,
-    y2: Any,
-    membership: Any,
-    n_classes: Any,
-    eps_sq: Any,
-    precision: str,
-    backend: str,
-    may_be_empty: bool = False,
-) -> Request:
-    """`names` are the caller's own for Z1, Z2, y1 and y2. With no name for Z2 there is no Z2."""
-    check_options(precision, backend)
-    Z1 = check_batched_rows(library, Z1, names[0], None, may_be_empty)
-    n, d = Z1.shape[-2:]
-    if names[1]:
-        Z1, Z2 = _second_rows(library, Z1, Z2, names, may_be_empty)
-        n = n + Z2.shape[-2]
-    check_order(d if membership is not None else min(n, d), names[0])
-
-    if y1 is not None:
-        if _may_be_names(y1):
-            y1, y2 = number_names(y1, y2)
-        y1 = check_labels(library, y1, names[2], Z1)
-        if Z2 is not None:
-            y2 = check_labels(library, y1 if y2 is None else y2, names[3], Z2)
-        if n_classes is None:
-            n_classes = library.count_classes(y1)
-            if y2 is not None and y2 is not y1:
-                n_classes = max(n_classes, library.count_classes(y2))
-    elif membership is not None:
-        membership = check_membership(library, membership, Z1)
-        if n_classes is not None and n_classes != membership.shape[-1]:
+    names: _Names,
+    may_be_empty: bool,
+    rows1: Shape,
+    rows2: Shape | None,
+    labels1: Shape | None,
+    labels2: Shape | None,
+    membership: Shape | None,
+) -> None:
+    check_rows_shape(library, rows1, names.rows1, may_be_empty)
+    n, d = rows1[-2:]
+    if rows2 is not None:
+        check_rows_shape(library, rows2, names.rows2, may_be_empty)
+        if _differ(library, (*rows1[:-2], d), (*rows2[:-2], rows2[-1])):
             raise ValueError(
-                f"n_classes is {n_classes} but membership has {membership.shape[-1]} columns; "
-                "leave n_classes out"
+                f"{names.rows1} and {names.rows2} must agree in their batch axes and their width "
+                f"d, but have shapes {tuple(rows1)} and {tuple(rows2)}"
             )
-        n_classes = membership.shape[-1]
+        n = n + rows2[-2]
+    if library.exceeds(d, MAX_ORDER) and (membership is not None or library.exceeds(n, MAX_ORDER)):
+        check_order(d if membership is not None else min(n, d), names.rows1)
+    if labels1 is not None:
+        check_labels_shape(library, labels1, names.labels1, rows1)
+    if labels2 is not None and rows2 is not None:
+        check_labels_shape(library, labels2, names.labels2, rows2)
+    if membership is None:
+        return
+    if not _fits_rows(library, membership[:-1], rows1):
+        raise ValueError(
+            f"membership must have a row of class weights per row of Z, with shape "
+            f"({n}, k) or {tuple(rows1[:-1])} + (k,), not {tuple(membership)}"
+        )
+    if library.exceeds(1, membership[-1]) or library.exceeds(membership[-1], MAX_CLASSES):
+        check_class_count(membership[-1])
+
+
+_check_shapes_once = functools.lru_cache(1024)(_check_shapes)
+
+
+def _labels(library: Library[A], request: Request, like: A, names: _Names) -> tuple[A, A | None]:
+    y1, y2 = request.labels1, None if request.labels2 is request.labels1 else request.labels2
+    may_be_names = y1.dtype.kind != "i" if type(y1) is np.ndarray else library_of(y1) is NUMPY
+    if may_be_names:
+        y1, y2 = number_names(y1, y2)
+    first = library.labels(y1, names.labels1, like)
+    if not names.rows2:
+        return first, None
+    return first, first if y2 is None else library.labels(y2, names.labels2, like)
+
+
+def check(library: Library[A], request: Request, may_be_empty: bool = False) -> Request[A]:
+    """The request with its arrays converted and its classes counted."""
+    check_options(request.precision, request.backend)
+    names, k, is_eager = _names(request.terms), request.n_classes, library.is_eager()
+    Z1 = library.floats(request.rows1, names.rows1)
+    Z2 = library.floats(request.rows2, names.rows2, Z1) if names.rows2 else None
+    y1, y2 = (None, None) if request.labels1 is None else _labels(library, request, Z1, names)
+    soft = request.membership
+    soft = None if soft is None else library.floats(soft, "membership", Z1)
+    shapes = [None if x is None else x.shape for x in (Z2, y1, y2, soft)]
+    check_shapes: Any = _check_shapes_once if is_eager else _check_shapes
+    check_shapes(library, names, may_be_empty, Z1.shape, *shapes)
+
+    if Z2 is not None and Z2.dtype != Z1.dtype:
+        xp = library.xp
+        dtype = xp.float64 if Z1.dtype == xp.float64 or Z2.dtype == xp.float64 else xp.float32
+        Z1, Z2 = library.cast(Z1, dtype), library.cast(Z2, dtype)
+    if y1 is not None:
+        if k is None:
+            k = library.count_classes(y1)
+            k = k if y2 is None or y2 is y1 else max(k, library.count_classes(y2))
+        k = check_class_count(k)
+    elif soft is not None:
+        if k is not None and library.differ(k, soft.shape[-1]):
+            raise ValueError(
+                f"n_classes is {k} but membership has {soft.shape[-1]} columns; leave n_classes out"
+            )
+        k, batch = soft.shape[-1], Z1.shape[:-2]
+        if batch and (not is_eager or soft.shape[:-2] != batch):
+            soft = library.xp.broadcast_to(soft, (*batch, *soft.shape[-2:]))
     else:
-        n_classes = 1
-    n_classes = check_class_count(n_classes)
-    eps_sq = check_eps_sq(library, eps_sq, Z1)
-    return Request(terms, Z1, Z2, y1, y2, membership, n_classes, eps_sq, precision, backend)
+        k = 1
+    return Request(
+        terms=request.terms,
+        rows1=Z1,
+        rows2=Z2,
+        labels1=y1,
+        labels2=y2,
+        membership=soft,
+        n_classes=k,
+        eps_sq=check_eps_sq(library, request.eps_sq, Z1),
+        precision=request.precision,
+        backend=request.backend,
+        term_weights=request.term_weights,
+    )

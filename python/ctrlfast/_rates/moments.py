@@ -46,7 +46,8 @@ class ClassMoments:
         """Add rows Z (n, d) with labels y (n,). A chunk that is refused changes nothing."""
         Z = library_of(Z).for_sums(Z)
         library, k = library_of(Z), self._n_classes
-        Z = checks.check_batched_rows(library, Z, "Z", may_be_empty=True)
+        Z = library.floats(Z, "Z")
+        checks.check_rows_shape(library, Z.shape, "Z", may_be_empty=True)
         if Z.ndim != 2:
             raise ValueError(f"Z must have shape (n, d), not {tuple(Z.shape)}; reshape it")
         n, d = Z.shape
@@ -59,7 +60,9 @@ class ClassMoments:
         self._check_like(Z, d + self._center, "Z")
         if y is None and k > 1:
             raise ValueError(f"y must hold one label per row, since n_classes is {k}")
-        y = None if y is None else checks.check_labels(library, y, "y", Z)
+        if y is not None:
+            y = library.labels(y, "y", Z)
+            checks.check_labels_shape(library, y.shape, "y", Z.shape)
         if n == 0:
             return self
         if self._center:

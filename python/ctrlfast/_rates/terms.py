@@ -1,11 +1,11 @@
 """Each rate as a weighted sum of terms ½ logdet(I + αZₜᵀZₜ), and a request to evaluate one.
 
-These mirror `Family` and `Rates` in csrc/common/problem.h.
+These mirror `Family` and `Rates` in csrc/common/problem.h. The bindings read their fields by name.
 """
 
-from typing import NamedTuple
+from typing import Any, Generic, NamedTuple
 
-from ctrlfast._arrays import Array
+from ctrlfast._arrays.base import A, Shape
 
 PRECISIONS = ("auto", "float32", "float64")
 BACKENDS = ("auto", "native", "reference")
@@ -56,22 +56,6 @@ CTRL_OBJECTIVE = Terms(
 )
 
 
-class Request(NamedTuple):
-    """Checked inputs. Labels broadcast over the batch; the other arrays have its full shape."""
-
-    terms: Terms
-    rows1: Array
-    rows2: Array | None
-    labels1: Array | None
-    labels2: Array | None
-    membership: Array | None
-    n_classes: int
-    eps_sq: Array | float
-    precision: str
-    backend: str
-    term_weights: Array | None = None  # (..., terms), float64, C order: multiplies the weights
-
-
 class Wanted(NamedTuple):
     """Which outputs to compute, beside the total."""
 
@@ -81,11 +65,40 @@ class Wanted(NamedTuple):
     gradient_membership: bool = False
 
 
-class Result(NamedTuple):
+TOTAL_ALONE = Wanted()
+
+
+class Request(NamedTuple, Generic[A]):
+    """One call: first the user's arguments, which `checks.check` then makes as typed here."""
+
+    terms: Terms
+    rows1: A  # (..., n₁, d)
+    rows2: A | None = None  # (..., n₂, d), in the dtype of rows1
+    labels1: A | None = None  # (n₁,), or broadcasting to (..., n₁)
+    labels2: A | None = None
+    membership: A | None = None  # (..., n₁, k)
+    n_classes: Any = 1  # k: an int, or a symbol while code is traced. None has it counted.
+    eps_sq: A | float = 1.0
+    precision: str = "auto"
+    backend: str = "auto"
+    term_weights: A | None = None  # (..., terms), float64, C order: multiplies the weights
+
+    def result_shapes(self, wanted: Wanted) -> list[Shape | None]:
+        """The shape of each field of the `Result`, or None for one that is left out."""
+        batch = tuple(self.rows1.shape[:-2])
+        inputs = zip((self.rows1, self.rows2, self.membership), wanted[1:], strict=True)
+        return [
+            batch,
+            (*batch, self.terms.size(self.n_classes)) if wanted.values else None,
+            *(x.shape if keep and x is not None else None for x, keep in inputs),
+        ]
+
+
+class Result(NamedTuple, Generic[A]):
     """Outputs in the result type. The gradients are those of `total`."""
 
-    total: Array  # (...): the weighted sum
-    values: Array | None  # (..., terms): each term, unweighted
-    gradient1: Array | None
-    gradient2: Array | None
-    gradient_membership: Array | None
+    total: A  # (...): the weighted sum
+    values: A | None = None  # (..., terms): each term, unweighted
+    gradient1: A | None = None
+    gradient2: A | None = None
+    gradient_membership: A | None = None

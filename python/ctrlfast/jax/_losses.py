@@ -4,7 +4,17 @@ from typing import Any
 
 from ctrlfast._arrays import Array
 from ctrlfast._arrays.jax import JAX
-from ctrlfast._rates import losses
+from ctrlfast._rates import checks, losses
+from ctrlfast._rates.jax import operator
+from ctrlfast._rates.terms import Request, Wanted
+
+
+def _evaluate(request: Request, with_parts: bool) -> tuple[Array, Array, Array]:
+    """The mean loss and, for the parts, the terms' values and the classes' shares."""
+    request = checks.check(JAX, request)
+    result = operator.rates(request, Wanted(values=with_parts))
+    shares = operator.class_sizes(request) / request.rows1.shape[-2] if with_parts else None
+    return result.total.mean() if result.total.ndim else result.total, result.values, shares
 
 
 def mcr2_loss(
@@ -22,9 +32,20 @@ def mcr2_loss(
     backend: str = "auto",
 ) -> Any:
     """-R(Z) + Σⱼ πⱼ R(Zⱼ). Arguments and parts are those of `ctrlfast.torch.MCR2Loss`."""
-    options = losses.Options(eps_sq, n_classes, precision, backend, return_parts)
-    weights = expansion_weight, expansion_scale, compression_weight
-    return losses.mcr2(JAX, Z, y, membership, *weights, options)
+    checks.require_classes(y, membership)
+    terms = losses.mcr2_terms(expansion_weight, expansion_scale, compression_weight)
+    request = Request(
+        terms=terms,
+        rows1=Z,
+        labels1=y,
+        membership=membership,
+        n_classes=n_classes,
+        eps_sq=eps_sq,
+        precision=precision,
+        backend=backend,
+    )
+    loss, values, shares = _evaluate(request, return_parts)
+    return (loss, losses.mcr2_parts(values, shares)) if return_parts else loss
 
 
 def total_coding_rate_loss(
@@ -38,8 +59,12 @@ def total_coding_rate_loss(
     backend: str = "auto",
 ) -> Any:
     """-R(Z). Arguments and parts are those of `ctrlfast.torch.TotalCodingRateLoss`."""
-    options = losses.Options(eps_sq, None, precision, backend, return_parts)
-    return losses.total_coding_rate(JAX, JAX.floats(Z, "Z"), weight, balance, options)
+    terms, Z = losses.total_coding_rate_terms(weight), JAX.floats(Z, "Z")
+    request = Request(terms=terms, rows1=Z, eps_sq=eps_sq, precision=precision, backend=backend)
+    loss, values, _ = _evaluate(request, return_parts)
+    if balance:
+        loss = loss * (1 / Z.shape[-2] + 1 / Z.shape[-1])
+    return (loss, {"rate": values[..., 0]}) if return_parts else loss
 
 
 def ctrl_loss(
@@ -57,6 +82,18 @@ def ctrl_loss(
     backend: str = "auto",
 ) -> Any:
     """-(ΔR(Z) + ΔR(Ẑ) + Σⱼ distance(Zⱼ, Ẑⱼ)), as in `ctrlfast.torch.CTRLLoss`."""
-    options = losses.Options(eps_sq, n_classes, precision, backend, return_parts)
-    weights = reduction_weight, reduction_hat_weight, distance_weight
-    return losses.ctrl(JAX, Z, Z_hat, y, *weights, options)
+    checks.require_pairs(JAX, Z, Z_hat, y)
+    terms = losses.ctrl_terms(reduction_weight, reduction_hat_weight, distance_weight)
+    request = Request(
+        terms=terms,
+        rows1=Z,
+        rows2=Z_hat,
+        labels1=y,
+        labels2=y,
+        n_classes=n_classes,
+        eps_sq=eps_sq,
+        precision=precision,
+        backend=backend,
+    )
+    loss, values, shares = _evaluate(request, return_parts)
+    return (loss, losses.ctrl_parts(values, shares)) if return_parts else loss

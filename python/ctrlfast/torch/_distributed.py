@@ -4,6 +4,8 @@ All communication is in the forward pass of one opaque operator, which returns t
 and the gradient for this rank's rows. Its output shapes depend on this rank's inputs alone, so it
 compiles whatever the other ranks hold. The ranks share their rows or sum their float64 Grams,
 whichever is smaller.
+
+Higher derivatives and forward mode gather the rows differentiably, and use the local operator.
 """
 
 import functools
@@ -13,13 +15,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._higher_order_ops import effects
 
-from ctrlfast._arrays import Library
-from ctrlfast._arrays.torch import TORCH, is_capturing
-from ctrlfast._rates import checks, execute, from_grams, losses
+from ctrlfast._arrays.base import DTYPE_CODES
+from ctrlfast._arrays.torch import TORCH, is_capturing, is_plain_autograd
+from ctrlfast._arrays.torch_private import keep_in_order, process_group
+from ctrlfast._rates import checks, execute, from_grams
 from ctrlfast._rates.terms import Request, Result, Wanted
-from ctrlfast.torch import _forward, _operator
+from ctrlfast._rates.torch import arguments, operator, passes
+from ctrlfast.torch._gather import Gather, from_every_rank
 
 
 def name_of(group: Any) -> str:
@@ -31,29 +34,16 @@ def name_of(group: Any) -> str:
     return group.group_name
 
 
-def _group(name: Any) -> Any:
-    return dist.distributed_c10d._resolve_process_group(name)
-
-
-def count_classes(y: Tensor, group_name: str) -> int:
-    """One more than the largest label on any rank."""
-    count = torch.tensor(TORCH.count_classes(y), device=y.device)
-    dist.all_reduce(count, dist.ReduceOp.MAX, _group(group_name))
-    return int(count)
-
-
-def _from_every_rank(x: Tensor, group: Any) -> list[Tensor]:
-    copies = [torch.empty_like(x) for _ in range(group.size())]
-    dist.all_gather(copies, x, group)
-    return copies
+def _dtype_code(x: Tensor | None) -> int:
+    return -1 if x is None else DTYPE_CODES[str(x.dtype).removeprefix("torch.")]
 
 
 def _row_counts(request: Request, group: Any) -> list[int]:
     """Each rank's number of rows. Ranks that differ in anything else all raise."""
-    _, Z, _, y, _, membership, k = request[:7]
-    classes = k, y is None, -1 if membership is None else TORCH.view(membership)[1]
-    layout = [Z.shape[-2], Z.shape[:-2].numel(), Z.shape[-1], TORCH.view(Z)[1], *classes]
-    table = torch.stack(_from_every_rank(torch.tensor(layout, device=Z.device), group)).tolist()
+    Z, k = request.rows1, request.n_classes
+    classes = k, request.labels1 is None, _dtype_code(request.membership)
+    layout = [Z.shape[-2], Z.shape[:-2].numel(), Z.shape[-1], _dtype_code(Z), *classes]
+    table = from_every_rank(layout, Z.device, group)
     if any(row[1:] != layout[1:] for row in table):
         raise ValueError(
             "the ranks disagree on the batch axes, the width, the dtype or the classes of Z; "
@@ -66,30 +56,37 @@ def _row_counts(request: Request, group: Any) -> list[int]:
     return counts
 
 
-def _gather(x: Tensor, counts: list[int], group: Any) -> Tensor:
-    """The rows of all ranks in order. The collective needs equal sizes, so they travel padded."""
-    padded = x.new_zeros((*x.shape[:-2], max(counts), x.shape[-1]))
-    padded[..., : x.shape[-2], :] = x
-    shards = zip(_from_every_rank(padded, group), counts, strict=True)
-    return torch.cat([shard[..., :count, :] for shard, count in shards], -2)
+def _gathered(request: Request, counts: list[int], group: Any) -> Request[Tensor]:
+    """The request for the rows of all ranks."""
+
+    def gather(x: Tensor | None) -> Any:
+        return None if x is None else Gather.apply(x, counts, group)
+
+    Z1, Z2, y = request.rows1, request.rows2, request.labels1
+    checks.check_order(min(sum(counts) * (1 if Z2 is None else 2), Z1.shape[-1]), "Z")
+    if y is not None:
+        y = gather(y.long().expand(Z1.shape[:-1])[..., None])[..., 0]
+    return request._replace(
+        rows1=gather(Z1),
+        rows2=gather(Z2),
+        labels1=y,
+        labels2=None if Z2 is None else y,
+        membership=gather(request.membership),
+    )
+
+
+def _own(gradients: Sequence[Tensor | None], counts: list[int], group: Any) -> list[Any]:
+    start, count = sum(counts[: group.rank()]), counts[group.rank()]
+    return [None if x is None else x.narrow(-2, start, count) for x in gradients]
 
 
 def _share_rows(
     request: Request, wanted: Wanted, counts: list[int], group: Any
-) -> tuple[Result, Tensor, Any]:
-    _, Z1, Z2, y, _, membership = request[:6]
-    if y is not None:
-        y = _gather(y.long().expand(Z1.shape[:-1])[..., None], counts, group)[..., 0]
-    Z1 = _gather(Z1, counts, group)
-    Z2, membership = (None if x is None else _gather(x, counts, group) for x in (Z2, membership))
-    checks.check_order(min(sum(counts) * (1 if Z2 is None else 2), Z1.shape[-1]), "Z")
-    y2 = None if Z2 is None else y
-    request = request._replace(rows1=Z1, rows2=Z2, labels1=y, labels2=y2, membership=membership)
-    total, values, *gradients = execute.rates(TORCH, request, wanted)
-    start, count = sum(counts[: group.rank()]), counts[group.rank()]
-    own: Any = [None if x is None else x.narrow(-2, start, count) for x in gradients]
-    sizes = _operator.class_sizes(request)
-    return Result(total, values, *own), sizes, Z1.new_full((), sum(counts), dtype=total.dtype)
+) -> tuple[Result, Tensor, Tensor]:
+    request = _gathered(request, counts, group)
+    result = execute.rates(TORCH, request, wanted)
+    own = Result(result.total, result.values, *_own(result[2:], counts, group))
+    return own, operator.class_sizes(request), result.total.new_full((), sum(counts))
 
 
 def _sum_grams(request: Request, wanted: Wanted, group: Any) -> tuple[Result, Tensor, Any]:
@@ -103,7 +100,7 @@ def _sum_grams(request: Request, wanted: Wanted, group: Any) -> tuple[Result, Te
     return from_grams.rates(TORCH, request, wanted, sums)
 
 
-def _job(group: Any, library: Library, request: Request, wanted: Wanted) -> tuple[Any, ...]:
+def _job(group: Any, wanted: Wanted, request: Request) -> tuple[Any, ...]:
     Z, k = request.rows1, request.n_classes
     d = Z.shape[-1]
     width = d if request.membership is None else d + k
@@ -120,50 +117,69 @@ def _job(group: Any, library: Library, request: Request, wanted: Wanted) -> tupl
     return total, values, *gradients, shares, n_rows.to(total.dtype)
 
 
-def _compute(*arguments: Any) -> tuple[Any, ...]:
-    job = functools.partial(_job, _group(arguments[-1]))
-    return _forward.run(job, *_forward.unflatten(arguments[:-1]))
+def _compute(*flat: Any) -> tuple[Any, ...]:
+    request, wanted = arguments.unflatten(flat)
+    request = checks.check(TORCH, request, may_be_empty=True)
+    job = functools.partial(_job, process_group(flat[-1]), wanted)
+    return passes.run(job, request, request.rows1)
 
 
-def _allocate(*arguments: Any) -> tuple[Any, ...]:
-    request, _ = _forward.unflatten(arguments[:-1])
+def _allocate(*flat: Any) -> tuple[Any, ...]:
+    request, _ = arguments.unflatten(flat)
     Z = request.rows1
     shares = TORCH.empty((*Z.shape[:-2], request.n_classes), Z)
-    return *_forward.allocate(*arguments[:-1]), shares, TORCH.empty((), Z)
+    return *operator.allocate(*flat), shares, TORCH.empty((), Z)
 
 
 def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
-    _operator.save(ctx, _forward.unflatten(inputs[:-1])[0], output)
+    ctx.group_name = inputs[-1]
+    operator.setup_context(ctx, inputs, output)
+
+
+def _backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
+    if not torch.is_grad_enabled() or cotangents[0] is None:
+        return operator.backward(ctx, *cotangents)
+    request, group = operator.unchanged_request(ctx), process_group(ctx.group_name)
+    counts = _row_counts(request, group)
+    wanted = Wanted(False, True, request.rows2 is not None, request.membership is not None)
+    gradients = _own(operator.rates(_gathered(request, counts, group), wanted)[2:], counts, group)
+    factor = group.size() * cotangents[0][..., None, None]
+    found = [None if x is None else x * factor for x in gradients]
+    return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
 
 
 _NAME = "ctrlfast::global_rates"
 torch.library.define(
     _NAME,
-    f"({_forward.ARGUMENTS}, str group) -> ({', '.join(['Tensor'] * 7)})",
+    f"({arguments.SCHEMA}, str group) -> ({', '.join(['Tensor'] * 7)})",
     # A compiler's own CUDA graphs would be captured on each rank at a different step.
     tags=[torch.Tag.cudagraph_unsafe],
 )
 torch.library.impl(_NAME, "default", _compute)
 torch.library.register_fake(_NAME, _allocate)
 # Ranks with different shapes compile apart, and must keep their collectives in the same order.
-effects._register_effectful_op(torch.ops.ctrlfast.global_rates.default, effects._EffectType.ORDERED)
-torch.library.register_autograd(_NAME, _operator.backward, setup_context=_setup_context)
+keep_in_order(torch.ops.ctrlfast.global_rates.default)
+torch.library.register_autograd(_NAME, _backward, setup_context=_setup_context)
 
 
-def _evaluate(
-    group_name: str, library: Library, request: Request, with_parts: bool
-) -> losses.Evaluation:
-    if not _operator.is_plain_autograd():
-        raise NotImplementedError(
-            "a loss with a group supports neither torch.func nor forward mode"
+def rates(given: Request, group_name: str) -> tuple[Tensor, Any, Tensor, Tensor | int]:
+    """For the rows of all ranks: the total, the terms' values, the classes' shares, and n."""
+    request = checks.check(TORCH, given, may_be_empty=True)
+    if given.n_classes is None and request.labels1 is not None:
+        counts = from_every_rank(
+            [request.n_classes], request.rows1.device, process_group(group_name)
         )
+        request = request._replace(n_classes=max(counts)[0])
     # Parts come with every call, so that the ranks need not agree on asking for them.
     wanted = Wanted(values=True)
-    request = _operator.prepare_eps_sq(request)
-    arguments = _forward.flatten(request, _operator.with_gradients(request, wanted))
-    total, values, *_, shares, n_rows = torch.ops.ctrlfast.global_rates(*arguments, group_name)
-    return losses.Evaluation(total, n_rows, values, shares)
-
-
-def scope(group_name: str) -> losses.Scope:
-    return losses.Scope(functools.partial(_evaluate, group_name), may_be_empty=True)
+    if not is_plain_autograd():
+        group = process_group(group_name)
+        request = _gathered(request, _row_counts(request, group), group)
+        result, n = operator.rates(request, wanted), request.rows1.shape[-2]
+        return result.total, result.values, operator.class_sizes(request) / n, n
+    request, _ = operator.with_fixed_eps_sq(request)
+    flat = arguments.flatten(request, passes.with_gradients(request, wanted))
+    total, values, *_, shares, n = passes.dispatch(
+        torch.ops.ctrlfast.global_rates, *flat, group_name
+    )
+    return total, values, shares, n

@@ -1,5 +1,7 @@
 """The loss modules. Each holds its settings as attributes, which may be changed between steps."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,6 +9,23 @@ from torch import Tensor
 
 from ctrlfast._arrays.torch import TORCH
 from ctrlfast._rates import checks, losses
+from ctrlfast._rates.terms import TOTAL_ALONE, Request, Terms, Wanted
+from ctrlfast._rates.torch import operator
+
+
+@functools.lru_cache(256, typed=True)
+def _known_terms(build: Callable[..., Terms], *weights: float) -> Terms:
+    return build(*weights)
+
+
+def _terms(build: Callable[..., Terms], *weights: float) -> Terms:
+    """`build(*weights)`, once for each set of weights."""
+    if torch.compiler.is_compiling():
+        return build(*weights)
+    try:
+        return _known_terms(build, *weights)
+    except TypeError:
+        return build(*weights)
 
 
 class _Loss(torch.nn.Module):
@@ -33,20 +52,46 @@ class _Loss(torch.nn.Module):
 
             self._group_name = _distributed.name_of(group)
 
-    def _options(self, Z: Tensor, y: Any, return_parts: bool) -> losses.Options:
+    def _evaluate(
+        self,
+        terms: Terms,
+        Z: Tensor,
+        Z_hat: Tensor | None = None,
+        y: Tensor | None = None,
+        membership: Tensor | None = None,
+        with_parts: bool = False,
+    ) -> tuple[Tensor, Any, Any, Tensor | int]:
+        """The mean loss, the terms' values, the classes' shares, and the number of rows.
+
+        The values and the shares may be None unless `with_parts` is set.
+        """
         if not isinstance(Z, Tensor):
             raise TypeError(f"Z is a {type(Z).__name__}, not a tensor; pass torch.as_tensor(Z)")
-        n_classes, scope = self.n_classes, losses.THIS_PROCESS
+        request = Request(
+            terms=terms,
+            rows1=Z,
+            rows2=Z_hat,
+            labels1=y,
+            labels2=None if Z_hat is None else y,
+            membership=membership,
+            n_classes=self.n_classes,
+            eps_sq=self.eps_sq,
+            precision=self.precision,
+            backend=self.backend,
+        )
+        values = shares = None
         if self._group_name is not None:
             from ctrlfast.torch import _distributed
 
-            scope = _distributed.scope(self._group_name)
-            if y is not None:
-                y = TORCH.labels(y, "y", Z)
-                n_classes = n_classes or _distributed.count_classes(y, self._group_name)
-        return losses.Options(
-            self.eps_sq, n_classes, self.precision, self.backend, return_parts, scope
-        )
+            total, values, shares, n = _distributed.rates(request, self._group_name)
+        elif with_parts:
+            request = checks.check(TORCH, request)
+            total, values, *_ = operator.rates(request, Wanted(values=True))
+            n = Z.shape[-2]
+            shares = operator.class_sizes(request) / n
+        else:
+            total, n = operator.rates(request, TOTAL_ALONE).total, Z.shape[-2]
+        return total.mean() if total.ndim else total, values, shares, n
 
     def extra_repr(self) -> str:
         shown = {k: v for k, v in vars(self).items() if not k.startswith("_") and k != "training"}
@@ -102,7 +147,11 @@ class MCR2Loss(_Loss):
         tensors from the same factorisations: "rate", "class_rates" and "compression".
         """
         weights = self.expansion_weight, self.expansion_scale, self.compression_weight
-        return losses.mcr2(TORCH, Z, y, membership, *weights, self._options(Z, y, return_parts))
+        if (y is None) == (membership is None):
+            checks.require_classes(y, membership)
+        terms = _terms(losses.mcr2_terms, *weights)
+        loss, values, shares, _ = self._evaluate(terms, Z, None, y, membership, return_parts)
+        return (loss, losses.mcr2_parts(values, shares)) if return_parts else loss
 
 
 class TotalCodingRateLoss(_Loss):
@@ -134,8 +183,11 @@ class TotalCodingRateLoss(_Loss):
 
         The one part is "rate".
         """
-        options = self._options(Z, None, return_parts)
-        return losses.total_coding_rate(TORCH, Z, self.weight, self.balance, options)
+        terms = _terms(losses.total_coding_rate_terms, self.weight)
+        loss, values, _, n = self._evaluate(terms, Z, with_parts=return_parts)
+        if self.balance:
+            loss = loss * (1 / n + 1 / Z.shape[-1])
+        return (loss, {"rate": values[..., 0]}) if return_parts else loss
 
 
 class CTRLLoss(_Loss):
@@ -177,4 +229,8 @@ class CTRLLoss(_Loss):
         "class_rates" and "reduction", the same three ending in "_hat", and "distance".
         """
         weights = self.reduction_weight, self.reduction_hat_weight, self.distance_weight
-        return losses.ctrl(TORCH, Z, Z_hat, y, *weights, self._options(Z, y, return_parts))
+        if y is None:
+            checks.require_pairs(TORCH, Z, Z_hat, y)
+        terms = _terms(losses.ctrl_terms, *weights)
+        loss, values, shares, _ = self._evaluate(terms, Z, Z_hat, y, None, return_parts)
+        return (loss, losses.ctrl_parts(values, shares)) if return_parts else loss

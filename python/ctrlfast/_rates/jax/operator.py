@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from ctrlfast._arrays import Array, Library
+from ctrlfast._arrays import Array
 from ctrlfast._arrays.jax import JAX, is_concrete
 from ctrlfast._arrays.numpy import NUMPY
-from ctrlfast._rates import checks, execute, operators, reference
+from ctrlfast._rates import checks, execute, reference
+from ctrlfast._rates.jax import callback
 from ctrlfast._rates.terms import CLASS_RATES, Request, Result, Wanted
-from ctrlfast.jax import _callback
 
 Arrays = dict[str, Any]
 
@@ -30,7 +30,7 @@ def _mapped(settings: Request, wanted: Wanted, arrays: Arrays) -> Result:
 
     @jax.custom_batching.custom_vmap
     def call(arrays: Arrays) -> Result:
-        return _callback.varying_like(_callback.call(settings, wanted, arrays), arrays)
+        return callback.varying_like(callback.call(settings, wanted, arrays), arrays)
 
     @call.def_vmap
     def over_axis(size: int, is_mapped: Any, arrays: Arrays) -> tuple[Result, Any]:
@@ -89,7 +89,7 @@ def _backward(
 ) -> tuple[Arrays]:
     arrays, saved = residuals
     if not all(x is None or isinstance(x, SymbolicZero) for x in cotangents[2:]):
-        raise RuntimeError(operators.NO_SECOND_DERIVATIVE)
+        raise RuntimeError("ctrlfast has no second derivatives in JAX")
     total, values = (
         jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x for x in cotangents[:2]
     )
@@ -102,7 +102,7 @@ def _backward(
 
 def _eps_gradient(settings: Request, arrays: Arrays, gradients: Arrays) -> Array:
     """A rate depends on Z/ε alone, and a moment's on S/ε²."""
-    if settings.terms == operators.MATRICES:
+    if settings.terms == callback.MATRICES:
         S = jnp.tril(arrays["rows1"]) + jnp.tril(arrays["rows1"], -1).mT
         return -(S * gradients["rows1"]).sum() / arrays["eps_sq"]
     rows = [name for name in ("rows1", "rows2") if name in gradients]
@@ -116,8 +116,8 @@ _differentiable.defvjp(_forward, _backward, symbolic_zeros=True)
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _call(settings: Request, wanted: Wanted, arrays: Arrays) -> Result:
     """Under jit, so that a call outside jit is traced once for each shape and not each time."""
-    arrays = jax.tree.map(_callback.unsharded, arrays)
-    result = _differentiable(settings, wanted, _callback.varying_like(arrays, arrays))
+    arrays = jax.tree.map(callback.unsharded, arrays)
+    result = _differentiable(settings, wanted, callback.varying_like(arrays, arrays))
     if settings.terms == CLASS_RATES or result.values is None:
         return result
     return result._replace(values=jax.lax.stop_gradient(result.values))
@@ -138,8 +138,18 @@ def _check_on_host(request: Request) -> None:
         )
 
 
-def rates(library: Library, request: Request, wanted: Wanted) -> Result:
-    """`execute.rates`, with a differentiable total."""
+def rates(request: Request, wanted: Wanted) -> Result:
+    """`execute.rates` for a request that is not checked yet, with a differentiable total."""
+    return _checked(checks.check(JAX, request), wanted)
+
+
+def factors(A: Array, eps_sq: Any, precision: str, backend: str, with_gradient: bool) -> Any:
+    request = Request(callback.MATRICES, A, eps_sq=eps_sq, precision=precision, backend=backend)
+    result = _checked(request, Wanted(gradient1=with_gradient))
+    return result.total, result.gradient1
+
+
+def _checked(request: Request, wanted: Wanted) -> Result:
     Z = request.rows1
     _check_on_host(request)
     backend = "reference" if execute.choose(JAX, Z, request.backend) is reference else "native"
@@ -156,8 +166,8 @@ def class_sizes(request: Request) -> Array:
     Z, y, k = request.rows1, request.labels1, request.n_classes
     dtype = JAX.result_dtype(Z)
     if request.membership is not None:
-        return jax.lax.stop_gradient(_callback.unsharded(request.membership)).sum(-2, dtype=dtype)
+        return jax.lax.stop_gradient(callback.unsharded(request.membership)).sum(-2, dtype=dtype)
     if y is None:
         return jnp.full(1, Z.shape[-2], dtype)
     count = jnp.vectorize(functools.partial(jnp.bincount, length=k), signature="(n)->(k)")
-    return count(_callback.unsharded(y)).astype(dtype)
+    return count(callback.unsharded(y)).astype(dtype)

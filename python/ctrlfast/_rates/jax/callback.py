@@ -6,6 +6,7 @@ nothing of JAX at build time. The reference runs on the host, through `pure_call
 
 import functools
 import math
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -17,13 +18,15 @@ from ctrlfast import _native
 from ctrlfast._arrays.base import DTYPE_CODES
 from ctrlfast._arrays.jax import JAX
 from ctrlfast._arrays.numpy import NUMPY
-from ctrlfast._rates import operators
-from ctrlfast._rates.terms import PRECISIONS, Request, Result, Wanted
+from ctrlfast._rates import execute
+from ctrlfast._rates.terms import Request, Result, Terms, Wanted
 
+MATRICES = Terms()
 _DLPACK_CPU = 1
 _ALIGNMENT = 256
 # No device has this number, so a job given it only says how much workspace it needs.
-_SIZE_ONLY = (-1, 0, 0, 0)
+_SIZE_ONLY = (-1, 0, lambda size: None)
+_GATE: Any = SimpleNamespace(view=lambda view: view, address=lambda view: view[0])
 
 
 def unsharded(x: Any) -> Any:
@@ -51,12 +54,10 @@ def _view(x: Any, address: int) -> tuple[Any, ...]:
 
 def _launch(request: Request, out: Result, launch: Any) -> int:
     """Run a job whose arrays are all views."""
-    terms, Z1, Z2, y1, y2, membership, k, eps_sq, precision, _, weights = request
-    code = PRECISIONS.index(precision)
-    if terms == operators.MATRICES:
-        return _native.factors((Z1, eps_sq, out.total, out.gradient1), code, launch)
-    return _native.rates(
-        (Z1, y1, membership, Z2, y2, weights, eps_sq, *out), terms, k, code, launch
+    if request.terms != MATRICES:
+        return _native.rates(_GATE, launch, request, out)
+    return _native.factors(
+        _GATE, launch, request.rows1, request.eps_sq, request.precision, out.total, out.gradient1
     )
 
 
@@ -71,8 +72,8 @@ def _on_buffers(settings: Request, context: Any, outputs: Any, arrays: Any) -> N
     kind, device = result.total.__dlpack_device__()
     launch, offered = None, workspace.shape[0] - _ALIGNMENT
     if kind != _DLPACK_CPU:
-        start = _address(workspace)
-        launch = device, context.stream, start + -start % _ALIGNMENT, offered
+        whole = (_address(workspace),)
+        launch = device, context.stream, lambda size: whole if size <= workspace.shape[0] else None
     arrays, result = jax.tree.map(lambda x: _view(x, _address(x)), (arrays, result))
     if _launch(settings._replace(**arrays), result, launch) > offered:
         raise RuntimeError("ctrlfast serves JAX on a GPU only where that is its default backend")
@@ -83,15 +84,22 @@ def _on_host(settings: Request, wanted: Wanted, arrays: Any) -> Result:
         name: NUMPY.labels(x, name, None) if name.startswith("labels") else NUMPY.floats(x, name)
         for name, x in arrays.items()
     }
-    return operators.run(NUMPY, settings._replace(**arrays), wanted)
+    request = settings._replace(**arrays)
+    if request.terms != MATRICES:
+        return execute.rates(NUMPY, request, wanted)
+    value, gradient = execute.factors(
+        NUMPY, request.rows1, request.eps_sq, request.precision, request.backend, wanted.gradient1
+    )
+    return Result(value, gradient1=gradient)
 
 
 def call(settings: Request, wanted: Wanted, arrays: dict[str, Any]) -> Result:
     """`settings` is a request less its `arrays`, and its backend is "native" or "reference"."""
     request = settings._replace(**arrays)
     Z = request.rows1
-    shapes = operators.result_shapes(request, wanted)
-    result = Result(*(None if shape is None else JAX.empty(shape, Z) for shape in shapes))
+    shapes = request.result_shapes(wanted)
+    outputs: Any = [None if shape is None else JAX.empty(shape, Z) for shape in shapes]
+    result = Result(*outputs)
     if settings.backend == "reference":
         return jax.pure_callback(functools.partial(_on_host, settings, wanted), result, arrays)
 

@@ -6,7 +6,9 @@ import torch
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from ctrlfast._arrays.torch import TORCH
-from ctrlfast.torch import _operator
+
+# By name, since a class cannot be an argument in a graph.
+from ctrlfast._rates.torch.arguments import FUNCTIONS
 
 
 def eps_sq_argument(eps_sq: float, like: torch.Tensor) -> float | torch.Tensor:
@@ -15,6 +17,6 @@ def eps_sq_argument(eps_sq: float, like: torch.Tensor) -> float | torch.Tensor:
 
 
 @torch.compiler.allow_in_graph
-def transformed(*arguments: Any) -> Any:
-    """The bare operator has no rule for `func.grad`, and under `func.jvp` it would give zero."""
-    return _operator.Transformed.apply(*arguments)
+def apply(name: str, *arguments: Any) -> Any:
+    """Dynamo would break its graph at a Function with rules for vmap and forward mode."""
+    return FUNCTIONS[name].apply(*arguments)

@@ -1,0 +1,36 @@
+"""Every private name of PyTorch's that ctrlfast uses. tests/pytorch tests each one."""
+
+import operator
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+# Inside torch.func, `requires_grad` tells only of the innermost transform.
+is_transformed = torch._C._are_functorch_transforms_active
+# Modes, such as those of make_fx and of fake tensors, that must see every operation.
+dispatch_modes = torch._C._len_torch_dispatch_stack
+# Whether the running backward pass leaves its graph for another.
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+# How often a tensor has been changed in place.
+version = operator.attrgetter("_version")
+# A `jvp` method runs with forward mode off, so that an outer torch.func.jvp would find zero.
+forward_mode = forward_ad._set_fwd_grad_enabled
+# Of the module `forward_ad`: -1 outside forward mode.
+DUAL_LEVEL = "_current_level"
+
+
+def raw_stream(device: int) -> int:
+    """The public call builds a Stream object, which costs as much as a small launch."""
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def process_group(name: Any) -> Any:
+    return torch.distributed.distributed_c10d._resolve_process_group(name)
+
+
+def keep_in_order(overload: Any) -> None:
+    """Stop a compiler from moving or dropping calls of a registered operator."""
+    from torch._higher_order_ops import effects
+
+    effects._register_effectful_op(overload, effects._EffectType.ORDERED)

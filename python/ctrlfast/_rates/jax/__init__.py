@@ -1,0 +1,1 @@
+"""The rates as differentiable JAX operators. `operator` is the way in."""

@@ -1,0 +1,1 @@
+"""The rates as differentiable PyTorch operators. `operator` is the way in."""

@@ -1,0 +1,298 @@
+"""The rates as one differentiable PyTorch operator.
+
+The forward pass computes the gradient from the same factorisation as the value, and the backward
+pass scales it. There are three ways in, over the same two passes:
+
+- Plain tensors go straight to the kernels, and `_Attach` puts the result in the graph.
+- The registered operator `ctrlfast::rates` is what `torch.compile` records.
+- `Rates` wraps that for `torch.func`, forward mode, dispatch modes and tensor subclasses.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ctrlfast._arrays.torch import PLAIN, TORCH, is_plain_autograd
+from ctrlfast._arrays.torch_private import forward_mode, keeps_graph, version
+from ctrlfast._rates import checks, execute, native
+from ctrlfast._rates.terms import CLASS_RATES, Request, Result, Wanted
+from ctrlfast._rates.torch import arguments, curvature, passes
+from ctrlfast._rates.torch.arguments import DIFFERENTIABLE, Tensors, each, flatten, unflatten
+from ctrlfast._rates.torch.factors import factors as factors
+
+_REMEMBERED_CALLS = 1024
+# Calls whose tensors the kernels took as they were, with their checked n_classes and eps_sq.
+_usual: dict[tuple[object, ...], tuple[int | None, float]] = {}
+
+
+def rates(request: Request, wanted: Wanted) -> Result[Tensor]:
+    """`execute.rates` for a request that is not checked yet, differentiable to any order."""
+    if not TORCH.is_eager():
+        return _unusual(checks.check(TORCH, request), wanted)
+    k, eps_sq = request.n_classes, request.eps_sq
+    Z1, Z2, soft = request.rows1, request.rows2, request.membership
+    call: Any = request.terms, k, type(k), eps_sq, type(eps_sq), request.precision, request.backend
+    try:
+        for x in (Z1, Z2, soft, request.labels1, request.labels2):
+            call += (None,) if x is None else (type(x), x.dtype, x.device, x.layout, x.shape)
+        k, eps_sq = _usual[call]
+    except (KeyError, AttributeError, TypeError, RuntimeError):
+        return _first(call, request, wanted)
+    if k is None:
+        y1, y2 = request.labels1, request.labels2
+        assert y1 is not None
+        k = TORCH.count_classes(y1)
+        k = k if y2 is None or y2 is y1 else max(k, TORCH.count_classes(y2))
+        if k > checks.MAX_CLASSES:
+            checks.check_class_count(k)
+    if k is not request.n_classes or type(request.eps_sq) is not float:
+        request = request._replace(n_classes=k, eps_sq=eps_sq)
+
+    needs1 = Z1.requires_grad
+    needs2, needs3 = Z2 is not None and Z2.requires_grad, soft is not None and soft.requires_grad
+    if not (needs1 or needs2 or needs3) or not torch.is_grad_enabled():
+        return native.rates(TORCH, request, wanted)
+    if wanted.gradient1 or request.terms is CLASS_RATES:
+        return _unusual(request, wanted)
+    result = native.rates(TORCH, request, Wanted(wanted.values, needs1, needs2, needs3))
+    return Result(_Attach.apply(Z1, Z2, soft, (request, result)), result.values)
+
+
+def _first(call: tuple[object, ...], given: Request, wanted: Wanted) -> Result[Tensor]:
+    """Check a call, and remember it if the next one like it can go straight to the kernels."""
+    request = checks.check(TORCH, given)
+    if (
+        all(getattr(request, name) is getattr(given, name) for name in arguments.ARRAYS[:-1])
+        and _is_plain(request)
+        and type(given.eps_sq) in (float, int)
+        and type(given.n_classes) in (int, type(None))
+        and execute.choose(TORCH, request.rows1, request.backend) is native
+    ):
+        if len(_usual) >= _REMEMBERED_CALLS:
+            _usual.clear()
+        counted = given.n_classes is None and given.labels1 is not None
+        _usual[call] = None if counted else request.n_classes, float(given.eps_sq)
+    return _unusual(request, wanted)
+
+
+def _is_plain(request: Request[Tensor]) -> bool:
+    tensors = [x for x in request if isinstance(x, Tensor)]
+    return PLAIN.issuperset(map(type, tensors)) and not request.rows1.is_meta
+
+
+def _unusual(request: Request[Tensor], wanted: Wanted) -> Result[Tensor]:
+    """Any checked request."""
+    request, root = with_fixed_eps_sq(request)
+    if request.terms == CLASS_RATES and any(map(passes.may_vary, _inputs(request))):
+        # This backward pass reads the labels, or factors again.
+        request = (
+            each(request, passes.settled)
+            if request.labels1 is None
+            else request._replace(labels1=request.labels1.clone())
+        )
+    total, values, *gradients = _apply(request, passes.with_gradients(request, wanted))
+    if not wanted.gradient1:
+        return Result(total, values)
+    shown: Any = curvature.tie(request, gradients)
+    if root is not None:
+        shown = [None if x is None else x * root for x in shown[:2]] + [shown[2]]
+    return Result(total, values, *shown)
+
+
+def with_fixed_eps_sq(request: Request[Tensor]) -> tuple[Request[Tensor], Tensor | None]:
+    """A rate depends on Z/ε alone, so a learnt ε² acts through a factor of the rows, also given."""
+    eps_sq, one = passes.fixed_eps_sq(request.eps_sq, request.rows1)
+    if one is None:
+        return request._replace(eps_sq=eps_sq), None
+    root, dtype, Z2 = one.sqrt(), TORCH.result_dtype(request.rows1), request.rows2
+    Z1 = passes.settled(request.rows1).to(dtype) * root
+    Z2 = None if Z2 is None else passes.settled(Z2).to(dtype) * root
+    return request._replace(rows1=Z1, rows2=Z2, eps_sq=eps_sq), root
+
+
+def _inputs(request: Request[Tensor]) -> Tensors:
+    return request.rows1, request.rows2, request.membership
+
+
+def _apply(request: Request[Tensor], wanted: Wanted) -> Sequence[Any]:
+    if torch.compiler.is_compiling() and is_plain_autograd():
+        return torch.ops.ctrlfast.rates(*flatten(request, wanted))
+    if not TORCH.is_eager() or not _is_plain(request):
+        return passes.apply("Rates", *flatten(request, wanted))
+    with torch.no_grad():
+        result = Result(*passes.run(_job(wanted), request, request.rows1))
+    if not any(map(passes.may_vary, _inputs(request))):
+        return result
+    output = _Attach.apply(*_inputs(request), (request, result))
+    return result._replace(**{"values" if request.terms == CLASS_RATES else "total": output})
+
+
+def _job(wanted: Wanted) -> Any:
+    def job(request: Request[Tensor]) -> Result[Tensor]:
+        weights = request.term_weights
+        if weights is not None:
+            shape = *request.rows1.shape[:-2], request.terms.size(request.n_classes)
+            request = request._replace(term_weights=weights.double().expand(shape).contiguous())
+        return execute.rates(TORCH, request, wanted)
+
+    return job
+
+
+def _compute(*flat: Any) -> tuple[Any, ...]:
+    request, wanted = unflatten(flat)
+    request = checks.check(TORCH, request)
+    return passes.run(_job(wanted), request, request.rows1)
+
+
+def allocate(*flat: Any) -> tuple[Tensor | None, ...]:
+    request, wanted = unflatten(flat)
+    shapes = request.result_shapes(wanted)
+    return tuple(None if shape is None else TORCH.empty(shape, request.rows1) for shape in shapes)
+
+
+def _keep(ctx: Any, request: Request[Tensor], gradients: Tensors) -> None:
+    """Keep the gradients, and watch the inputs. Saved, they could not be changed in place before
+    a backward pass, although only a higher derivative reads them."""
+    ctx.save_for_backward(*gradients)
+    try:
+        ctx.versions = [version(x) for x in request if isinstance(x, Tensor)]
+    except RuntimeError:
+        # A tensor made in inference mode does not count its changes.
+        if torch.is_inference_mode_enabled():
+            return
+        request = each(request, lambda x: x.clone() if x.is_inference() else x)
+        ctx.versions = [version(x) for x in request if isinstance(x, Tensor)]
+    ctx.request = request
+
+
+def _is_stale(ctx: Any) -> bool:
+    return ctx.versions != [version(x) for x in ctx.request if isinstance(x, Tensor)]
+
+
+def unchanged_request(ctx: Any) -> Request[Tensor]:
+    if _is_stale(ctx):
+        raise curvature.changed_in_place()
+    return ctx.request
+
+
+def _pull_back(ctx: Any, cotangent: Tensor) -> list[Tensor | None]:
+    """The gradients for rows1, rows2 and membership, from the differentiable output's cotangent."""
+    gradients, request = ctx.saved_tensors, ctx.request
+    if request.terms == CLASS_RATES and request.membership is not None:
+        # Every row is in every term. Factoring again spares a gradient for each class.
+        request = unchanged_request(ctx)._replace(term_weights=cotangent)
+        wanted = Wanted(gradient1=True, gradient_membership=True)
+        found = list(curvature.tie(request, Rates.apply(*flatten(request, wanted))[2:]))
+    else:
+        if torch.is_grad_enabled() or not is_plain_autograd():
+            gradients = curvature.tie(request, gradients, _is_stale(ctx))
+        if request.terms == CLASS_RATES:
+            # Each row is in one term, so the cotangents scale the rows of the sum's gradient.
+            cotangent = cotangent.gather(-1, _classes(request))[..., None]
+        elif cotangent.ndim:
+            cotangent = cotangent[..., None, None]
+        found = [
+            passes.scale(gradient, cotangent, x) if need else None
+            for gradient, x, need in zip(
+                gradients, _inputs(request), ctx.needs_input_grad, strict=False
+            )
+        ]
+    if not keeps_graph():
+        ctx.request = None
+    return found
+
+
+def _classes(request: Request) -> Tensor:
+    """Each row's class, (..., n). A bad label has made the values NaN."""
+    assert request.labels1 is not None
+    return request.labels1.long().clamp(0, request.n_classes - 1).expand(request.rows1.shape[:-1])
+
+
+def _push_forward(ctx: Any, tangents: Tensors) -> Tensor:
+    """The tangent of the differentiable output."""
+    request = each(ctx.request, passes.primal)
+    Z, per_class = request.rows1, request.terms == CLASS_RATES
+    shape, dtype = (*Z.shape[:-2], request.n_classes), TORCH.result_dtype(Z)
+    if per_class and request.membership is not None:
+        # The values are the gradient for the terms' weights.
+        request = request._replace(term_weights=Z.new_ones(shape))
+        directions = dict(zip(DIFFERENTIABLE, tangents, strict=False))
+        found = curvature.hessian_product(request, directions, ["term_weights"])
+        return found["term_weights"].to(dtype)
+    pairs = zip(curvature.tie(request, ctx.saved_tensors), tangents, strict=False)
+    by_row = [(g * t).sum(-1) for g, t in pairs if g is not None and t is not None]
+    if per_class:
+        return by_row[0].new_zeros(shape).scatter_add(-1, _classes(request), by_row[0])
+    return torch.cat(by_row, -1).sum(-1)
+
+
+class _Attach(torch.autograd.Function):
+    """Autograd's cost grows with the outputs, so this has only the differentiable one."""
+
+    @staticmethod
+    def forward(ctx: Any, Z1: Tensor, Z2: Any, soft: Any, call: tuple[Request, Result]) -> Any:
+        request, result = call
+        _keep(ctx, request, result[2:])
+        return result.values if request.terms == CLASS_RATES else result.total
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+        return *_pull_back(ctx, cotangent), None
+
+
+def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensors) -> None:
+    request, _ = unflatten(inputs)
+    # The one output with a derivative. Weighted terms serve a backward pass, for their gradients.
+    ctx.output = int(request.terms == CLASS_RATES) if request.term_weights is None else None
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(
+        *[x for i, x in enumerate(output) if x is not None and i != ctx.output]
+    )
+    ctx.save_for_forward(*output[2:])
+    _keep(ctx, request, output[2:])
+
+
+def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+    cotangent = None if ctx.output is None else cotangents[ctx.output]
+    gradients = [] if cotangent is None else _pull_back(ctx, cotangent)
+    return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
+
+
+_NAME = "ctrlfast::rates"
+torch.library.define(_NAME, f"({arguments.SCHEMA}) -> ({', '.join(['Tensor'] * 5)})")
+torch.library.impl(_NAME, "default", _compute)
+torch.library.register_fake(_NAME, allocate)
+torch.library.register_autograd(_NAME, backward, setup_context=setup_context)
+
+
+@passes.compilable
+class Rates(torch.autograd.Function):
+    @staticmethod
+    def forward(*flat: Any) -> tuple[Any, ...]:
+        return passes.dispatch(torch.ops.ctrlfast.rates, *flat)
+
+    setup_context = staticmethod(setup_context)
+    backward = staticmethod(backward)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        with forward_mode(True):
+            tangent = None if ctx.output is None else _push_forward(ctx, tangents)
+        return tuple(tangent if i == ctx.output else None for i in range(len(Result._fields)))
+
+    @staticmethod
+    def vmap(info: Any, axes: Sequence[Any], *flat: Any) -> Any:
+        return arguments.over_axis(Rates, info.batch_size, axes, flat)
+
+
+def class_sizes(request: Request[Tensor]) -> Tensor:
+    """Each class's rows or mass. A bad label makes the values NaN."""
+    Z, y, k = request.rows1, request.labels1, request.n_classes
+    dtype = TORCH.result_dtype(Z)
+    if request.membership is not None:
+        return request.membership.detach().sum(-2, dtype=dtype)
+    if y is None:
+        return Z.new_full((1,), Z.shape[-2], dtype=dtype)
+    return curvature.count(y.clamp(0, k - 1), k).to(dtype)

@@ -1,0 +1,120 @@
+"""The steps of a forward and a backward pass that every operator takes."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from ctrlfast._arrays.torch import PLAIN, TORCH, has_float64, is_plain_autograd, refusal
+from ctrlfast._arrays.torch_private import dispatch_modes
+from ctrlfast._rates import checks, execute, reference
+from ctrlfast._rates.terms import CLASS_RATES, Request, Wanted
+from ctrlfast._rates.torch.arguments import FUNCTIONS, Tensors, each
+
+
+def run(job: Callable[[Any], Tensors], request: Any, like: Tensor) -> tuple[Any, ...]:
+    """`job(request)` on real data. The request is a named tuple with `eps_sq` and `backend`."""
+    if isinstance(request.eps_sq, Tensor) and request.eps_sq.is_cpu:
+        request = request._replace(eps_sq=checks.check_eps_sq(TORCH, request.eps_sq.item(), like))
+    if execute.choose(TORCH, like, request.backend) is not reference:
+        return tuple(job(request))
+    if not has_float64(like):
+        # The precision contract needs float64, so such a device borrows the host's.
+        request = each(request, Tensor.cpu)
+    kind = like.device.type
+    may_cast = torch.amp.is_autocast_available(kind)
+    with torch.autocast(kind, enabled=False) if may_cast else contextlib.nullcontext():
+        result = job(request._replace(backend="reference"))
+    return tuple(
+        None if x is None else like.new_empty(x.shape, dtype=x.dtype).copy_(x) for x in result
+    )
+
+
+def dispatch(operator: Callable[..., Tensors], *arguments: Any) -> tuple[Any, ...]:
+    """Call a registered operator. A subclass unwraps itself there, or is named as unable to."""
+    try:
+        return tuple(operator(*arguments))
+    except (NotImplementedError, TypeError) as error:
+        for x in arguments:
+            if isinstance(x, Tensor) and type(x) not in PLAIN:
+                raise refusal(x) from error
+        raise
+
+
+def apply(name: str, *arguments: Any) -> Any:
+    """Apply the Function of this name, in a way that also compiles."""
+    if not torch.compiler.is_compiling():
+        return FUNCTIONS[name].apply(*arguments)
+    from ctrlfast._rates.torch import compiled
+
+    return compiled.apply(name, *arguments)
+
+
+def compilable(function: Any) -> Any:
+    """Make a Function known to `apply`."""
+    FUNCTIONS[function.__name__] = function
+    return function
+
+
+def may_vary(x: Tensor | None) -> bool:
+    """Whether anything may ask for a derivative with respect to `x`."""
+    if x is None:
+        return False
+    return (x.requires_grad and torch.is_grad_enabled()) or not is_plain_autograd()
+
+
+def with_gradients(request: Request[Tensor], wanted: Wanted) -> Wanted:
+    """`wanted`, and each gradient that a derivative may need."""
+    if request.membership is not None and request.terms == CLASS_RATES:
+        return wanted
+    return Wanted(
+        wanted.values,
+        wanted.gradient1 or may_vary(request.rows1),
+        wanted.gradient2 or may_vary(request.rows2),
+        wanted.gradient_membership or may_vary(request.membership),
+    )
+
+
+def settled(x: Tensor) -> Tensor:
+    """`x`, or a copy if it is a constant, which its owner may change before a backward pass."""
+    return x if x.requires_grad else x.clone()
+
+
+def widen(x: Tensor) -> Tensor:
+    return x.double() if has_float64(x) else x.float()
+
+
+def primal(x: Tensor) -> Tensor:
+    """`x` without its innermost tangent. Only level 0 exists, and a compiler does not note it."""
+    return forward_ad.unpack_dual(x, level=0).primal
+
+
+def fixed_eps_sq(eps_sq: Any, like: Tensor) -> tuple[Any, Tensor | None]:
+    """ε² as a constant. If it is learnt, also constant/ε²: a 1 that carries its derivatives."""
+    if isinstance(eps_sq, Tensor):
+        if not may_vary(eps_sq):
+            return eps_sq.detach(), None
+        return eps_sq.detach(), eps_sq.detach().clone() / eps_sq
+    if eps_sq is None or not torch.compiler.is_compiling():
+        return eps_sq, None
+    from ctrlfast._rates.torch import compiled
+
+    return compiled.eps_sq_argument(eps_sq, like), None
+
+
+# A compiled backward pass refuses a second derivative only if it has kept an input that requires a
+# gradient. This product cannot be seen through, so it makes the compiler keep the rows.
+torch.library.define("ctrlfast::scale", "(Tensor gradient, Tensor factor, Tensor rows) -> Tensor")
+torch.library.impl(
+    "ctrlfast::scale", "default", lambda gradient, factor, _: (gradient * factor).contiguous()
+)
+
+
+def scale(gradient: Tensor, factor: Tensor, source: Tensor | None) -> Tensor:
+    """The `gradient` for the input `source`, times a cotangent."""
+    if source is None or torch.is_grad_enabled() or not dispatch_modes() or not is_plain_autograd():
+        return gradient * factor
+    return torch.ops.ctrlfast.scale(gradient, factor, source)
