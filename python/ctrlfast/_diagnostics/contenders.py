@@ -129,11 +129,12 @@ def contenders(problem: Problem, library: Framework, name: str) -> list[Contende
     if name != "tuned":
         # These factor d×d for every class, and make a gradient the size of Z for each.
         k = len(case.sizes)
-        if case.batch * k * case.n * case.d > (1e10 if library.device == "cpu" else 1e12):
+        if case.batch * k * case.n * case.d > (1e9 if library.device == "cpu" else 1e12):
             raise Unavailable("it would take minutes")
         cells = case.batch * (k + 3) * case.d**2 + (name == "mcr2") * case.n * k * case.d
         try:
-            check_memory(3 * cells * np.dtype(case.dtype).itemsize, "it", "left out")
+            # Three such arrays, in at most half of the memory.
+            check_memory(6 * cells * np.dtype(case.dtype).itemsize, "it", "left out")
         except ValueError as error:
             raise Unavailable(str(error)) from None
     return list((_in_jax if library.module == "jax" else _in_pytorch)(problem, library, name))

@@ -86,7 +86,7 @@ def crossovers(processors: int) -> list[Crossover]:
         Crossover(
             "held_cells",
             (0, 64, 96, 128, 192),
-            [Case(4 * processors, n, d) for n, d in [(256, 64), (512, 64), (256, 48), (640, 64)]],
+            [Case(4 * processors, n, d) for n, d in [(192, 48), (256, 64), (384, 64), (512, 64)]],
         ),
         Crossover(
             "warp_terms",
