@@ -76,7 +76,7 @@ def as_rows(X: Any, name: str) -> Array:
         return X if _is_plain_pandas(X) else frame_values(X, name)
     if _is_stored(X) and len(X.shape) == 2:
         return StoredRows(X, (X.chunks or (1,))[0])
-    return _array_values(X, name)
+    return array_values(X, name)
 
 
 def as_labels(y: Any, name: str = "y") -> Any:
@@ -92,7 +92,7 @@ def as_labels(y: Any, name: str = "y") -> Any:
         return _series_values(_wrapped(y))
     if _is_stored(y):
         return y[...]
-    return to_host(y) if on_device(y) else _array_values(y, name)
+    return to_host(y) if on_device(y) else array_values(y, name)
 
 
 def lazy_labels(y: Any) -> Any:
@@ -158,7 +158,8 @@ def _is_stored(x: object) -> bool:
     return _is(x, "h5py", "Dataset") or _is(x, "zarr", "Array")
 
 
-def _array_values(x: Any, name: str) -> Any:
+def array_values(x: Any, name: str = "X") -> Any:
+    """A tensor, or a JAX or masked array, on the host and in a type that NumPy computes in."""
     if _is(x, "torch", "Tensor"):
         return _tensor_values(x)
     if _is(x, "jax", "Array"):

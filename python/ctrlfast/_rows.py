@@ -63,6 +63,17 @@ def _sized(X: Array) -> Array:
     return check_matrix(X.copy().compute_chunk_sizes(), large=True)
 
 
+def in_memory_if_it_fits(X: Array) -> Array:
+    """Stored rows as a NumPy array if there is room for two copies, and otherwise X."""
+    if not isinstance(X, StoredRows):
+        return X
+    try:
+        check_memory(2 * X.size * X.dtype.itemsize, "", "")
+    except ValueError:
+        return X
+    return stack_rows((slab for _, slab in X.slabs()), len(X))
+
+
 def map_blocks(function: Callable[[Array], Array], X: Array) -> Array:
     """`function` of each of the `dense_blocks` of X, as one array."""
     X = local(X)

@@ -1,7 +1,7 @@
 """The `ctrlfast` command, run as a user runs it."""
 
 import gzip
-import shlex
+import os
 import struct
 import subprocess
 import sys
@@ -10,46 +10,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scipy.io
+from command_line import NAMES, X, assert_the_clean_model, refusal, y
 from scipy import sparse
 
 import ctrlfast as cf
-from ctrlfast._cli import main
-
-X, y = cf.datasets.make_subspaces(20, 16, [2, 3], alpha=0.5, random_state=0)
-NAMES = np.array(["cat", "émeu"])[y]
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    """Runs a command line in a folder with X.npy and y.npy. Returns what it printed."""
-    monkeypatch.chdir(tmp_path)
-    np.save("X.npy", X)
-    np.save("y.npy", y)
-
-    def run(line, status=0):
-        try:
-            returned = main(shlex.split(line))
-        except SystemExit as stop:
-            returned = stop.code
-        printed = capsys.readouterr()
-        assert returned == status, printed.err
-        return printed
-
-    return run
-
-
-@pytest.fixture
-def no_matplotlib(monkeypatch):
-    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
 
 
 def write_idx(path, array):
     data = struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape) + array.tobytes()
     Path(path).write_bytes(gzip.compress(data) if path.endswith(".gz") else data)
-
-
-def folder_contents():
-    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
 
 
 def save(name, array):
@@ -87,11 +56,7 @@ def savemat(**arrays):
 def test_files_as_users_hold_them_give_the_same_model(run, write, arguments, labels):
     write()
     assert run(f"fit {arguments} -d 8 -o m.ctrl").err == ""
-    model, expected = cf.load("m.ctrl"), cf.CTRLMSP(8).fit(X, y).transform(X)
-    codes = model.transform(X)
-    assert abs(codes @ codes.T - expected @ expected.T).max() < 1e-9
-    assert model.predict(X).dtype.kind == labels.dtype.kind
-    assert model.predict(X).tolist() == labels.tolist()
+    assert_the_clean_model("m.ctrl", labels)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -103,8 +68,9 @@ def test_idx_images_are_scaled_as_load_mnist_does(run):
     assert np.array_equal(cf.load("m.ctrl").encoder_, expected.encoder_)
 
 
-@pytest.mark.parametrize("suffix", ["npy", "npz", "mat"])
+@pytest.mark.parametrize("suffix", ["npy", "npz", "mat", "csv", "TSV", "parquet"])
 def test_encode_decode_and_predict(run, suffix):
+    pytest.importorskip("pyarrow")
     pandas = pytest.importorskip("pandas")
     model = cf.CTRLMSP(8).fit(pandas.DataFrame(X).add_prefix("x"), pandas.Series(NAMES))
     cf.save(model.set_output(transform="pandas"), "m.ctrl")
@@ -160,9 +126,6 @@ def write_bytes(name, data):
     return lambda: Path(name).write_bytes(data)
 
 
-MAT_7_3 = b"MATLAB 7.3 MAT-file".ljust(124) + b"\x00\x02IM".ljust(388, b"\0") + b"\x89HDF\r\n\x1a\n"
-
-
 @pytest.mark.parametrize(
     ("write", "line", "message"),
     [
@@ -178,7 +141,7 @@ MAT_7_3 = b"MATLAB 7.3 MAT-file".ljust(124) + b"\x00\x02IM".ljust(388, b"\0") + 
         (None, "fit X.npy y.npy -s eps_sq=0,5 -o m.ctrl", "eps_sq must be"),
         (None, "fit X.npy y.npy --transpose -o m.ctrl", "see --transpose"),
         (None, "transform m.ctrl X.npy --transpose -o Z.npy", "see --transpose"),
-        (None, "transform m.ctrl X.npy -o Z.csv", "must end in"),
+        (None, "transform m.ctrl X.npy -o Z.xlsx", "must end in"),
         (None, "transform m.ctrl X.npy --inverse -o y.npy", "16 columns"),
         (None, "transform X.npy X.npy -o y.npy", "not a ctrlfast model"),
         (None, "evaluate m.ctrl X.npy", "needs labels"),
@@ -193,9 +156,8 @@ MAT_7_3 = b"MATLAB 7.3 MAT-file".ljust(124) + b"\x00\x02IM".ljust(388, b"\0") + 
         (savez(X=X, y=NAMES.astype(object)), "fit d.npz -o m.ctrl", "astype(str)"),
         (savez(a=X, b=y), "fit d.npz -o m.ctrl", "It holds a, b"),
         (savemat(fea=X, gnd=y), "fit d.mat:fea d.mat:y -o m.ctrl", "It holds fea, gnd"),
-        (savemat(X={"data": X}, y=y), "fit d.mat -o m.ctrl", "struct"),
-        (write_bytes("d.mat", MAT_7_3), "fit d.mat -o m.ctrl", "save(..., '-v7')"),
-        (write_bytes("d.csv", b"1,2\n3,4\n"), "fit d.csv y.npy -o m.ctrl", "name a .npy"),
+        (savemat(X={"data": X}, y=y), "fit d.mat -o m.ctrl", "d.mat:X.data"),
+        (write_bytes("d.xlsx", b"PK"), "fit d.xlsx y.npy -o m.ctrl", "name a .npy"),
         (write_bytes("d.npy", b""), "fit d.npy y.npy -o m.ctrl", "damaged"),
         (write_bytes("d.npz", b"1,2\n3,4\n"), "fit d.npz -o m.ctrl", "damaged"),
         (write_bytes("d.mat", b"1,2\n3,4\n"), "fit d.mat -o m.ctrl", "damaged"),
@@ -208,11 +170,7 @@ def test_errors_are_one_line_and_lose_nothing(run, no_matplotlib, write, line, m
     Path("report/report.md").write_text("an earlier report")
     if write:
         write()
-    before = folder_contents()
-    [error] = run(line, status=1).err.splitlines()
-    assert error.startswith("ctrlfast: error: ")
-    assert message in error
-    assert folder_contents() == before
+    assert message in refusal(run, line)
 
 
 def test_interruption_and_bad_usage(run, monkeypatch):
@@ -241,3 +199,33 @@ def test_module_runs_as_the_command():
     done = subprocess.run([sys.executable, "-m", "ctrlfast", "info"], capture_output=True)
     assert done.returncode == 0
     assert cf.__version__.encode() in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("line", "closed", "status"),
+    [("--help", "stdout", 1), ("--version", "stdout", 1), ("nonsense", "stderr", 2)],
+)
+def test_a_reader_that_has_gone_ends_the_command_quietly(line, closed, status):
+    reader, writer = os.pipe()
+    os.close(reader)
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, closed: writer}
+    buffered = {**os.environ, "PYTHONUNBUFFERED": ""}
+    done = subprocess.run([sys.executable, "-m", "ctrlfast", line], env=buffered, **streams)
+    os.close(writer)
+    assert (done.returncode, done.stdout or b"", done.stderr or b"") == (status, b"", b"")
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_behind_the_output_is_one_line(run, monkeypatch):
+    with open("/dev/full", "w") as full, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", full)
+        assert "No space left" in refusal(run, "info")
+
+
+def test_labels_need_not_fit_the_terminals_encoding(run, monkeypatch):
+    np.save("names.npy", NAMES)
+    run("fit X.npy names.npy -o m.ctrl")
+    with open("printed", "w", encoding="ascii") as out, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", out)
+        run("info m.ctrl")
+    assert "xe9meu" in Path("printed").read_text()

@@ -1,19 +1,28 @@
 """The `ctrlfast` command: its arguments, and how it reports errors."""
 
 import argparse
+import contextlib
 import importlib
+import io
+import os
 import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TextIO
 
 import ctrlfast
 from ctrlfast import _diagnostics, _reproduce
 from ctrlfast._saving import ESTIMATORS
 
-_DATA_HELP = "rows in a .npy, .npz, .mat or IDX file; FILE:NAME picks one of several arrays"
-_LABELS_HELP = "one label per row (default: the array y in DATA's file)"
+_DATA_HELP = (
+    "samples in a CSV, TSV, Parquet, .npy, .npz, .mat, HDF5, safetensors, .pt or IDX file; "
+    "FILE:NAME picks one of several arrays"
+)
+_LABELS_HELP = (
+    "one label per sample, in any such file or a text file (default: the array y in DATA)"
+)
+_OUT_HELP = ".npy, .npz, .mat, .csv, .tsv or .parquet"
 _EXPECTED_ERRORS = (ValueError, TypeError, OSError, ImportError, MemoryError, RuntimeError)
 
 
@@ -25,27 +34,52 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
-    args = _build_parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # labels need not fit the locale
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: _say("warning", message)
         try:
-            # Imported late, so that --help need not wait for scikit-learn.
-            module, function = args.run
-            status = getattr(importlib.import_module(f"ctrlfast.{module}"), function)(args)
+            try:
+                return _run(sys.argv[1:] if argv is None else list(argv))
+            finally:
+                _write(sys.stdout, "")
         except KeyboardInterrupt:
             _say("error", "interrupted")
             return 130
+        except BrokenPipeError:  # the reader has had enough, as `head` does
+            return 1
         except _EXPECTED_ERRORS as error:
             if isinstance(error, OSError) and error.filename:
                 _say("error", f"{error.filename}: {error.strerror}")
             else:
                 _say("error", str(error) or type(error).__name__)
             return 1
-    return status or 0
+
+
+def _run(words: list[str]) -> int:
+    args = _build_parser().parse_args(words, argparse.Namespace(words=words))
+    # Imported late, so that --help need not wait for scikit-learn.
+    module, function = args.run
+    return getattr(importlib.import_module(f"ctrlfast.{module}"), function)(args) or 0
 
 
 def _say(level: str, message: Any) -> None:
-    print(f"ctrlfast: {level}:", *str(message).split(), file=sys.stderr)
+    line = " ".join(part.strip() for part in str(message).splitlines())
+    with contextlib.suppress(OSError):
+        _write(sys.stderr, f"ctrlfast: {level}: {line}\n")
+
+
+def _write(stream: TextIO | None, text: str) -> None:
+    """Write and flush. What cannot be written is dropped, or Python would fail on it at exit."""
+    if stream is None:
+        return
+    try:
+        stream.write(text)
+        stream.flush()
+    except OSError:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+        raise
 
 
 def _build_parser() -> argparse.ArgumentParser:
@@ -59,32 +93,39 @@ def _build_parser() -> argparse.ArgumentParser:
         return own
 
     fit = command("fit", "fit a model and save it", "_cli.commands", "fit")
-    _add_data(fit, labels=True)
+    _add_data(fit, _LABELS_HELP)
     fit.add_argument("-o", "--out", type=Path, required=True, metavar="FILE", help="the model")
     fit.add_argument(
         "-m", "--model", choices=ESTIMATORS, default="CTRLMSP", metavar="CLASS",
         help=f"{', '.join(ESTIMATORS)} (default: CTRLMSP)",
     )  # fmt: skip
     fit.add_argument("-d", "--n-components", type=int, metavar="N", help="the size of a code")
-    fit.add_argument(
-        "-s", "--set", action="append", default=[], metavar="NAME=VALUE",
-        help="a parameter of the class, such as eps_sq=0.5; repeat it for more",
-    )  # fmt: skip
+    _add_settings(fit, "eps_sq=0.5")
 
     transform = command("transform", "encode, decode or classify", "_cli.commands", "transform")
     transform.add_argument("model", type=Path, metavar="MODEL")
-    _add_data(transform, labels=False)
-    transform.add_argument(
-        "-o", "--out", type=Path, required=True, metavar="FILE", help=".npy, .npz or .mat"
-    )
+    _add_data(transform, None)
+    transform.add_argument("-o", "--out", type=Path, required=True, metavar="FILE", help=_OUT_HELP)
     method = transform.add_mutually_exclusive_group()
     method.add_argument("--inverse", action="store_true", help="DATA holds codes: decode them")
     method.add_argument("--predict", action="store_true", help="write each row's class")
 
     evaluate = command("evaluate", "measure a model and draw plots", "_cli.commands", "evaluate")
     evaluate.add_argument("model", type=Path, metavar="MODEL")
-    _add_data(evaluate, labels=True)
+    _add_data(evaluate, _LABELS_HELP)
     _add_folder(evaluate, "report")
+
+    cluster = command("cluster", "find subspaces without labels", "_cli.commands", "cluster")
+    _add_data(cluster, "true labels, which only measure the result")
+    cluster.add_argument("-o", "--out", type=Path, required=True, metavar="FILE", help=_OUT_HELP)
+    cluster.add_argument(
+        "-k", "--n-clusters", type=_count, metavar="K", help="their number (default: found)"
+    )
+    _add_settings(cluster, "n_neighbors=10")
+    cluster.add_argument("--save", type=Path, metavar="MODEL", help="also save the model")
+    cluster.add_argument(
+        "--plot", type=Path, metavar="FILE", help="draw the clusters: .png, .svg or .pdf"
+    )
 
     demo = command("demo", "run the paper's Figure 1, and fit digits", "_cli.demo", "run")
     _add_folder(demo, "demo")
@@ -98,14 +139,67 @@ def _build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_data(parser: argparse.ArgumentParser, labels: bool) -> None:
+def _add_data(parser: argparse.ArgumentParser, labels: str | None) -> None:
     parser.add_argument("data", metavar="DATA", help=_DATA_HELP)
     if labels:
-        parser.add_argument("labels", nargs="?", metavar="LABELS", help=_LABELS_HELP)
-    parser.add_argument(
-        "--transpose", action="store_true", help="samples lie along DATA's last axis, as columns"
-    )
+        parser.add_argument("labels", nargs="?", metavar="LABELS", help=labels)
+    else:
+        parser.set_defaults(labels=None)
+    add_axis(parser)
     _add_gpu(parser)
+    add = parser.add_argument_group("tables").add_argument
+    add("--label", metavar="COLUMN", help="the column of the labels, which is no feature")
+    add(
+        "--drop", action="append", default=[], metavar="COLUMN",
+        help="leave out a column, by name, position or pattern (meta_*); repeat it for more",
+    )  # fmt: skip
+    add("--sep", type=_character, metavar="CHAR", help="the separator, or tab (default: found)")
+    add("--decimal", choices=".,", default=".", metavar="CHAR", help="the decimal mark: . or ,")
+    add("--skip-rows", type=_count, default=0, metavar="N", help="lines above the header")
+    add(
+        "--header", action=argparse.BooleanOptionalAction,
+        help="whether the first row names the columns (default: unless it holds numbers)",
+    )  # fmt: skip
+    add("--encoding", type=_encoding, default="utf-8", metavar="NAME", help="default: utf-8")
+
+
+def add_axis(parser: argparse.ArgumentParser) -> None:
+    axis = parser.add_mutually_exclusive_group()
+    axis.add_argument(
+        "--transpose", action="store_const", const=-1, dest="sample_axis",
+        help="samples lie along DATA's last axis, as columns",
+    )  # fmt: skip
+    axis.add_argument(
+        "--sample-axis", type=int, metavar="N", help="samples lie along this axis (default: 0)"
+    )
+
+
+def _add_settings(parser: argparse.ArgumentParser, example: str) -> None:
+    parser.add_argument(
+        "-s", "--set", action="append", default=[], metavar="NAME=VALUE",
+        help=f"a parameter of the class, such as {example}; repeat it for more",
+    )  # fmt: skip
+
+
+def _character(text: str) -> str:
+    text = "\t" if text in ("tab", "\\t") else text
+    if len(text) != 1 or not text.isascii() or text in '"\r\n':
+        raise argparse.ArgumentTypeError(f"{text!r} is not one character, such as ; or tab")
+    return text
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"{name!r} is not an encoding, such as cp1252") from None
+    return name
 
 
 def _add_gpu(parser: argparse.ArgumentParser) -> None:

@@ -1,89 +1,126 @@
-"""`ctrlfast fit`, `transform`, `evaluate` and `info`."""
+"""`ctrlfast fit`, `transform`, `evaluate`, `cluster` and `info`."""
 
 import argparse
 import ast
 import importlib.util
+import io
 import time
 import warnings
 from typing import Any
 
 import numpy as np
+from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
 
 import ctrlfast
+from ctrlfast import metrics, plots
 from ctrlfast._arrays import Array, to_host
-from ctrlfast._cli import files, reports
-from ctrlfast._saving import estimator_class, load, read_model, save
+from ctrlfast._atomic import atomic_write
+from ctrlfast._cli import files, inputs, reports
+from ctrlfast._extras import require
+from ctrlfast._rows import in_memory_if_it_fits, take_rows
+from ctrlfast._saving import ESTIMATORS, estimator_class, load, read_model, save
 from ctrlfast._table import format_table
 
-_EXTRAS = {"plot": "matplotlib"} | {
-    name: name for name in ("torch", "jax", "dask", "cupy", "cvxpy")
+_EXTRAS = {
+    "plot": ["matplotlib"],
+    "files": ["pyarrow", "h5py", "safetensors", "ml_dtypes"],
+    "pipeline": ["skops"],
+    **{name: [name] for name in ("torch", "jax", "dask", "cupy", "cvxpy")},
 }
 _WORDS = {"true": True, "false": False, "none": None}
+_PICTURES = (".png", ".svg", ".pdf")
 
 
 def fit(args: argparse.Namespace) -> None:
-    model = estimator_class(args.model)()
-    settings = dict(map(_parse_setting, args.set))
-    if args.n_components is not None:
-        settings["n_components"] = args.n_components
-    if unknown := settings.keys() - model.get_params().keys():
-        raise ValueError(
-            f"{args.model} has no parameter {min(unknown)}. It has {', '.join(model.get_params())}"
-        )
-    model.set_params(**settings)
+    model = _configured(estimator_class(args.model)(), args.set, n_components=args.n_components)
     files.check_output(args.out, args.data, args.labels)
-    X, _ = files.read_rows(args.data, args.transpose)
     labelled = get_tags(model).target_tags.required
+    data = inputs.read(args, "required" if labelled else "none")
     if args.labels is not None and not labelled:
         warnings.warn(f"{args.model} uses no labels, so {args.labels} is ignored", stacklevel=1)
-    y = _labels(args, X, model) if labelled else None
-
-    start = time.perf_counter()
-    model.fit(files.to_gpu(X) if args.gpu else X, y)
-    seconds = time.perf_counter() - start
+    summary = _fit(model, data, args, data.y)
     # Only partial_fit reads the moments, and they can be many times the size of the rest.
     vars(model).pop("moments_", None)
     save(model, args.out)
-    print(f"Fitted {args.model} to {X.shape[0]} rows of {X.shape[1]} features in {seconds:.2f} s")
+    print(summary)
     if (gap := getattr(model, "optimality_gap_", None)) is not None:
         print(f"Optimality gap: {gap:.2g}")
     print(f"Wrote {args.out}")
 
 
+def cluster(args: argparse.Namespace) -> None:
+    model = ctrlfast.SubspaceClustering(random_state=0)
+    model = _configured(model, args.set, n_clusters=args.n_clusters)
+    written = [path for path in (args.out, args.save, args.plot) if path is not None]
+    if len({path.resolve() for path in written}) < len(written):
+        raise ValueError("--out, --save and --plot must name different files")
+    files.check_array_output(args.out)
+    for path in written:
+        files.check_output(path, args.data, args.labels)
+    if args.plot is not None:
+        if args.plot.suffix.lower() not in _PICTURES:
+            raise ValueError(f"--plot must end in one of {', '.join(_PICTURES)}, not {args.plot}")
+        require("matplotlib.figure", "plot", "--plot")
+    data = inputs.read(args, "optional")
+    lines = [_fit(model, data, args, None), "", model.summary(), ""]
+    if data.y is not None:
+        accuracy = metrics.clustering_accuracy(data.y, model.labels_)
+        lines.append(f"Accuracy against the given labels: {accuracy:.4f}")
+    files.write_array(args.out, "y", model.labels_, ["cluster"])
+    if args.save is not None:
+        save(model, args.save)
+    if args.plot is not None:
+        plots.clusters(model).savefig(picture := io.BytesIO(), format=args.plot.suffix[1:].lower())
+        with atomic_write(args.plot) as file:
+            file.write(picture.getvalue())
+    print(*lines, f"Wrote {', '.join(map(str, written))}", sep="\n")
+
+
 def transform(args: argparse.Namespace) -> None:
-    if args.out.suffix.lower() not in files.OUTPUT_TYPES:
-        raise ValueError(f"--out must end in .npy, .npz or .mat, not {args.out}")
-    files.check_output(args.out, args.data, args.model)
+    files.check_array_output(args.out, args.data, args.model)
     model = _load(args)
-    method, takes, gives = "transform", "X", "Z"
-    if args.inverse:
-        method, takes, gives = "inverse_transform", "Z", "X"
-    elif args.predict:
-        method, gives = "predict", "y"
+    method = "inverse_transform" if args.inverse else "predict" if args.predict else "transform"
     if not hasattr(model, method):
-        raise ValueError(f"{args.model} holds a {type(model).__name__}, which has no classes")
-    X, _ = files.read_rows(args.data, args.transpose, takes)
-    if not args.inverse:
-        _check_width(args, X, model)
-    result = to_host(getattr(model, method)(files.to_gpu(X) if args.gpu else X))
-    files.write_array(args.out, gives, result)
-    print(f"Wrote {gives} of shape {result.shape} to {args.out}")
+        offered = hasattr(model, "predict") and not args.predict
+        raise ValueError(
+            f"{args.model} holds a {type(model).__name__}, which has no "
+            + ("classes" if args.predict else "codes")
+            + (": use --predict" if offered else "")
+        )
+    if args.inverse:
+        X = _placed(inputs.read(args, "none", usual="Z").X, args)
+    else:
+        X = _rows_for(model, _read_for(model, args, "none"), args)
+    result = to_host(getattr(model, method)(X))
+    name = {"transform": "Z", "inverse_transform": "X", "predict": "y"}[method]
+    columns = [f"{name.lower()}{j}" for j in range(result[0].size if result.ndim > 1 else 0)]
+    if args.inverse:
+        columns = list(getattr(model, "feature_names_in_", columns))
+    files.write_array(args.out, name, result, columns or ["label"])
+    print(f"Wrote {name} of shape {result.shape} to {args.out}")
 
 
 def evaluate(args: argparse.Namespace) -> None:
     files.check_folder(args.out)
     model = _load(args)
-    X, sample_shape = files.read_rows(args.data, args.transpose)
-    _check_width(args, X, model)
     labelled = hasattr(model, "classes_")
-    y = _labels(args, X, model) if labelled or args.labels is not None else None
+    data = _read_for(model, args, "required" if labelled else "optional")
+    X, y, sample_shape = _rows_for(model, data, args), data.y, data.sample_shape
     if labelled and y is not None and (new := set(y.tolist()) - set(model.classes_.tolist())):
         warnings.warn(
             f"the model was not fitted on {len(new)} of these classes, such as {min(new)!r}",
             stacklevel=1,
         )
-    text, pictures = reports.measure(model, files.to_gpu(X) if args.gpu else X, y, sample_shape)
+    while isinstance(model, Pipeline):
+        X = model[:-1].transform(X) if len(model) > 1 else X
+        model, sample_shape = model[-1], ()
+    if type(model).__name__ not in ESTIMATORS:
+        raise ValueError(
+            f"evaluate measures ctrlfast's models, and the Pipeline in {args.model} ends in "
+            f"{type(model).__name__}: use transform --predict"
+        )
+    text, pictures = reports.measure(model, X, y, sample_shape)
     # Files first: a reader such as `head` may close the pipe.
     written = reports.write_report(args.out, text, pictures)
     print(f"{text}\n\n{written}")
@@ -91,7 +128,9 @@ def evaluate(args: argparse.Namespace) -> None:
 
 def info(args: argparse.Namespace) -> None:
     if args.model is None:
-        found = [extra for extra, module in _EXTRAS.items() if importlib.util.find_spec(module)]
+        found = [
+            name for name, needs in _EXTRAS.items() if all(map(importlib.util.find_spec, needs))
+        ]
         rows = [("version", ctrlfast.__version__), *ctrlfast.info().items()]
         rows.append(("extras", ", ".join(found) or None))
     else:
@@ -115,32 +154,56 @@ def _parse_setting(text: str) -> tuple[str, Any]:
     return name.replace("-", "_"), parsed
 
 
+def _configured(model: Any, settings: list[str], **options: Any) -> Any:
+    params = dict(map(_parse_setting, settings))
+    params |= {name: value for name, value in options.items() if value is not None}
+    if unknown := params.keys() - model.get_params().keys():
+        raise ValueError(
+            f"{type(model).__name__} has no parameter {min(unknown)}. "
+            f"It has {', '.join(model.get_params())}"
+        )
+    return model.set_params(**params)
+
+
+def _fit(model: Any, data: inputs.Data, args: argparse.Namespace, y: np.ndarray | None) -> str:
+    """Fit the model, and say what on."""
+    # Training by steps reads a few rows from anywhere, which is slow in a compressed file.
+    by_steps = "batch_size" in model.get_params() and getattr(model, "solver", "gdmax") == "gdmax"
+    X = _placed(in_memory_if_it_fits(data.X) if by_steps else data.X, args)
+    start = time.perf_counter()
+    model.fit(X, y)
+    seconds = time.perf_counter() - start
+    if data.names is not None:
+        model.feature_names_in_ = np.array(data.names, object)
+    classes = "" if y is None else f" and {len(model.classes_)} classes"
+    rows = f"{X.shape[0]} rows of {X.shape[1]} features{classes}"
+    return f"Fitted {type(model).__name__} to {rows} in {seconds:.2f} s"
+
+
 def _load(args: argparse.Namespace) -> Any:
-    model = load(args.model).set_output(transform="default")
-    # These files have no column names: columns are taken in the order of the fit.
-    vars(model).pop("feature_names_in_", None)
+    model = load(args.model)
+    # `inputs` puts a table's columns in the order of the fit, and arrays have no names.
+    warnings.filterwarnings("ignore", "X does not have valid feature names")
+    if not isinstance(model, Pipeline) and hasattr(model, "set_output"):
+        model.set_output(transform="default")
     return model
 
 
-def _labels(args: argparse.Namespace, X: Array, model: Any) -> np.ndarray:
-    if args.labels is not None:
-        return files.read_labels(args.labels, X)
-    path, _ = files.split_source(args.data)
-    if not files.holds_labels(path):
-        raise ValueError(
-            f"{type(model).__name__} needs labels, and {path} has no array named y: name their "
-            "file, or FILE:NAME, after the data. CTRLSSP and PCAGame need none"
-        )
-    return files.read_labels(str(path), X)
+def _read_for(model: Any, args: argparse.Namespace, need: inputs.Need) -> inputs.Data:
+    width, names = (getattr(model, key, None) for key in ("n_features_in_", "feature_names_in_"))
+    return inputs.read(args, need, width=width, names=names)
 
 
-def _check_width(args: argparse.Namespace, X: Array, model: Any) -> None:
-    if X.shape[1] != model.n_features_in_:
-        hint = ". The samples may be on the other axis: see --transpose"
-        raise ValueError(
-            f"{args.data} has {X.shape[1]} features, and the model takes {model.n_features_in_}"
-            + (hint if X.shape[0] == model.n_features_in_ else "")
-        )
+def _rows_for(model: Any, data: inputs.Data, args: argparse.Namespace) -> Any:
+    if isinstance(model, Pipeline) and hasattr(model, "feature_names_in_"):
+        # Its steps may pick columns by name.
+        pandas = require("pandas", "files", "A Pipeline that was fitted on a frame")
+        return pandas.DataFrame(take_rows(data.X, slice(None)), columns=model.feature_names_in_)
+    return _placed(data.X, args)
+
+
+def _placed(X: Array, args: argparse.Namespace) -> Array:
+    return files.to_gpu(X) if args.gpu else X
 
 
 def _brief(value: Any) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from sklearn.base import is_clusterer
 from sklearn.decomposition import PCA
 
 from ctrlfast import compression, metrics, plots
@@ -27,6 +28,8 @@ _PCA_ROWS = 4000
 
 def measure(model: Any, X: Array, y: Any, sample_shape: tuple[int, ...]) -> tuple[str, Pictures]:
     """The report on any of ctrlfast's models. Samples that are images are also shown decoded."""
+    if is_clusterer(model):
+        return _measure_clusters(model, X, y)
     if hasattr(model, "code_length_"):
         text, pictures = _measure_compression(model, X)
     else:
@@ -40,6 +43,14 @@ def measure(model: Any, X: Array, y: Any, sample_shape: tuple[int, ...]) -> tupl
         decoded = model.inverse_transform(model.transform(shown))
         pictures["decoded"] = lambda: plots.decoded(shown, decoded, shape=sample_shape)
     return text, pictures
+
+
+def _measure_clusters(model: Any, X: Array, y: Any) -> tuple[str, Pictures]:
+    figures = [("rows", X.shape[0]), ("mean score", float(model.score_samples(X).mean()))]
+    if y is not None:
+        figures.append(("accuracy", metrics.clustering_accuracy(y, model.predict(X))))
+    text = f"{model.summary()}\n\n{format_table(('measure', 'value'), figures)}"
+    return text, {"clusters": lambda: plots.clusters(model)}
 
 
 def _measure_compression(model: Any, X: Array) -> tuple[str, Pictures]:

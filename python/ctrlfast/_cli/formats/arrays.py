@@ -1,0 +1,168 @@
+"""Files of arrays. One that can hold several is a tree: a mapping of arrays and further trees."""
+
+import itertools
+import math
+import pickle
+import re
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from ctrlfast._arrays import Array
+from ctrlfast._cli.formats import Lazy, Refusal, held_if_small, library, reading
+from ctrlfast._cli.formats.matlab import open_mat
+from ctrlfast._extras import require
+from ctrlfast._idx import read_idx
+from ctrlfast._kinds import array_values
+from ctrlfast._stored import StoredRows
+
+_IDX_NAME = re.compile(r"[-._](idx\d?|ubyte)\b")
+_MOST_LISTED = 200
+# HDF5 groups and pickled dicts can contain themselves.
+_DEEPEST = 6
+
+
+def _open_npz(path: Path) -> Any:
+    archive = np.lib.npyio.NpzFile(path)  # type: ignore[arg-type]
+    names = set(archive.files)
+    if names >= {"format", "shape", "data"} and names & {"indices", "row", "coords", "offsets"}:
+        return sparse.load_npz(path)
+    return Lazy(archive.files, lambda name: np.asarray(archive[name]))
+
+
+def _open_hdf5(path: Path) -> Any:
+    return library("h5py", path).File(path)
+
+
+def _open_safetensors(path: Path) -> Lazy:
+    library("ml_dtypes", path)  # gives NumPy its bfloat16
+    file = library("safetensors", path).safe_open(path, "numpy")
+    return Lazy(file.keys(), lambda name: array_values(file.get_tensor(name)))
+
+
+def _open_torch(path: Path) -> Any:
+    torch = require("torch", "torch", str(path))
+    try:
+        return _from_torch(torch.load(path, map_location="cpu", weights_only=True))
+    except pickle.UnpicklingError as error:
+        raise Refusal(
+            "it is damaged, or holds objects whose loading would run code. Save tensors alone, "
+            "or in a dict, list or tuple"
+        ) from error
+
+
+def _from_torch(value: Any) -> Any:
+    if isinstance(value, list | tuple) and not all(map(np.isscalar, value)):
+        value = dict(enumerate(value))
+    if isinstance(value, Mapping):
+        named = {str(key): item for key, item in value.items()}
+        return Lazy(named, lambda name: _from_torch(named[name]))
+    value = array_values(value)
+    return value if sparse.issparse(value) else np.asarray(value)
+
+
+OPENERS: dict[str, Callable[[Path], Any]] = {
+    ".npy": lambda path: np.lib.format.open_memmap(path, mode="r"),
+    ".npz": _open_npz,
+    ".mat": open_mat,
+    **dict.fromkeys((".h5", ".hdf5", ".hdf"), _open_hdf5),
+    ".safetensors": _open_safetensors,
+    **dict.fromkeys((".pt", ".pth"), _open_torch),
+}
+
+
+def is_idx(path: Path) -> bool:
+    return path.suffix.lower() not in OPENERS and bool(_IDX_NAME.search(path.name))
+
+
+class ArrayFile:
+    """The arrays in a file, by name. One that has no name goes by the empty string."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if is_idx(path):
+            tree: Any = read_idx(path)
+        else:
+            with reading(path):
+                tree = OPENERS[path.suffix.lower()](path)
+        self._tree = tree if isinstance(tree, Mapping) else {"": tree}
+
+    def find(self, name: str) -> Any:
+        """The array at `name`, whose parts are joined by dots or slashes, or None."""
+        with reading(self.path):
+            node = _descend(self._tree, name)
+        return node if hasattr(node, "shape") else None
+
+    def usual_name(self, usual: str, only: bool = True) -> str | None:
+        """`usual` in either case if the file has such an array, else that of its `only` array."""
+        for name in (usual, usual.swapcase()):
+            if self.find(name) is not None:
+                return name
+        names = list(self.listing()) if only else []
+        return names[0] if len(names) == 1 else None
+
+    def listing(self) -> dict[str, Any]:
+        """The first arrays that can be read. If there is none, the error says why."""
+        errors: list[Exception] = []
+        found = dict(itertools.islice(_leaves(self._tree, (), errors), _MOST_LISTED))
+        if errors and not found:
+            with reading(self.path):
+                raise errors[0]
+        return found
+
+
+def _descend(node: Any, name: str) -> Any:
+    if not isinstance(node, Mapping):
+        return None
+    if name in node:
+        return node[name]
+    for joint in re.finditer(r"[./]", name):
+        head, rest = name[: joint.start()], name[joint.end() :]
+        if head and head in node and (found := _descend(node[head], rest)) is not None:
+            return found
+    return None
+
+
+def _leaves(tree: Mapping, above: tuple[str, ...], errors: list) -> Iterator[tuple[str, Any]]:
+    for name in tree:
+        try:
+            node = tree[name]
+        except Exception as error:  # the other arrays are still of use
+            errors.append(error)
+            continue
+        if isinstance(node, Mapping):
+            if len(above) < _DEEPEST:
+                yield from _leaves(node, (*above, name), errors)
+        elif getattr(node, "shape", None) is not None:
+            yield ".".join((*above, name)), node
+
+
+def sample_rows(array: Any, axis: int, path: Path) -> Array:
+    """The samples along `axis`, each flattened to a row. What is large stays on disk."""
+    if sparse.issparse(array):
+        return array.T if axis else array
+    if is_idx(path) and array.ndim > 2 and array.dtype == np.uint8:
+        array = array / np.float32(255)  # as datasets.load_mnist does
+    if isinstance(array, np.ndarray):
+        moved = np.moveaxis(array, axis, 0)
+        if array.ndim == 2 or moved.flags.c_contiguous or not isinstance(array, np.memmap):
+            return moved.reshape(len(moved), -1)
+    chunks = getattr(array, "chunks", None)
+    rows = StoredRows(_Samples(array, axis, path), chunks[axis] if chunks else 1)
+    return held_if_small(rows)
+
+
+class _Samples:
+    def __init__(self, array: Any, axis: int, path: Path) -> None:
+        self.array, self.axis, self.path, self.dtype = array, axis, path, array.dtype
+        self.shape = (array.shape[axis], math.prod(array.shape) // array.shape[axis])
+
+    def __getitem__(self, tile: tuple[slice, slice]) -> np.ndarray:
+        index = [slice(None)] * len(self.array.shape)
+        index[self.axis] = tile[0]
+        with reading(self.path):
+            samples = np.moveaxis(self.array[tuple(index)], self.axis, 0)
+        return samples.reshape(len(samples), -1)[:, tile[1]]

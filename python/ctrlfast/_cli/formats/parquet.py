@@ -1,0 +1,126 @@
+"""Parquet, in one file or a folder of them. Rows are decoded a batch at a time."""
+
+import bisect
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ctrlfast._cli.formats import Refusal, held_if_small, library, reading
+from ctrlfast._cli.formats.columns import Choice, Table, is_index, is_list, listed, matrix
+from ctrlfast._stored import StoredRows
+
+SUFFIXES = (".parquet", ".pq")
+_BATCH_ENTRIES = 2**21
+_BUFFER_BYTES = 2**16
+
+
+def read_table(path: Path, choice: Choice) -> Table:
+    with reading(path):
+        files = _Files(path)
+        schema = files.schema
+        # The index that pandas saved is no feature, unless a model was fitted on it.
+        index = (schema.pandas_metadata or {}).get("index_columns", [])
+        index = [name for name in index if name in schema.names and not choice.features]
+        choice = Choice(choice.label, [*choice.drop, *index], choice.features)
+        names = [schema.names[i] for i in choice.feature_indices(schema.names, named=True)]
+        label = choice.label_index(schema.names)
+        labels = None if label is None else files.column(schema.names[label])
+        store = _Rows(files, names)
+    lists = any(is_list(schema.field(name).type) for name in names)
+    named = not lists and names != list(map(str, range(len(names))))
+    return Table(held_if_small(StoredRows(store)), names if named else None, labels)
+
+
+def read_column(path: Path, name: str | None) -> np.ndarray:
+    """The column `name`, or the only one."""
+    with reading(path):
+        files = _Files(path)
+        names = files.schema.names
+        if name is not None:
+            return files.column(names[Choice(name).label_index(names)])
+        names = [name for name in names if not is_index(name)]
+        if len(names) != 1:
+            raise Refusal(f"it has {listed(names)}: name the labels as {path}:COLUMN")
+        return files.column(names[0])
+
+
+class _Files:
+    """The row groups of all parts, in the order of the numbers in their names."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._parquet = path, library("pyarrow.parquet", path)
+        parts = path.glob("[!._]*") if path.is_dir() else [path]
+        self.parts = sorted(parts, key=lambda p: re.sub(r"\d+", lambda m: m[0].zfill(20), p.name))
+        self.groups: list[tuple[Path, int]] = []
+        self.starts = [0]
+        for part in self.parts:
+            with self.open(part) as file:
+                self.schema = file.schema_arrow
+                for group in range(file.num_row_groups):
+                    self.groups.append((part, group))
+                    self.starts.append(self.starts[-1] + file.metadata.row_group(group).num_rows)
+        if not self.starts[-1]:
+            raise Refusal("it holds no rows")
+
+    def open(self, part: Path) -> Any:
+        # Unbuffered, the library would hold each row group whole, however large.
+        return self._parquet.ParquetFile(part, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+
+    def batches(self, names: list[str], first_group: int, n_rows: int) -> Iterator[list[Any]]:
+        """The columns `names`, up to `n_rows` at a time, from a row group to the end."""
+        for part, groups in itertools.groupby(self.groups[first_group:], lambda pair: pair[0]):
+            with self.open(part) as file:
+                for _, group in groups:
+                    for batch in file.iter_batches(n_rows, [group], names, use_threads=False):
+                        yield [batch.column(name) for name in names]
+
+    def column(self, name: str) -> np.ndarray:
+        parts = []
+        for [column] in self.batches([name], 0, _BATCH_ENTRIES):
+            values = column.to_numpy(zero_copy_only=False)
+            if column.null_count:
+                values = np.where(column.is_null(), np.array(None), values)
+            parts.append(values)
+        return np.concatenate(parts)
+
+
+class _Rows:
+    """A `Store` that goes on from its last batch, so that a pass decodes each row once."""
+
+    def __init__(self, files: _Files, names: list[str]) -> None:
+        self.files, self.names = files, names
+        first = matrix(next(files.batches(names, 0, 1)), names)
+        self.shape, self.dtype = (files.starts[-1], first.shape[1]), first.dtype
+        self._restart(0)
+
+    def __getitem__(self, tile: tuple[slice, slice]) -> np.ndarray:
+        row, stop, _ = tile[0].indices(self.shape[0])
+        width = len(range(*tile[1].indices(self.shape[1])))
+        result = np.empty((stop - row, width), self.dtype)
+        done = 0
+        with reading(self.files.path):
+            while row + done < stop:
+                self._seek(row + done)
+                piece = self._block[row + done - self._start : stop - self._start, tile[1]]
+                result[done : done + len(piece)] = piece
+                done += len(piece)
+        return result
+
+    def _restart(self, group: int) -> None:
+        size = max(1, _BATCH_ENTRIES // self.shape[1])
+        self._batches = self.files.batches(self.names, group, size)
+        self._start, self._block = self.files.starts[group], np.empty((0, self.shape[1]))
+
+    def _seek(self, row: int) -> None:
+        group = bisect.bisect_right(self.files.starts, row) - 1
+        if row < self._start or self.files.starts[group] > self._start + len(self._block):
+            self._restart(group)
+        while row >= self._start + len(self._block):
+            self._start += len(self._block)
+            self._block = matrix(next(self._batches), self.names, self._start)
+            if self._block.shape[1] != self.shape[1]:
+                raise Refusal(f"its lists change in length at sample {self._start + 1}")

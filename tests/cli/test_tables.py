@@ -1,0 +1,247 @@
+"""CSV, TSV and Parquet, as people and programs save them."""
+
+import csv
+import gzip
+from pathlib import Path
+
+import numpy as np
+import pytest
+from command_line import NAMES, X, assert_the_clean_model, refusal, y
+
+import ctrlfast as cf
+from ctrlfast._cli.formats import columns, parquet
+from ctrlfast._stored import StoredRows
+
+pd, pa, pq = map(pytest.importorskip, ["pandas", "pyarrow", "pyarrow.parquet"])
+
+FEATURES = pd.DataFrame(X).add_prefix("x")
+FRAME = FEATURES.assign(kind=NAMES)
+CLEAN = FRAME.to_csv(index=False)
+HEADER, *LINES = CLEAN.splitlines(keepends=True)
+BODY = "".join(LINES)
+
+
+def write(name, contents):
+    Path(name).write_bytes(contents.encode() if isinstance(contents, str) else contents)
+
+
+def as_csv(frame=FRAME, **options):
+    return frame.to_csv(**{"index": False, **options})
+
+
+def with_cell(value, column="x3"):
+    frame = FRAME.astype(object)
+    frame.loc[4, column] = value
+    return as_csv(frame)
+
+
+SAVED = {
+    "clean": ("d.csv", CLEAN, ""),
+    "semicolons": ("d.csv", as_csv(sep=";"), ""),
+    "tabs": ("d.tsv", as_csv(sep="\t"), ""),
+    "blanks between": ("d.txt", as_csv(sep=" "), ""),
+    "byte-order mark": ("D.CSV", "\ufeff" + as_csv(lineterminator="\r\n"), ""),
+    "blank rows": ("d.csv", f"\n,,\n{HEADER}\n{',' * 16}\n  \n{BODY}\n,,,\n", ""),
+    "index": ("d.csv", as_csv(index=True), ""),
+    "index read back": ("d.csv", as_csv(FRAME.reset_index(names="Unnamed: 0"), index=True), ""),
+    "quotes": ("d.csv", as_csv(sep=";", quoting=csv.QUOTE_ALL), ""),
+    "padding": ("d.csv", CLEAN.replace(",", " , "), ""),
+    "last separator": ("d.csv", CLEAN.replace("\n", ",\n"), ""),
+    "gzip": ("d.csv.gz", gzip.compress(CLEAN.encode()), ""),
+    "decimal commas": ("d.csv", as_csv(sep=";", decimal=","), "--decimal ,"),
+    "title": ("d.csv", f"Measurements\n\n{CLEAN}", "--skip-rows 2"),
+    "cp1252": ("d.csv", CLEAN.encode("cp1252"), "--encoding cp1252"),
+    "utf-16": ("d.txt", as_csv(sep="\t").encode("utf-16"), "--encoding utf-16"),
+    "other separator": ("d.csv", as_csv(sep=":"), "--sep :"),
+    "notes": ("d.csv", as_csv(FRAME.assign(n1="a\nb", n2=1, id=2)), "--drop n* --drop -1"),
+}
+
+
+@pytest.mark.parametrize("case", SAVED)
+def test_a_table_as_people_save_it_gives_the_clean_model(run, case):
+    name, contents, options = SAVED[case]
+    write(name, contents)
+    assert run(f"fit {name} --label kind {options} -d 8 -o m.ctrl").err == ""
+    assert_the_clean_model("m.ctrl", NAMES)
+    assert cf.load("m.ctrl").feature_names_in_.tolist() == list(FEATURES)
+
+
+@pytest.mark.parametrize(
+    ("cells", "labels"),
+    [
+        (["NA", "None"], ["NA", "None"]),
+        (["1.0", "2"], [1, 2]),
+        (["007", "7"], ["007", "7"]),
+        ([str(2**60), str(2**60 + 1)], [2**60, 2**60 + 1]),
+        (["a, b", 'the "c"'], ["a, b", 'the "c"']),
+        (["2024-01-02", "true"], ["2024-01-02", "true"]),
+    ],
+)
+def test_labels_keep_their_spelling(run, cells, labels):
+    write("d.csv", as_csv(FEATURES.assign(kind=np.array(cells)[y])))
+    assert run("fit d.csv --label kind -d 8 -o m.ctrl").err == ""
+    assert_the_clean_model("m.ctrl", np.array(labels)[y])
+
+
+def test_na_among_numbers_is_a_class_with_a_warning(run):
+    write("d.csv", as_csv(FEATURES.assign(kind=np.array(["1", "NA"])[y])))
+    assert "NA among numbers" in run("fit d.csv --label kind -o m.ctrl").err
+    assert cf.load("m.ctrl").classes_.tolist() == ["1", "NA"]
+
+
+def test_a_first_row_of_numbers(run):
+    write("d.csv", as_csv(header=False))
+    assert "--no-header" in run("fit d.csv --label -1 -d 8 -o m.ctrl").err
+    assert_the_clean_model("m.ctrl", NAMES)
+    wavelengths = FEATURES.set_axis(range(400, 416), axis=1)
+    for frame, arguments in [
+        (pd.DataFrame(X), "y.npy"),
+        (wavelengths, "y.npy --header"),
+        (wavelengths.assign(kind=y), "--label kind"),
+        (FEATURES.T, "y.npy --transpose"),
+    ]:
+        write("d.csv", as_csv(frame))
+        assert run(f"fit d.csv {arguments} -d 8 -o m.ctrl").err == ""
+        assert_the_clean_model("m.ctrl", y)
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (as_csv(sep=";", decimal=","), "--decimal ,"),
+        (as_csv(decimal=","), "--decimal ,"),
+        (f"Measurements\n\n{CLEAN}", "add --skip-rows 2"),
+        (f"Measurements{',' * 16}\n{CLEAN}", "add --skip-rows 1"),
+        (f"Measurements\n{as_csv(sep=';')}", "--skip-rows"),
+        (as_csv(sep=":"), "--sep"),
+        (as_csv(FRAME.assign(who="Ann")), "--drop who"),
+        (as_csv(FRAME.assign(day="2024-01-02")), "--drop day"),
+        (with_cell(None), "'x3' has a missing or infinite value in sample 5"),
+        (with_cell("NA"), "'x3' has a missing value ('NA') in sample 5"),
+        (with_cell(np.inf), "infinite value in sample 5"),
+        (with_cell(None, "kind"), "missing label in sample 5"),
+        (with_cell(" ", "kind"), "missing label in sample 5"),
+        (CLEAN + CLEAN, "second header"),
+        (CLEAN + "1,2,3\n", "row 42 ('1,2,3') has 3 cells"),
+        (CLEAN.replace("x1,", "x0,"), "several columns are named 'x0'"),
+        (CLEAN.replace("x1,", ","), "column 1 has values and no name"),
+        (CLEAN.replace("kind", "class"), "--label kind names no column. It has x0"),
+        (CLEAN.encode("cp1252"), "--encoding cp1252"),
+        (CLEAN.encode("utf-16-le"), "--encoding utf-16"),
+        (HEADER, "no rows below"),
+        ("", "no rows"),
+    ],
+    ids=lambda value: value if 0 < len(value) < 60 else "",
+)
+def test_an_ambiguous_or_faulty_table_is_refused_with_the_cause(run, contents, message):
+    write("d.csv", contents)
+    assert message in refusal(run, "fit d.csv --label kind -o m.ctrl")
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "labels"),
+    [
+        ("y.txt", "\ufeff" + "\r\n".join(NAMES) + "\r\n\r\n", NAMES),
+        ("y.txt", "".join(f"{label:.18e}\n" for label in y), y),
+        ("y.txt", " ".join(map(str, y)), y),
+        ("y.txt", "\n".join(["kind", *NAMES]), NAMES),
+        ("y.csv", "\n".join(NAMES), NAMES),
+        ("y.csv", ",".join(NAMES), NAMES),
+        ("y.csv", pd.Series(y).to_csv(), y),
+        ("y.csv", pd.Series(y).to_csv(index=False), y),
+        ("y.csv:kind", CLEAN, NAMES),
+    ],
+    ids=range(9),
+)
+def test_labels_in_a_text_file(run, name, contents, labels):
+    write(name.split(":")[0], contents)
+    run(f"fit X.npy {name} -d 8 -o m.ctrl")
+    assert_the_clean_model("m.ctrl", labels)
+
+
+def test_one_label_too_many_is_not_taken_for_a_header(run):
+    write("y.txt", "\n".join(map(str, [0, *y])))
+    assert "40 samples, and y.txt has 41" in refusal(run, "fit X.npy y.txt -o m.ctrl")
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_a_model_finds_its_columns_by_name(run, suffix):
+    write("d.csv", CLEAN)
+    run("fit d.csv --label kind -o m.ctrl")
+    save = getattr(pd.DataFrame, f"to_{suffix}")
+    save(FRAME.iloc[:, ::-1].assign(id=7), f"e.{suffix}")
+    assert run(f"transform m.ctrl e.{suffix} --predict -o y.npy").err == ""
+    assert np.load("y.npy").tolist() == NAMES.tolist()
+    save(FRAME.drop(columns="x5"), f"e.{suffix}")
+    assert "fitted on: x5" in refusal(run, f"transform m.ctrl e.{suffix} -o Z.npy")
+
+
+def test_a_formula_stays_text_in_a_spreadsheet(run):
+    labels = np.array(["=1+1", "'@x"])[y]
+    FEATURES.rename(columns={"x0": "+x"}).assign(kind=labels).to_parquet("d.parquet")
+    run("fit d.parquet --label kind -d 8 -o m.ctrl")
+    run("transform m.ctrl d.parquet --predict -o y.csv")
+    assert set(pd.read_csv("y.csv")["label"]) == {"'=1+1", "''@x"}
+    run("fit X.npy y.csv -d 8 -o again.ctrl")
+    assert_the_clean_model("again.ctrl", labels)
+    run("transform m.ctrl d.parquet -o Z.csv")
+    run("transform m.ctrl Z.csv --inverse -o X.csv")
+    assert Path("X.csv").read_text().startswith('"\'+x","x1"')
+    run("transform m.ctrl X.csv --predict -o y.parquet")
+    assert pd.read_parquet("y.parquet")["label"].tolist() == labels.tolist()
+
+
+def write_parts():
+    Path("d.parquet").mkdir()
+    Path("d.parquet/_SUCCESS").touch()
+    for part in range(20):
+        FRAME[2 * part : 2 * part + 2].to_parquet(f"d.parquet/part.{part}.parquet")
+
+
+PARQUET = {
+    "plain": lambda: FRAME.to_parquet("d.parquet", row_group_size=7),
+    "index": lambda: FRAME.set_axis(pd.Index(np.arange(40) ** 2, name="id")).to_parquet(
+        "d.parquet"
+    ),
+    "nullable": lambda: FRAME.convert_dtypes().astype({"kind": "category"}).to_parquet("d.parquet"),
+    "lists": lambda: pq.write_table(pa.table({"v": X.tolist(), "kind": NAMES}), "d.parquet"),
+    "parts": write_parts,
+}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("case", PARQUET)
+def test_parquet_gives_the_clean_model(run, case, stream, request):
+    if stream:
+        request.getfixturevalue("streaming")
+    PARQUET[case]()
+    assert run("fit d.parquet --label kind -d 8 -o m.ctrl").err == ""
+    assert_the_clean_model("m.ctrl", NAMES)
+    run("transform m.ctrl d.parquet --drop kind --predict -o y.npy")
+    assert np.load("y.npy").tolist() == NAMES.tolist()
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ({"v": [1.0, None], "kind": [0, 1]}, "'v' has a missing or infinite value in sample 2"),
+        ({"v": [1.0, 2.0], "kind": [0, None]}, "missing label in sample 2"),
+        ({"v": [1.0, 2.0], "kind": ["a", None]}, "missing label in sample 2"),
+        ({"v": [[1.0], [1.0, 2.0]], "kind": [0, 1]}, "another length"),
+        ({"v": ["a", "b"], "kind": [0, 1]}, "--drop v"),
+        ({"v": [{"a": 1}, {"a": 2}], "kind": [0, 1]}, "--drop v"),
+        ({"v": [1.0, 2.0], "kind": [0.5, 1]}, "label 0.5"),
+        ({"v": [], "kind": []}, "no rows"),
+    ],
+)
+def test_a_faulty_parquet_column_is_named(run, table, message):
+    pq.write_table(pa.table(table), "d.parquet")
+    assert message in refusal(run, "fit d.parquet --label kind -o m.ctrl")
+
+
+def test_streamed_parquet_rows_come_in_any_order(tmp_path, streaming):
+    FEATURES.to_parquet(tmp_path / "d.parquet", row_group_size=11)
+    rows = parquet.read_table(tmp_path / "d.parquet", columns.Choice()).rows
+    assert isinstance(rows, StoredRows)
+    for index in (slice(30, 40), slice(0, 1), np.array([39, 2, 11, 10]), slice(9, 35)):
+        assert np.array_equal(rows[index], X[index])
