@@ -47,6 +47,7 @@ SAVED = {
     "quotes": ("d.csv", as_csv(sep=";", quoting=csv.QUOTE_ALL), ""),
     "padding": ("d.csv", CLEAN.replace(",", " , "), ""),
     "last separator": ("d.csv", CLEAN.replace("\n", ",\n"), ""),
+    "two forms of an accent": ("d.csv", CLEAN.replace("é", "e\u0301", 1), ""),
     "gzip": ("d.csv.gz", gzip.compress(CLEAN.encode()), ""),
     "decimal commas": ("d.csv", as_csv(sep=";", decimal=","), "--decimal ,"),
     "title": ("d.csv", f"Measurements\n\n{CLEAN}", "--skip-rows 2"),
@@ -89,6 +90,11 @@ def test_na_among_numbers_is_a_class_with_a_warning(run):
     assert cf.load("m.ctrl").classes_.tolist() == ["1", "NA"]
 
 
+def test_a_likely_misspelling_is_pointed_out(run):
+    write("d.csv", with_cell("Cat", "kind"))
+    assert "both 'cat' and 'Cat'" in run("fit d.csv --label kind -o m.ctrl").err
+
+
 def test_a_first_row_of_numbers(run):
     write("d.csv", as_csv(header=False))
     assert "--no-header" in run("fit d.csv --label -1 -d 8 -o m.ctrl").err
@@ -118,6 +124,7 @@ def test_a_first_row_of_numbers(run):
         (as_csv(FRAME.assign(day="2024-01-02")), "--drop day"),
         (with_cell(None), "'x3' has a missing or infinite value in sample 5"),
         (with_cell("NA"), "'x3' has a missing value ('NA') in sample 5"),
+        (with_cell("1,234.5"), "no thousands separator"),
         (with_cell(np.inf), "infinite value in sample 5"),
         (with_cell(None, "kind"), "missing label in sample 5"),
         (with_cell(" ", "kind"), "missing label in sample 5"),

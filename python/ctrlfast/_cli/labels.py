@@ -1,7 +1,9 @@
 """Labels as files hold them, turned into integers or strings."""
 
 import re
+import unicodedata
 import warnings
+from collections import Counter
 from decimal import Decimal
 from typing import Any
 
@@ -25,7 +27,7 @@ def from_spreadsheet_text(text: str) -> str:
 
 def from_text(cells: np.ndarray, source: str) -> np.ndarray:
     """The cells of a text file: integers if all are whole numbers, and otherwise strings."""
-    distinct = {cell: (cell or "").strip() for cell in dict.fromkeys(cells)}
+    distinct = {cell: unicodedata.normalize("NFC", cell or "").strip() for cell in set(cells)}
     numbers = {cell: Decimal(text) for cell, text in distinct.items() if _NUMBER.fullmatch(text)}
     words = {text for cell, text in distinct.items() if cell not in numbers}
     values: dict[Any, Any]
@@ -33,6 +35,7 @@ def from_text(cells: np.ndarray, source: str) -> np.ndarray:
         values = {cell: int(x) if x == int(x) else float(x) for cell, x in numbers.items()}
     else:
         values = {cell: from_spreadsheet_text(text) for cell, text in distinct.items()}
+        _warn_of_misspellings(Counter(map(values.__getitem__, cells)), source)
         if numbers and words <= {"NA", "N/A", "nan", "NaN", "null", "NULL"}:
             warnings.warn(
                 f"{source} has the label {min(words)} among numbers, and it is taken as a class: "
@@ -40,6 +43,19 @@ def from_text(cells: np.ndarray, source: str) -> np.ndarray:
                 stacklevel=1,
             )
     return cleaned(np.array([values[cell] for cell in cells], object), source)
+
+
+def _warn_of_misspellings(counts: Counter[str], source: str) -> None:
+    """Point out a rare label that differs from a common one only in case, width or a period."""
+    commonest: dict[str, str] = {}
+    for label, count in counts.most_common():
+        plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+        usual = commonest.setdefault(plain, label)
+        if 5 * count <= counts[usual]:
+            warnings.warn(
+                f"{source} has both {usual!r} and {label!r}, which are taken as two classes",
+                stacklevel=1,
+            )
 
 
 def cleaned(y: np.ndarray, source: str) -> np.ndarray:

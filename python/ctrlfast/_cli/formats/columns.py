@@ -136,23 +136,26 @@ def _values(column: Any, name: str, first_row: int) -> np.ndarray:
             texts = column.to_pylist()
             index = next((i for i, text in enumerate(texts) if text and not is_number(text)), None)
             index = texts.index("") if index is None and "" in texts else index or 0
-            raise refusal(index, *_advice(texts[index] or "", name, drop)) from None
+            among_numbers = any(is_number(text or "") for text in texts[:100])
+            raise refusal(index, *_advice(texts[index] or "", among_numbers, name, drop)) from None
     values = column.to_numpy(zero_copy_only=False)  # a null becomes NaN
     if not (finite := np.isfinite(values)).all():
         raise refusal(finite.argmin(), "has a missing or infinite value", f"fill it in, or {drop}")
     return values.reshape(n_rows, width)
 
 
-def _advice(text: str, name: str, drop: str) -> tuple[str, str]:
+def _advice(text: str, among_numbers: bool, name: str, drop: str) -> tuple[str, str]:
     """The fault that a cell's text shows, and its remedy."""
     if not text or text.lower() in _MISSING:
-        return f"has a missing value ({text!r})", f"fill it in, or {drop}"
+        return f"has a missing value ({text!r})", f"fill it in, remove that row, or {drop}"
     if is_number(text.replace(",", ".")):
-        remedy = "if those are decimal commas, add --decimal ,"
+        remedy = "if that is a decimal comma, add --decimal , and if not, remove the commas"
     elif text == name:
         remedy = "remove that second header"
     elif re.search(r"\d[;\t|]-?\d", text):
         remedy = "name the separator of the columns with --sep"
+    elif among_numbers or re.fullmatch(r"[\W\d]*\d[\W\d]*", text):
+        remedy = f"write a plain number, with no thousands separator, unit or bracket, or {drop}"
     else:
         remedy = f"features are numbers. Use --label {shlex.quote(name)}, or {drop}"
     return f"has the text {text[:40]!r}", remedy

@@ -45,6 +45,8 @@ def open_mat(path: Path) -> Mapping[str, Any]:
 def _from_scipy(value: Any) -> Any:
     if isinstance(value, scipy.io.matlab.MatlabOpaque):
         raise Refusal(_OPAQUE)
+    if value is None:  # a struct with no fields
+        return {}
     if sparse.issparse(value):
         return value
     if value.dtype.names:

@@ -54,7 +54,10 @@ def read_table(path: Path, choice: Choice, dialect: Dialect) -> Table:
         table = _parse(path, dialect, sep, skip, len(names), as_text=[label])
         for i in range(1, len(names)):
             if not names[i] and table[i].null_count < len(table) and i != label:
-                raise Refusal(f"column {i} has values and no name: name it in the header")
+                raise Refusal(
+                    f"column {i} has values and no name: name it, or skip a title above the "
+                    "header with --skip-rows N"
+                )
         kept = [names[i] for i in features]
         rows = matrix([table[i] for i in features], kept)
         labels = None if label is None else _texts(table[label])
@@ -115,7 +118,7 @@ def _head(path: Path, dialect: Dialect) -> tuple[str, list[str], int]:
             line.removeprefix("\ufeff") for line in itertools.islice(file, start + _HEAD_LINES)
         ]
         lines = lines[start:]
-    if any("\0" in line for line in lines):
+    if lines and "\0" in lines[0]:
         raise _not_decoded(dialect)
     usual = SEPARATORS[text_suffix(path) or ".csv"]
     sep = dialect.sep or usual[0]
