@@ -4,14 +4,19 @@ Rows become a NumPy, CuPy or Dask array, a SciPy sparse matrix, or `StoredRows`.
 arrays or frames is imported here, and narwhals only once a frame has come.
 """
 
+import re
 import sys
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import sklearn
 from scipy import sparse
 
 from ctrlfast._arrays import Array, on_device, to_host
 from ctrlfast._stored import StoredRows
+
+_SKLEARN = tuple(map(int, re.findall(r"\d+", sklearn.__version__)[:2]))
 
 
 def _is(x: object, module: str, *names: str) -> bool:
@@ -60,7 +65,20 @@ def header(X: Any) -> Any:
     """A frame from which scikit-learn can read X's column names, or None if X is no frame."""
     if _is(X, "dask.dataframe", "DataFrame"):
         return sys.modules["dask.dataframe"].utils.make_meta(X)
-    return X if _is_frame(X) else None
+    if not _is_frame(X):
+        return None
+    if _is(X, "pandas", "DataFrame") or _SKLEARN >= (1, 9):
+        return X
+    # Earlier releases ask for the interchange protocol, which polars 2 has dropped.
+    interchange = SimpleNamespace(column_names=lambda: column_names(X))
+    return SimpleNamespace(shape=X.shape, __dataframe__=lambda: interchange)
+
+
+def column_names(X: Any) -> list[Any]:
+    """The names of a frame's columns. An array has none."""
+    if _is(X, "pandas", "DataFrame") or _is(X, "dask.dataframe", "DataFrame"):
+        return list(X.columns)
+    return _wrapped(X).columns if _is_frame(X) else []
 
 
 def as_rows(X: Any, name: str) -> Array:

@@ -12,7 +12,7 @@ from sklearn.utils.multiclass import type_of_target
 from sklearn.utils.validation import check_array, column_or_1d, validate_data
 
 from ctrlfast._arrays import Array, namespace, on_device, to_host
-from ctrlfast._kinds import as_labels, as_rows, collected, header, is_dask, is_missing
+from ctrlfast._kinds import as_labels, as_rows, collected, column_names, header, is_dask, is_missing
 from ctrlfast._stored import StoredRows
 
 
@@ -60,6 +60,18 @@ def check_rows(estimator: Any, X: Any, *, reset: bool, large: bool = False) -> A
     rows, names = check_matrix(X, large=large), header(X)
     validate_data(estimator, rows if names is None else names, reset=reset, skip_check_array=True)
     return rows
+
+
+def check_codes(estimator: Any, Z: Any, *, large: bool = False) -> Array:
+    """`check_matrix` for `inverse_transform`: Z must have the columns that `transform` gives."""
+    Z = collected(Z)
+    codes, given = check_matrix(Z, name="Z", large=large), column_names(Z)
+    if codes.shape[1] != (width := estimator._n_features_out):
+        raise ValueError(f"Z has {codes.shape[1]} columns, but the encoder produces {width}")
+    names = list(estimator.get_feature_names_out()) if given else []
+    if given != names and set(given) == set(names):
+        raise ValueError("the columns of Z must be in the same order as transform gave them")
+    return codes
 
 
 def check_finite(result: Array, X: Array, *, name: str = "X") -> None:

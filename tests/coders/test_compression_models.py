@@ -66,7 +66,7 @@ def test_codes_have_the_stated_length_and_type(model):
     codes = model.transform(X.astype(np.float32))
     assert codes.shape == (len(X), compression.code_length(model))
     assert codes.dtype == model.inverse_transform(codes).dtype == np.float32
-    with pytest.raises(ValueError, match="codes have"):
+    with pytest.raises(ValueError, match="encoder produces"):
         model.inverse_transform(codes[:, 1:])
 
 

@@ -102,13 +102,21 @@ def _build_parser() -> argparse.ArgumentParser:
     fit.add_argument("-d", "--n-components", type=int, metavar="N", help="the size of a code")
     _add_settings(fit, "eps_sq=0.5")
 
-    transform = command("transform", "encode, decode or classify", "_cli.commands", "transform")
+    transform = command(
+        "transform", "encode, decode, classify or score", "_cli.commands", "transform"
+    )
     transform.add_argument("model", type=Path, metavar="MODEL")
     _add_data(transform, None)
     transform.add_argument("-o", "--out", type=Path, required=True, metavar="FILE", help=_OUT_HELP)
     method = transform.add_mutually_exclusive_group()
-    method.add_argument("--inverse", action="store_true", help="DATA holds codes: decode them")
-    method.add_argument("--predict", action="store_true", help="write each row's class")
+    for flag, name, summary in [
+        ("--inverse", "inverse_transform", "DATA holds codes: decode them"),
+        ("--predict", "predict", "write each row's class or cluster"),
+        ("--proba", "predict_proba", "write each row's probability of every class"),
+        ("--log-odds", "decision_function", "write each row's log-odds of every class"),
+        ("--score", "score_samples", "write how typical each row is: outliers score low"),
+    ]:
+        method.add_argument(flag, action="store_const", const=name, dest="method", help=summary)
 
     evaluate = command("evaluate", "measure a model and draw plots", "_cli.commands", "evaluate")
     evaluate.add_argument("model", type=Path, metavar="MODEL")

@@ -9,6 +9,7 @@ import warnings
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
 
@@ -29,6 +30,15 @@ _EXTRAS = {
     **{name: [name] for name in ("torch", "jax", "dask", "cupy", "cvxpy")},
 }
 _WORDS = {"true": True, "false": False, "none": None}
+# For each method, the name of its result in a file, and what a model needs for it.
+_RESULTS = {
+    "transform": ("Z", "codes"),
+    "inverse_transform": ("X", "decoder"),
+    "predict": ("y", "classes"),
+    "predict_proba": ("P", "probabilities"),
+    "decision_function": ("odds", "log-odds"),
+    "score_samples": ("score", "scores"),
+}
 _PICTURES = (".png", ".svg", ".pdf")
 
 
@@ -40,12 +50,14 @@ def fit(args: argparse.Namespace) -> None:
     if args.labels is not None and not labelled:
         warnings.warn(f"{args.model} uses no labels, so {args.labels} is ignored", stacklevel=1)
     summary = _fit(model, data, args, data.y)
-    # Only partial_fit reads the moments, and they can be many times the size of the rest.
+    # Only partial_fit reads the moments, which hold rows of X and can be most of the file.
     vars(model).pop("moments_", None)
     save(model, args.out)
     print(summary)
     if (gap := getattr(model, "optimality_gap_", None)) is not None:
         print(f"Optimality gap: {gap:.2g}")
+    if choice := getattr(model, "choice_", None):
+        print(f"Chose {_brief(choice)}")
     print(f"Wrote {args.out}")
 
 
@@ -80,24 +92,19 @@ def cluster(args: argparse.Namespace) -> None:
 def transform(args: argparse.Namespace) -> None:
     files.check_array_output(args.out, args.data, args.model)
     model = _load(args)
-    method = "inverse_transform" if args.inverse else "predict" if args.predict else "transform"
+    method = args.method or "transform"
+    name, meaning = _RESULTS[method]
     if not hasattr(model, method):
-        offered = hasattr(model, "predict") and not args.predict
+        hint = ": use --predict" if hasattr(model, "predict") else ""
         raise ValueError(
-            f"{args.model} holds a {type(model).__name__}, which has no "
-            + ("classes" if args.predict else "codes")
-            + (": use --predict" if offered else "")
+            f"{args.model} holds a {type(model).__name__}, which has no {meaning}{hint}"
         )
-    if args.inverse:
-        X = _placed(inputs.read(args, "none", usual="Z").X, args)
+    if method == "inverse_transform":
+        X = _placed(_read_codes(args), args)
     else:
         X = _rows_for(model, _read_for(model, args, "none"), args)
     result = to_host(getattr(model, method)(X))
-    name = {"transform": "Z", "inverse_transform": "X", "predict": "y"}[method]
-    columns = [f"{name.lower()}{j}" for j in range(result[0].size if result.ndim > 1 else 0)]
-    if args.inverse:
-        columns = list(getattr(model, "feature_names_in_", columns))
-    files.write_array(args.out, name, result, columns or ["label"])
+    files.write_array(args.out, name, result, _headings(model, name, result))
     print(f"Wrote {name} of shape {result.shape} to {args.out}")
 
 
@@ -139,7 +146,8 @@ def info(args: argparse.Namespace) -> None:
         rows = [("class", saved["class"])]
         rows += [(name, _brief(value)) for name, value in saved["params"].items()]
         rows += [(name, "your own code") for name in saved["code_params"]]
-        rows += [(name, _brief(value)) for name, value in saved["state"].items()]
+        describe = _step if saved["class"] == "Pipeline" else _brief
+        rows += [(name, describe(value)) for name, value in saved["state"].items()]
     print(format_table(("name", "value"), rows))
 
 
@@ -194,6 +202,25 @@ def _read_for(model: Any, args: argparse.Namespace, need: inputs.Need) -> inputs
     return inputs.read(args, need, width=width, names=names)
 
 
+def _headings(model: Any, name: str, result: np.ndarray) -> list[str]:
+    """The names of the result's columns in a table."""
+    if name in ("P", "odds"):
+        # Of two classes, only the second has log-odds.
+        return list(map(str, model.classes_))[-result[:1].size :]
+    if result.ndim == 1:
+        return ["label" if name == "y" else name]
+    numbered = [f"{name.lower()}{j}" for j in range(result[0].size)]
+    return list(getattr(model, "feature_names_in_", numbered)) if name == "X" else numbered
+
+
+def _read_codes(args: argparse.Namespace) -> Array:
+    data = inputs.read(args, "none", usual="Z")
+    written = [f"z{j}" for j in range(data.X.shape[1])]
+    if data.names not in (None, written) and set(data.names or ()) == set(written):
+        return inputs.read(args, "none", names=written).X
+    return data.X
+
+
 def _rows_for(model: Any, data: inputs.Data, args: argparse.Namespace) -> Any:
     if isinstance(model, Pipeline) and hasattr(model, "feature_names_in_"):
         # Its steps may pick columns by name.
@@ -206,9 +233,20 @@ def _placed(X: Array, args: argparse.Namespace) -> Array:
     return files.to_gpu(X) if args.gpu else X
 
 
+def _step(saved: Any) -> str:
+    if isinstance(saved, dict):
+        return str(saved.get("class"))
+    return "a scikit-learn step" if isinstance(saved, np.ndarray) else "passthrough"
+
+
 def _brief(value: Any) -> str:
     if isinstance(value, dict):
-        return ", ".join(map(str, value))
+        plain = all(isinstance(item, str | int | float | None) for item in value.values())
+        return ", ".join(f"{k}={_brief(item)}" if plain else str(k) for k, item in value.items())
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    if sparse.issparse(value):
+        return f"sparse matrix of shape {value.shape}"
     if isinstance(value, np.ndarray):
         short = value.ndim == 1 and len(value) <= 12 and value.dtype.kind != "f"
         return str(value.tolist()) if short else f"{value.dtype} array of shape {value.shape}"

@@ -16,6 +16,7 @@ from ctrlfast._rows import dense_blocks, local, map_blocks
 from ctrlfast._validation import (
     all_or_nothing,
     beside,
+    check_codes,
     check_finite,
     check_integer,
     check_matrix,
@@ -206,11 +207,7 @@ class PCAGame(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def inverse_transform(self, Z: Any) -> Array:
         """Decode features: X̂ = Z Gᵀ + mean."""
         check_is_fitted(self)
-        Z = check_matrix(Z, name="Z")
-        if Z.shape[1] != self._n_features_out:
-            raise ValueError(
-                f"Z has {Z.shape[1]} columns, but the encoder produces {self._n_features_out}"
-            )
+        Z = check_codes(self, Z)
         return Z @ beside(self.decoder_, Z, Z.dtype).T + beside(self.mean_, Z, Z.dtype)
 
     def score(self, X: Any, y: Any = None) -> float:

@@ -1,5 +1,6 @@
 """What the compression models share: the estimator interface, and arithmetic on rows."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -10,7 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from ctrlfast._arrays import Array, namespace
 from ctrlfast._rows import map_blocks, spans
-from ctrlfast._validation import all_or_nothing, check_finite, check_matrix, check_rows
+from ctrlfast._validation import all_or_nothing, check_codes, check_finite, check_matrix, check_rows
 from ctrlfast.compression._measures import reconstruction_loss
 
 BLOCK_ENTRIES = 2**22
@@ -30,7 +31,10 @@ class Coder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def fit(self, X: Array, y: Any = None) -> Self:
         """Learn the code from the rows of X. `y` is ignored."""
         with all_or_nothing(self):
-            self._fit(check_rows(self, X, reset=True))
+            X = check_rows(self, X, reset=True)
+            if 0 < max(float(X.max()), -float(X.min())) < sys.float_info.min:
+                raise ValueError("every entry of X is subnormal in float64: scale X up")
+            self._fit(X)
         return self
 
     def transform(self, X: Array) -> Array:
@@ -42,12 +46,7 @@ class Coder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def inverse_transform(self, Z: Array) -> Array:
         """The rows that the codes Z stand for, (n, D)."""
         check_is_fitted(self)
-        Z = check_matrix(Z, name="Z")
-        if Z.shape[1] != self.code_length_:
-            raise ValueError(
-                f"Z has {Z.shape[1]} columns, but this model's codes have {self.code_length_}"
-            )
-        return _apply(self._decode, Z, "Z")
+        return _apply(self._decode, check_codes(self, Z), "Z")
 
     def score(self, X: Array, y: Any = None) -> float:
         """Minus the reconstruction loss on X, so that higher is better."""

@@ -188,7 +188,7 @@ def _nonzero_norms(X: Array) -> Array:
     if not norms.all():
         raise ValueError(
             f"row {int(norms.argmin())} of X is zero, and has no direction to encode: "
-            "drop the zero rows"
+            "drop the zero rows, or scale X up if their squares underflow"
         )
     return norms
 
