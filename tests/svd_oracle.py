@@ -71,3 +71,12 @@ def assert_contract(actual, expected, floor=0.0):
     wide = actual[0].dtype == np.float64
     assert_close(actual[0], expected[0], 1e-9 if wide else 1e-4, floor)
     assert_close(actual[1], expected[1], 1e-11 if wide else 1e-3, floor)
+
+
+def trained_like(rng, n, d, classes):
+    """Unit rows near a subspace per class, as MCR² training leaves them."""
+    y = np.arange(n) % classes
+    bases = np.linalg.qr(rng.standard_normal((d, d)))[0][: d // classes * classes]
+    Z = np.einsum("ir,ird->id", unit_rows(rng, n, d // classes), bases.reshape(classes, -1, d)[y])
+    Z += 0.02 * unit_rows(rng, n, d)
+    return (Z / np.linalg.norm(Z, axis=1, keepdims=True)).astype(np.float32), y

@@ -38,7 +38,7 @@ void launch_factors(const Plan& plan, const Queue& queue) {
   FactorTiers::pick(order, [&](auto shape) {
     using S = decltype(shape);
     queue.launch(factor_kernel<T, S>, plan.blocks(plan.batch * plan.terms, queue), S::kThreads,
-                 sizeof(SweepScratch<T, S>), plan);
+                 sizeof(FactorScratch<T, S>), plan);
   });
 }
 

@@ -12,6 +12,7 @@
 #pragma once
 
 #include "cuda/staged.cuh"
+#include "cuda/verdict.cuh"
 
 namespace ctrlfast::cuda {
 
@@ -132,78 +133,127 @@ __device__ __forceinline__ void update_by_panel(const Plan& plan, int first, Wor
                     if (!on_diagonal)
                       stage<Product::kDepth>(team, b, storage.panel, cols, depth, false);
                   });
+    T squares = 0;
     tile.template for_each<false>([&](T value, int i, int j) {
       if (!owned(i, j)) return;
       corner(team.row(i), team.col(j)) = -value;
-      if (last && plan.gradient)
-        storage.matrix(cols.first + team.col(j), rows.first + team.row(i)) = -value;
+      if (!last || !plan.gradient) return;
+      storage.matrix(cols.first + team.col(j), rows.first + team.row(i)) = -value;
+      squares += (on_diagonal && team.row(i) == team.col(j) ? value : 2 * value) * value;
     });
+    if (sizeof(T) == 8 || !last || !plan.gradient) return;
+    squares = static_cast<T>(block_sum(squares));
+    if (team.thread == 0) storage.squares[triangle(ceil_div(order, kPatch)) + item] = squares;
   });
 }
 
 template <class T, class S>
-__device__ Evidence<T> evidence_of_panels(const Team<S>& team, const Plan& plan,
-                                          const Storage<T>& storage, int order,
-                                          SweepScratch<T, S>& scratch) {
-  Evidence<T> evidence;
-  for (Index patch = team.thread; patch < triangle(ceil_div(order, kPatch)); patch += S::kThreads) {
-    evidence.trace += storage.patch_sums[2 * patch];
-    evidence.squares += storage.patch_sums[2 * patch + 1];
-  }
-  for (int p = team.thread; p < order; p += S::kThreads) {
+struct FactorScratch {
+  SweepScratch<T, S> sweep;
+  VerdictScratch<S> verdict;
+};
+
+// A pooled term's rows include those of the classes that share with it.
+__device__ inline Rows all_rows(const Planned& term) {
+  Rows rows = term.rows;
+  if (term.shared_rows == 0) return rows;
+  rows.part[0].order = rows.part[1].order = nullptr;
+  rows.count += term.shared_rows;
+  rows.split = term.source == 0 ? rows.count : 0;
+  return rows;
+}
+
+// `diagonal` is that of `scale` times the Gram. inverse() gathers the elements of A⁻¹.
+template <class T, class Inverse>
+__device__ __forceinline__ Outcome judge_planned(const Plan& plan, const Planned& term,
+                                                 const Evidence<T>& evidence, const void* diagonal,
+                                                 double scale, double* sums, Inverse inverse) {
+  return judge(evidence, term, plan.matrix, plan.pass, [&](const auto& found) {
+    const bool measurable = term.length + term.shared_rows <= plan.measured_length;
+    return plan.second_look &&
+           holds_closely(
+               found.conditioning(), found.details(inverse()), term.alpha,
+               use_of(term, plan.matrix, plan.gradient), plan.value,
+               {all_rows(term), plan.cols,
+                measurable ? static_cast<const float*>(diagonal) : nullptr, term.order, scale},
+               sums);
+  });
+}
+
+template <class T, class S>
+__device__ __forceinline__ Outcome judge_panels(const Team<S>& team, const Plan& plan,
+                                                const Planned& term, FactorScratch<T, S>& scratch) {
+  const Storage<T> storage = plan.storage<T>(term);
+  const auto add_squares = [&](Evidence<T>& to, Index first, Index count) {
+    double sum = 0;
+    for (Index i = team.thread; i < count; i += S::kThreads) sum += storage.squares[first + i];
+    to.squares = static_cast<T>(sum);
+  };
+  const Index patches = triangle(ceil_div(term.order, kPatch));
+  Evidence<T> evidence, inverse;
+  add_squares(evidence, 0, patches);
+  for (int p = team.thread; p < term.order; p += S::kThreads) {
+    evidence.trace += storage.diagonal[p];
     evidence.add_pivot(storage.excess[p], plan.matrix);
     evidence.add_inverse(-storage.matrix(p, p));
+    inverse.trace -= storage.matrix(p, p);
   }
-  evidence.merge_team(team, scratch.evidence);
-  return evidence;
+  evidence.merge_team(team, scratch.sweep.evidence);
+  return judge_planned(plan, term, evidence, storage.diagonal, term.alpha, scratch.verdict.sums,
+                       [&] {
+                         if (plan.gradient)
+                           add_squares(inverse, patches, triangle(ceil_div(term.order, kPanel)));
+                         team.sync();
+                         inverse.merge_team(team, scratch.sweep.evidence);
+                         return inverse;
+                       });
 }
 
-// Adds a matrix of which only the lower triangle is up to date.
 template <class T, class S>
-__device__ __forceinline__ void add_lower(const Team<S>& team, Triangle<T, S>& matrix,
-                                          const T* data, int order, int pitch) {
-  matrix.template for_each<true>([&](T& value, int i, int j) {
-    const int row = team.row(i), col = team.col(j);
-    const bool below = j < S::kRatio * i || col <= row;
-    if ((below ? row : col) < order) value += data[below ? row * pitch + col : col * pitch + row];
-  });
+__device__ __forceinline__ Outcome sweep_in_registers(const Team<S>& team, const Plan& plan,
+                                                      const Planned& term,
+                                                      FactorScratch<T, S>& scratch) {
+  T* data = plan.storage<T>(term).matrix.data;
+  const int order = term.order, pitch = static_cast<int>(term.pitch);
+  const bool raw = term.assembly == Assembly::in_factor;
+  const T* part = raw ? static_cast<const T*>(plan.partials) + term.partials : data;
+  Triangle<T, S> matrix;
+#pragma unroll 1
+  for (int left = raw ? static_cast<int>(term.splits) : 1; left > 0; --left) {
+    // Only the lower triangle is up to date.
+    matrix.template for_each<true>([&](T& value, int i, int j) {
+      const int row = team.row(i), col = team.col(j);
+      const bool below = j < S::kRatio * i || col <= row;
+      if ((below ? row : col) < order) value += part[below ? row * pitch + col : col * pitch + row];
+    });
+    part += order * pitch;
+  }
+  if constexpr (sizeof(T) == 4) matrix.copy_diagonal(team, scratch.verdict.diagonal);
+  const Evidence<T> evidence =
+      matrix.invert(team, order, static_cast<T>(raw ? term.alpha : 1), plan.matrix, scratch.sweep);
+  if (plan.gradient) {
+    matrix.for_each_mirrored(team, order,
+                             [&](T value, int row, int col) { data[row * pitch + col] = value; });
+  }
+  return judge_planned(plan, term, evidence, scratch.verdict.diagonal, raw ? 1 : term.alpha,
+                       scratch.verdict.sums,
+                       [&] { return matrix.measure_inverse(team, order, scratch.sweep); });
 }
 
 // Sweeps the terms that fit its registers, and judges those and the ones swept by panels.
 template <class T, class S>
 __device__ __forceinline__ void factor_terms(const Plan& plan, Worker worker) {
   const Team<S> team;
-  auto& scratch = *shared_memory<SweepScratch<T, S>>();
+  auto& scratch = *shared_memory<FactorScratch<T, S>>();
   for (Index task = worker.number; task < plan.batch * plan.terms; task += worker.count) {
     if (plan.idle(task / plan.terms)) continue;
     const Planned& term = plan.planned[task];
-    const int order = term.order;
-    if (order == 0 || !plan.computed(task)) continue;
-    const Storage<T> storage = plan.storage<T>(term);
+    if (term.order == 0 || !plan.computed(task)) continue;
     team.sync();
-    Evidence<T> evidence;
-    if (S::kOrder == kRegisterOrder && order > kRegisterOrder) {
-      evidence = evidence_of_panels(team, plan, storage, order, scratch);
-    } else {
-      Triangle<T, S> matrix;
-      T* data = storage.matrix.data;
-      const int pitch = static_cast<int>(term.pitch);
-      const bool raw = term.assembly == Assembly::in_factor;
-      const T* part = raw ? static_cast<const T*>(plan.partials) + term.partials : data;
-#pragma unroll 1
-      for (int left = raw ? static_cast<int>(term.splits) : 1; left > 0; --left) {
-        add_lower(team, matrix, part, order, pitch);
-        part += order * pitch;
-      }
-      evidence =
-          matrix.invert(team, order, static_cast<T>(raw ? term.alpha : 1), plan.matrix, scratch);
-      if (plan.gradient) {
-        matrix.for_each_mirrored(
-            team, order, [&](T value, int row, int col) { data[row * pitch + col] = value; });
-      }
-    }
+    const Outcome outcome = S::kOrder == kRegisterOrder && term.order > kRegisterOrder
+                                ? judge_panels(team, plan, term, scratch)
+                                : sweep_in_registers(team, plan, term, scratch);
     if (team.thread != 0) continue;
-    const Outcome outcome = judge(evidence, term, plan.matrix, plan.pass);
     plan.outcomes[task].value = outcome.value;
     plan.outcomes[task].weight = outcome.weight;
     if (!outcome.redo) continue;

@@ -5,8 +5,10 @@
 // for the gradient. The Gram is summed and inverted in registers (sweep.cuh), and the scaled
 // inverse goes to shared memory as the left operand of the gradient.
 //
-// Shared memory: the term, the sweep's scratch, the inverse, the chunks.
+// Shared memory: the term, scratch, the inverse, the chunks.
 #include "cuda/fused.cuh"
+
+#include "cuda/verdict.cuh"
 
 namespace ctrlfast::cuda {
 namespace {
@@ -25,6 +27,7 @@ struct Layout {
 
   Term term;
   SweepScratch<T, S> scratch;
+  VerdictScratch<S> verdict;
   alignas(16) T inverse[S::kOrder * shared_pitch<T>(S::kOrder)];
 
   static std::size_t bytes(int slots) { return sizeof(Layout) + sizeof(T) * slots * kChunkCells; }
@@ -183,18 +186,25 @@ __global__ void __launch_bounds__(S::kThreads, kResidentBlocks<T, S>)
       block.template add_product<true>(team, x, x, cols.count);
       block.template for_each<true>([&](T value, int i, int j) { matrix.at[i][j] += value; });
     });
+    if constexpr (sizeof(T) == 4) matrix.copy_diagonal(team, shared.verdict.diagonal);
     const Evidence<T> evidence =
         matrix.invert(team, order, static_cast<T>(term.alpha), Matrix::gram, shared.scratch);
-    const Outcome outcome = judge(evidence, term, Matrix::gram, pass);
+    const auto& gradient = targets.gradient[term.kind];
+    const bool wanted =
+        term.kind == kJoint ? targets.any(kJoint) : gradient[term.source] != nullptr;
+    const Outcome outcome = judge(evidence, term, Matrix::gram, pass, [&](const auto& found) {
+      const Details details = found.details(matrix.measure_inverse(team, order, shared.scratch));
+      return holds_closely(found.conditioning(), details, term.alpha,
+                           use_of(term, Matrix::gram, wanted), problem.value_wanted(),
+                           {term.rows, problem.cols(), shared.verdict.diagonal, order, 1},
+                           shared.verdict.sums);
+    });
     if (team.thread == 0) {
       problem.outcomes[task] = outcome;
       if (shortcuts.final && job.total)
         problem.store_result(job.total, task, outcome.weight * outcome.value);
       if (shortcuts.final && job.values) problem.store_result(job.values, task, outcome.value);
     }
-    const auto& gradient = targets.gradient[term.kind];
-    const bool wanted =
-        term.kind == kJoint ? gradient[0] || gradient[1] : gradient[term.source] != nullptr;
     if (outcome.redo || !wanted) continue;
 
     const T scale = static_cast<T>(std::isnan(outcome.value) ? NAN : -term.weight * term.alpha);

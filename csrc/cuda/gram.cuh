@@ -108,20 +108,19 @@ __device__ __forceinline__ void assemble_patch(const Plan& plan, const Planned& 
   if (plan.goal != Goal::factors) add_partials<T>(sums, offsets, plan, term, 0, 1);
 
   const Storage<T> storage = plan.storage<T>(term);
-  Evidence<double> evidence;
+  const bool by_panels = plan.goal != Goal::grams && term.order > kRegisterOrder;
+  double squares = 0;
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
     if (offsets[i] < 0) continue;
     const double value = term.alpha * sums[i];
     store_assembled(plan, storage.matrix, row(i), col, value);
-    evidence.add_element(value, row(i), col);
+    squares += (row(i) == col ? value : 2 * value) * value;
+    if (by_panels && row(i) == col) storage.diagonal[col] = static_cast<T>(value);
   }
-  if (plan.goal == Goal::grams || term.order <= kRegisterOrder) return;
-  const double trace = block_sum(evidence.trace), squares = block_sum(evidence.squares);
-  if (threadIdx.x == 0) {
-    storage.patch_sums[2 * item] = static_cast<T>(trace);
-    storage.patch_sums[2 * item + 1] = static_cast<T>(squares);
-  }
+  if (!by_panels) return;
+  squares = block_sum(squares);
+  if (threadIdx.x == 0) storage.squares[item] = static_cast<T>(squares);
 }
 
 constexpr std::size_t kAssemblyBytes = kBlock * sizeof(double);

@@ -17,6 +17,7 @@ __device__ void drop_shared_rows(const Problem& problem, Index entry, Planned& t
   const Index n = problem.rows(term.source);
   const Index shared = buckets.summary ? buckets.summary[entry].long_rows : n;
   if (buckets.order) term.rows.part[term.source].order = buckets.order + entry * n + shared;
+  term.shared_rows = shared;
   term.length = term.rows.count = n - shared;
   term.rows.split = term.source == 0 ? n - shared : 0;
 }
@@ -28,6 +29,7 @@ __device__ void count_items(const Plan& plan, const Problem& problem, Index entr
   plan.outcomes[task] = {term.idle_value(), 0, false};
 
   const bool shares = plan.shares[term.source] && term.kind != kJoint && !term.row_side;
+  term.shared_rows = 0;
   if (shares && term.kind == kPooled) drop_shared_rows(problem, entry, term);
   const bool long_class = shares && term.kind == kWithin;
   term.pooled = long_class ? entry * plan.terms + problem.job.pooled_term(term.source) : -1;

@@ -58,6 +58,7 @@ struct Planned : Term {
   Index pitch, splits;
   Index pooled;                          // the term that this class shares with, or −1
   Index shared_partials, shared_splits;  // of the classes that share with this pooled term
+  Index shared_rows;                     // of those classes
   Assembly assembly;
 };
 
@@ -72,7 +73,8 @@ struct Storage {
   // For large orders only:
   Dense<T> panel;  // order × kPanel
   T* excess;       // of each pivot
-  T* patch_sums;   // the trace and the sum of squares of each patch
+  T* diagonal;     // of αG
+  T* squares;      // of each patch of αG, and after those of each tile of A⁻¹
 };
 
 struct Plan {
@@ -81,9 +83,11 @@ struct Plan {
   Pass pass;
   Index batch, terms, cols;
   Index largest_order;
-  Index split;  // longest run of a Gram's sum in one block
-  int tile;     // side of Gram and gradient items
-  bool gradient;
+  Index split;           // longest run of a Gram's sum in one block
+  int tile;              // side of Gram and gradient items
+  bool value, gradient;  // whether they are wanted
+  bool second_look;      // at float terms that fail the first test
+  Index measured_length;
   bool shares[2];                   // whether a source's long classes share with its pooled term
   bool one_round;                   // every gradient tile is in the first round's list
   Index factor_parts, strip_parts;  // the most parts that the factor kernel, and a patch, take
@@ -139,7 +143,8 @@ struct Plan {
     T* first = static_cast<T*>(matrices) + term.matrix;
     T* panel = first + term.order * term.pitch;
     T* excess = panel + Index{term.order} * kPanel;
-    return {{first, term.pitch}, {panel, kPanel}, excess, excess + term.order};
+    return {
+        {first, term.pitch}, {panel, kPanel}, excess, excess + term.order, excess + 2 * term.order};
   }
 
   // What turns a term's matrix into the operator of its gradient.

@@ -11,7 +11,7 @@ namespace {
 
 constexpr std::size_t kStageBytes =
     std::max({Tile<double, SmallTile>::kSharedBytes, kAssemblyBytes, sizeof(PanelScratch<double>),
-              sizeof(SweepScratch<double, Block<kRegisterOrder>>)});
+              sizeof(FactorScratch<double, Block<kRegisterOrder>>)});
 
 __global__ void __launch_bounds__(kBlock, 1)
     redo_kernel(const __grid_constant__ Plan plan, const __grid_constant__ Rounds rounds) {

@@ -112,8 +112,13 @@ __device__ __forceinline__ bool factor(const DecoderPhase& job, const Class<T>& 
   team.sync();
   auto& scratch = *shared_memory<SweepScratch<Real, S>>(rows.layout.scratch +
                                                         threadIdx.x / S::kThreads * kScratchBytes);
-  const bool holds = matrix.invert(team, order, static_cast<Real>(alpha), Matrix::gram, scratch)
-                         .holds(Matrix::gram, alpha, true);
+  const Evidence<Real> evidence =
+      matrix.invert(team, order, static_cast<Real>(alpha), Matrix::gram, scratch);
+  bool holds = evidence.holds(Matrix::gram, alpha, true);
+  if (sizeof(Real) == 4 && !holds && evidence.may_hold(Matrix::gram, alpha)) {
+    const Details details = evidence.details(matrix.measure_inverse(team, order, scratch));
+    holds = narrow_gradient_holds(evidence.conditioning(), alpha, details, Use::rows);
+  }
   const Real scale = static_cast<Real>(!holds ? NAN : within ? alpha / 2 : -alpha);
   const Pitched<Real> to = rows.template operator_of<Real>(within);
   matrix.for_each_mirrored(team, order, [&](Real value, int row, int col) {

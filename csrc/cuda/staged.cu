@@ -33,6 +33,11 @@ StagedRoute::StagedRoute(const Problem& problem, const OtherArrays& other, const
   plan_.cols = d;
   plan_.gradient =
       job.gradient[0] || job.gradient[1] || job.gradient_membership || other.factor_gradient;
+  plan_.value = problem.value_wanted();
+  // The closer test counts on roundings to nearest, which tensor cores do not promise.
+  plan_.second_look = problem.goal == Goal::factors || !queue.settings().tensor_cores_float32;
+  plan_.measured_length = std::max(
+      kMeasuredLength, kMeasuredShares * batch * (n + problem.rows(1)) / queue.processors());
   bool any_narrow = false, any_wide = false;
   for_each_pass(problem,
                 [&](auto real, Pass) { (sizeof real == 4 ? any_narrow : any_wide) = true; });

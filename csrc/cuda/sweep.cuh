@@ -25,6 +25,8 @@ enum class Matrix : int {
 
 CF_SHARED int shift_of(Matrix matrix) { return matrix != Matrix::plain; }
 
+constexpr double kLargestAlpha = 1e30;  // float kernels scale by α in float
+
 // What a factorisation leaves for its verdict. Threads gather parts of it, which are then merged.
 template <class T>
 struct Evidence {
@@ -70,15 +72,28 @@ struct Evidence {
     }
   }
 
-  // Whether a result of type T stands. `strict` asks a float result to hold the contract.
+  __device__ Conditioning conditioning() const {
+    return {trace, squares, smallest_excess, inverse_diagonal};
+  }
+
+  // Whether a result of type T stands. `strict` asks a float result to pass the first test.
   __device__ bool holds(Matrix matrix, double alpha, bool strict) const {
     // A pivot that is NaN or not positive shows in the sum of logarithms.
     if (!std::isfinite(logdet)) return false;
-    const Conditioning conditioning{trace, squares, smallest_excess, inverse_diagonal};
-    if (sizeof(T) == 8) return matrix != Matrix::gram || wide_holds(conditioning);
+    if (sizeof(T) == 8) return matrix != Matrix::gram || wide_holds(conditioning());
     if (!strict) return smallest_excess >= kPivotAlarm;
-    constexpr double kLargestAlpha = 1e30;  // float kernels scale by α in float
-    return alpha < kLargestAlpha && narrow_holds(conditioning, alpha);
+    return alpha < kLargestAlpha && narrow_holds(conditioning(), alpha);
+  }
+
+  // Whether a float result that failed the first test could pass the closer one.
+  __device__ bool may_hold(Matrix matrix, double alpha) const {
+    return matrix != Matrix::plain && std::isfinite(logdet) && alpha < kLargestAlpha &&
+           narrow_may_hold(conditioning(), alpha);
+  }
+
+  // `inverse` has gathered the elements of A⁻¹.
+  __device__ Details details(const Evidence& inverse) const {
+    return {logdet, inverse.trace, inverse.squares};
   }
 };
 
@@ -155,6 +170,26 @@ struct Triangle : Fragment<T, S> {
     if (team.thread < order) evidence.add_pivot(own_excess, matrix);
     evidence.merge_team(team, scratch.evidence);
     return evidence;
+  }
+
+  __device__ __forceinline__ void copy_diagonal(const Team<S>& team, T* to) {
+    this->template for_each<true>([&](T value, int i, int j) {
+      if (j >= S::kRatio * i && team.row(i) == team.col(j)) to[team.row(i)] = value;
+    });
+  }
+
+  // The trace and squares of A⁻¹, after `invert`.
+  __device__ __forceinline__ Evidence<T> measure_inverse(const Team<S>& team, int order,
+                                                         Scratch& scratch) {
+    Evidence<T> inverse;
+    this->template for_each<true>([&](T value, int i, int j) {
+      const bool below = j < S::kRatio * i;
+      if (team.row(i) < order)
+        inverse.add_element(-value, below ? 1 : team.row(i), below ? 0 : team.col(j));
+    });
+    team.sync();
+    inverse.merge_team(team, scratch.evidence);
+    return inverse;
   }
 
  private:

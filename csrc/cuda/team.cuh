@@ -82,16 +82,17 @@ __device__ T warp_reduce(T value, Combine combine = {}) {
 
 constexpr std::size_t kBlockSumBytes = kWarps * sizeof(double);
 
-// Every thread of a block of kBlock gets the sum. Uses the first kBlockSumBytes of shared memory.
-__device__ inline double block_sum(double value) {
-  double* partial = shared_memory<double>();
+// Every thread of the block gets the sum. By default it uses the first kBlockSumBytes of shared
+// memory, and the block is of kBlock.
+__device__ inline double block_sum(double value, double* partial = shared_memory<double>(),
+                                   int warps = kWarps) {
   value = warp_reduce(value);
   __syncthreads();
   if (threadIdx.x % kWarp == 0) partial[threadIdx.x / kWarp] = value;
   __syncthreads();
   double sum = 0;
 #pragma unroll
-  for (int warp = 0; warp < kWarps; ++warp) sum += partial[warp];
+  for (int warp = 0; warp < warps; ++warp) sum += partial[warp];
   return sum;
 }
 

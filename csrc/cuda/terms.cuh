@@ -50,6 +50,7 @@ struct Problem {
   CF_SHARED Index rows(int s) const { return job.source[s].rows.rows; }
   CF_SHARED bool soft() const { return job.source[0].membership.data != nullptr; }
   CF_SHARED bool wide_results() const { return job.source[0].rows.dtype == Dtype::f64; }
+  CF_SHARED bool value_wanted() const { return job.total || job.values; }
   CF_SHARED bool factored() const { return goal == Goal::rates || goal == Goal::factors; }
   CF_SHARED const Family& family(int kind, int s) const {
     return kind == kPooled ? job.pooled[s] : kind == kWithin ? job.within[s] : job.joint;
@@ -172,13 +173,6 @@ CF_SHARED void describe(const Problem& problem, Index entry, Index t, Term& term
   term.weight =
       factor * (kind == kWithin ? family.weight(size, n, soft ? size : pair) : family.constant);
   if (soft) term.slope = factor * family.per_source / n;
-}
-
-template <class T>
-__device__ Outcome judge(const Evidence<T>& evidence, const Term& term, Matrix matrix, Pass pass) {
-  const bool holds = evidence.holds(matrix, term.alpha, pass == Pass::first);
-  const double value = matrix == Matrix::plain ? evidence.logdet : 0.5 * evidence.logdet;
-  return {holds ? value : NAN, term.weight, !holds && pass == Pass::first};
 }
 
 // Calls f(T{}, pass) for each pass that a job needs.

@@ -31,11 +31,15 @@ struct Line {
     return *reinterpret_cast<const Stored*>(data + i * step);
   }
 
-  __device__ double operator[](Index i) const {
-    if (dtype == Dtype::f64) return raw<double>(i);
-    if (dtype == Dtype::f32) return raw<float>(i);
+  // Of either 16-bit type.
+  __device__ float half(Index i) const {
     const auto bits = raw<std::uint16_t>(i);
     return dtype == Dtype::f16 ? f16_to_float(bits) : bf16_to_float(bits);
+  }
+
+  __device__ double operator[](Index i) const {
+    if (dtype == Dtype::f64) return raw<double>(i);
+    return dtype == Dtype::f32 ? raw<float>(i) : half(i);
   }
 };
 

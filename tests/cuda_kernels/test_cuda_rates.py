@@ -177,9 +177,7 @@ def test_many_small_classes_beside_a_large_one(device):
 def test_terms_that_fail_in_float_are_redone(device, route, collapsed):
     Z, y, k = labelled(route)
     rows = y == np.bincount(y).argmax() if collapsed == "one class" else y >= 0
-    Z[rows] = seeded_rows(rows.sum(), Z.shape[1], rank=2) * (
-        1.8 if collapsed == "one class" else 300
-    )
+    Z[rows] = seeded_rows(rows.sum(), Z.shape[1], rank=2) * (5 if collapsed == "one class" else 300)
     request = request_of(RATE_REDUCTION, Z, y, k=k, eps_sq=0.25)
     redone = check_rates(device, request, tolerance=2e-4)
     assert not np.array_equal(redone[2], device.rates(request._replace(precision="float32"))[2])
@@ -252,9 +250,11 @@ def test_membership_and_its_gradient(device, dtype, n, d, k):
 def test_one_soft_class_is_redone_alone(device):
     Z, membership = seeded_rows(90, 70), np.random.default_rng(0).random((90, 3), np.float32)
     membership[2:, 1] = 0
-    request = request_of(RATE_REDUCTION, Z, k=3, membership=membership, eps_sq=0.05)
-    check_rates(device, request)
+    request = request_of(RATE_REDUCTION, Z, k=3, membership=membership, eps_sq=0.02)
+    redone = check_rates(device, request)[1]
     check_rates(device, request, Wanted(gradient1=True))
+    narrow = device.rates(request._replace(precision="float32"))[1]
+    assert (redone != narrow).tolist() == [False, False, True, False]
 
 
 @on("crowded")

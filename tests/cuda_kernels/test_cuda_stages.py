@@ -113,9 +113,10 @@ def test_decoder_follows_the_reference(device, dtype, sizes, D, d):
 
 
 @on("h100", "crowded", "sm_75", GPU)
-def test_decoder_redoes_ill_conditioned_terms(device):
+@pytest.mark.parametrize("norm", [5, 30])  # the first passes the closer test
+def test_decoder_redoes_ill_conditioned_terms(device, norm):
     problem = decoder_problem((17, 17, 17), 50, 40, np.float32)
-    problem[0][:17] = 30 * seeded_rows(17, 40, rank=2)
+    problem[0][:17] = norm * seeded_rows(17, 40, rank=2)
     check_steps(device, problem, 2)
 
 

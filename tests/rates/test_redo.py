@@ -6,20 +6,11 @@ import pytest
 import ctrlfast as cf
 import svd_oracle as oracle
 from bench import hard_terms
-from svd_oracle import assert_close, assert_contract, low_rank, unit_rows
+from svd_oracle import assert_close, assert_contract, low_rank, trained_like, unit_rows
 
 
 def same_bits(first, second):
     return all(map(np.array_equal, first, second))
-
-
-def trained_like(rng, n, d, classes):
-    """Unit rows near a subspace per class, as MCR² training leaves them."""
-    y = np.arange(n) % classes
-    bases = np.linalg.qr(rng.standard_normal((d, d)))[0][: d // classes * classes]
-    Z = np.einsum("ir,ird->id", unit_rows(rng, n, d // classes), bases.reshape(classes, -1, d)[y])
-    Z += 0.02 * unit_rows(rng, n, d)
-    return (Z / np.linalg.norm(Z, axis=1, keepdims=True)).astype(np.float32), y
 
 
 @pytest.mark.parametrize("isa", cf._native.cpu_isas())
