@@ -138,19 +138,6 @@ def test_regrowing_the_encoder_changes_no_feature():
     assert_close(model.transform(X), Z)
 
 
-def test_predict_is_the_nearest_subspace():
-    model = cf.CTRLSG(5, eps_sq=0.3, epochs=2, warmup_epochs=9, batch_size=25, random_state=0).fit(
-        X, y
-    )
-    fresh = np.random.default_rng(0).standard_normal((200, 12))
-    Z, new = model.transform(X), model.transform(fresh)
-    costs = [
-        (new * np.linalg.solve(np.eye(5) + 5 / 0.3 * Z[y == j].T @ Z[y == j] / 20, new.T).T).sum(1)
-        for j in range(3)
-    ]
-    assert model.predict(fresh).tolist() == np.argmin(costs, axis=0).tolist()
-
-
 def test_objectives_of_ones_own_need_no_labels_and_can_reach_the_data():
     model = cf.CTRLSG(
         quality=lambda batch: cf.coding_rate(batch.Z, eps_sq=1.0),

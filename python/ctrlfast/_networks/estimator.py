@@ -2,31 +2,31 @@
 
 import math
 import os
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import (
     BaseEstimator,
-    ClassifierMixin,
     ClassNamePrefixFeaturesOutMixin,
     TransformerMixin,
 )
-from sklearn.metrics import accuracy_score
 from sklearn.utils.validation import check_is_fitted
 
 from ctrlfast._arrays import Array, namespace, to_host
+from ctrlfast._classifier.mixin import CodeClassifier
+from ctrlfast._classifier.model import CLASSIFIERS, at_chance, fit_classifier, released_classifier
+from ctrlfast._exact.codes import moment_factor
 from ctrlfast._extras import require
 from ctrlfast._games.loop import Schedule, play
-from ctrlfast._kinds import as_labels
 from ctrlfast._memory import check_memory
 from ctrlfast._rates.terms import BACKENDS
-from ctrlfast._rows import class_members, local, row_blocks, slabs, spans, take_rows
+from ctrlfast._rows import class_members, gather_rows, local, row_blocks, slabs, spans, take_rows
 from ctrlfast._saving import fitted_attributes
 from ctrlfast._validation import (
     all_or_nothing,
-    beside,
     check_choice,
     check_finite,
     check_integer,
@@ -35,8 +35,6 @@ from ctrlfast._validation import (
     check_rows,
     encode_labels,
     float_type,
-    host_labels,
-    labels_at,
     make_generator,
 )
 
@@ -56,7 +54,7 @@ _AUTO_GAME, _AUTO_WARMUP = (180, 50), (1500, 500)
 
 
 class NetworkEstimator(
-    ClassNamePrefixFeaturesOutMixin, ClassifierMixin, TransformerMixin, BaseEstimator
+    ClassNamePrefixFeaturesOutMixin, CodeClassifier, TransformerMixin, BaseEstimator
 ):
     """An encoder and a decoder that are PyTorch modules. A subclass supplies their game."""
 
@@ -76,6 +74,8 @@ class NetworkEstimator(
     backend: str
     random_state: Any
     verbose: bool
+    classifier: str
+    class_moments_: np.ndarray
 
     def _game(self, *arguments: Any, **options: Any) -> NetworkGame:
         """The game, from the arguments of `NetworkGame`."""
@@ -93,6 +93,7 @@ class NetworkEstimator(
         for name in ("eps_sq", "encoder_lr", "decoder_lr", "warmup_lr"):
             check_positive(name, getattr(self, name))
         check_choice("backend", self.backend, BACKENDS)
+        check_choice("classifier", self.classifier, CLASSIFIERS)
         for role in building.ROLES:
             if not isinstance(network := getattr(self, role), nn.Module | None):
                 raise TypeError(f"{role} must be a torch.nn.Module or None, not {network!r}")
@@ -117,7 +118,7 @@ class NetworkEstimator(
             seed = int(make_generator(self.random_state).integers(2**62))
             with _fitting_on(device, seed):
                 self._train(X, labels, device, seed)
-                self.class_moments_ = self._class_moments(X, labels)
+                self._fit_classifier(X, labels)
         return self
 
     def _train(self, X: Array, labels: np.ndarray, device: torch.device, seed: int) -> None:
@@ -147,15 +148,24 @@ class NetworkEstimator(
         played = WarmedUp(game, self.warmup_steps_, self.warmup_lr, default) if warmup else game
         self.history_ = play(played, schedule, verbose=self.verbose, checkpoint=checkpoint)
 
-    def _class_moments(self, X: Array, labels: np.ndarray) -> np.ndarray:
-        """Each class's Z_jᵀZ_j / n_j, in float64 on the host."""
-        d = self.n_components_
-        moments = np.zeros((len(self.classes_), d, d))
-        for rows, codes in self._outputs(self.encoder_, X, "X"):
-            Z = to_host(codes.cpu().double())
-            for j, members in class_members(labels[rows]):
-                moments[j] += Z[members].T @ Z[members]
-        return moments / np.bincount(labels)[:, None, None]
+    def _fit_classifier(self, X: Array, labels: np.ndarray) -> None:
+        """One pass over the codes, for the classifier and each class's Z_jᵀZ_j / n_j."""
+        counts, d = np.bincount(labels), self.n_components_
+        moments = np.zeros((len(counts), d, d))
+
+        def blocks() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+            for rows in row_blocks(len(labels), X.shape[1] + d):
+                Z = self._apply(self.encoder_, gather_rows(X, rows), d, "X")
+                Z = to_host(Z).astype(np.float64)
+                for j, members in class_members(labels[rows]):
+                    moments[j] += Z[members].T @ Z[members]
+                yield Z, labels[rows]
+
+        fitted = fit_classifier(blocks(), (len(counts), d), d / self.eps_sq, self.classifier)
+        self.__dict__.update(fitted, class_moments_=moments / counts[:, None, None])
+        if self._needs_classes() and (line := at_chance(fitted["choice_"], counts)):
+            remedy = "Check that y is in the order of X, or train for longer"
+            warnings.warn(f"{line} {remedy}", stacklevel=3)
 
     def _outputs(self, network: nn.Module, X: Array, name: str) -> Iterator[tuple[slice, Tensor]]:
         """The network's output for X, in pieces no larger than those that it was trained on."""
@@ -203,25 +213,8 @@ class NetworkEstimator(
             )
         return _tensor_if(Z, self._apply(self.decoder_, codes, self.n_features_in_, "Z"))
 
-    def predict(self, X: Any) -> Array:
-        """The class of the nearest subspace: argmin over j of zᵀ(I + (d/ε²) S_j)⁻¹z."""
-        Z = self._encode(X)
-        xp, d = namespace(Z), self.n_components_
-        values, vectors = np.linalg.eigh(self.class_moments_)
-        roots = vectors / np.sqrt(1 + d / self.eps_sq * values.clip(0))[:, None, :]
-        roots = beside(roots, Z)
-        nearest = xp.empty(len(Z), np.intp)
-        for rows in row_blocks(len(Z), d + len(roots)):
-            codes = Z[rows].astype(np.float64)
-            nearest[rows] = xp.stack([((codes @ root) ** 2).sum(1) for root in roots]).argmin(0)
-        return labels_at(self.classes_, nearest)
-
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The accuracy of `predict`."""
-        weights = None if sample_weight is None else as_labels(sample_weight, "sample_weight")
-        return float(
-            accuracy_score(host_labels(y), to_host(self.predict(X)), sample_weight=weights)
-        )
+    def _map_codes(self, X: Any, function: Callable[..., Array], *arguments: Any) -> Array:
+        return function(self._encode(X), *arguments)
 
     @property
     def _n_features_out(self) -> int:
@@ -241,6 +234,13 @@ class NetworkEstimator(
     def _import_state(self, state: dict[str, Any]) -> None:
         self._check_params()
         self.__dict__.update(state)
+        if "classifier_" not in state:  # format 1
+            factors, alpha = (
+                map(moment_factor, self.class_moments_),
+                self.n_components_ / self.eps_sq,
+            )
+            counts = np.ones(len(self.classes_), int)
+            self.__dict__.update(released_classifier(list(factors), alpha, counts))
         saved = [state["encoder_"], state["decoder_"]]
         self.encoder_, self.decoder_ = building.rebuild((self.encoder, self.decoder), saved)
 

@@ -22,7 +22,7 @@ from ctrlfast._rows import dense_blocks
 from ctrlfast._validation import float_type
 
 # A checkpoint stays valid when these change. The start of a fit matters only as a seed's number.
-_FREE = {"epochs", "device", "cuda_graph", "checkpoint", "verbose", "random_state"}
+_FREE = {"epochs", "device", "cuda_graph", "checkpoint", "verbose", "random_state", "classifier"}
 # How far rounding may move an objective, over its largest size. GPUs convolve in TF32.
 _ON_CPUS, _WITH_A_GPU = 1e-4, 1e-2
 # An objective that draws random numbers may lie this many deviations from the mean of its draws.

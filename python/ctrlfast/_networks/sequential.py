@@ -115,6 +115,7 @@ class CTRLSG(NetworkEstimator):
     backend : as in `coding_rate`.
     random_state : seeds the default networks, the batches, and dropout.
     verbose : always show a progress bar.
+    classifier : the rule on the codes, as for `CTRLMSP`.
 
     Attributes
     ----------
@@ -123,6 +124,7 @@ class CTRLSG(NetworkEstimator):
         Assumption 6.3. A loss that is not finite warns, and ends the fit at the last good pair.
     warmup_steps_ : how many entries at the start of `history_` belong to the warm-up.
     class_moments_ : (k, d, d), the second moment of each class's features.
+    choice_, classifier_ : as for `CTRLMSP`.
     classes_, n_components_, n_features_in_
     """
 
@@ -149,6 +151,7 @@ class CTRLSG(NetworkEstimator):
         backend: str = "auto",
         random_state: Any = None,
         verbose: bool = False,
+        classifier: str = "auto",
     ) -> None:
         self.n_components = n_components
         self.encoder = encoder
@@ -170,6 +173,7 @@ class CTRLSG(NetworkEstimator):
         self.backend = backend
         self.random_state = random_state
         self.verbose = verbose
+        self.classifier = classifier
 
     def _check_params(self) -> None:
         super()._check_params()

@@ -63,6 +63,7 @@ class CTRL(NetworkEstimator):
         backend: str = "auto",
         random_state: Any = None,
         verbose: bool = False,
+        classifier: str = "auto",
     ) -> None:
         self.n_components = n_components
         self.encoder = encoder
@@ -80,6 +81,7 @@ class CTRL(NetworkEstimator):
         self.backend = backend
         self.random_state = random_state
         self.verbose = verbose
+        self.classifier = classifier
 
     def _game(self, *arguments: Any, **options: Any) -> NetworkGame:
         return SimultaneousGame(*arguments, **options)
