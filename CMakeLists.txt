@@ -82,4 +82,7 @@ install(TARGETS _native DESTINATION ctrlfast)
 
 if(CTRLFAST_SHIM)
   add_subdirectory(tests/shim)
+  if(CTRLFAST_XLA)
+    target_link_libraries(_shim PRIVATE ctrlfast_xla)
+  endif()
 endif()

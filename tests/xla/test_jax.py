@@ -7,44 +7,13 @@ import sys
 
 import numpy as np
 import pytest
+from jax_cases import ARRAYS, DIRECTIONS, RATES, K, Y, jax, jit, jnp, squared
 
 import ctrlfast as cf
-from ctrlfast import _native
+from svd_oracle import assert_close
 
-jax = pytest.importorskip("jax")
-
-import jax.numpy as jnp  # noqa: E402
-
-from ctrlfast._arrays.jax import JAX  # noqa: E402
-from ctrlfast.jax import ctrl_loss, mcr2_loss, total_coding_rate_loss  # noqa: E402
-
-Y = np.array([2, 0, 2, 2, 0, 3, 2])
-K = 4
-_rng = np.random.default_rng(0)
-ARRAYS = *_rng.normal(size=(2, 2, 7, 3)), _rng.uniform(size=(7, 2)), np.array(0.7)
-DIRECTIONS = [_rng.normal(size=x.shape) for x in ARRAYS]
-
-RATES = {
-    "coding_rate": lambda Z, W, M, **o: cf.coding_rate(Z, **o),
-    "class_rates": lambda Z, W, M, **o: cf.class_rates(Z, Y, **o),
-    "soft_class_rates": lambda Z, W, M, **o: cf.class_rates(Z, membership=M, **o),
-    "rate_reduction": lambda Z, W, M, **o: cf.rate_reduction(Z, Y, n_classes=K, **o),
-    "soft_reduction": lambda Z, W, M, **o: cf.rate_reduction(Z, membership=M, **o),
-    "rate_distance": lambda Z, W, M, **o: cf.rate_distance(Z, W[..., :4, :], **o),
-    "ctrl_objective": lambda Z, W, M, **o: cf.ctrl_objective(Z, W, Y, n_classes=K, **o),
-    "rate_from_moment": lambda Z, W, M, **o: cf.rate_from_moment(Z.mT @ Z, **o),
-    "logdet": lambda Z, W, M, eps_sq, **o: cf.logdet(eps_sq * Z.mT @ Z, **o),
-}
-
-
-def assert_near(actual, expected, tolerance):
-    actual, expected = (np.asarray(x, np.float64) for x in (actual, expected))
-    assert actual.shape == expected.shape
-    assert np.linalg.norm(actual - expected) <= tolerance * np.linalg.norm(expected)
-
-
-def squared(rate, backend):
-    return lambda Z, W, M, eps_sq: (rate(Z, W, M, eps_sq=eps_sq, backend=backend) ** 2).sum()
+from ctrlfast._arrays.jax import JAX  # isort: skip
+from ctrlfast.jax import ctrl_loss, mcr2_loss, total_coding_rate_loss  # isort: skip
 
 
 def assert_right_slopes(rate, gradients, arrays, tolerance):
@@ -52,17 +21,17 @@ def assert_right_slopes(rate, gradients, arrays, tolerance):
     for i, (gradient, direction) in enumerate(zip(gradients, DIRECTIONS, strict=True)):
         ends = [[*arrays[:i], arrays[i] + h * direction, *arrays[i + 1 :]] for h in (1e-5, -1e-5)]
         slope = (function(*ends[0]) - function(*ends[1])) / 2e-5
-        assert_near(np.vdot(np.asarray(gradient), direction), slope, tolerance)
+        assert_close(np.vdot(np.asarray(gradient), direction), slope, tolerance)
 
 
 @pytest.mark.parametrize("rate", RATES.values(), ids=RATES)
 def test_jit_of_vmap_of_grad(rate):
     function = jax.value_and_grad(squared(rate, "native"), (0, 1, 2, 3))
     Z, W, M, eps_sq = ARRAYS
-    mapped = jax.jit(jax.vmap(function, (1, None, 0, None)))
+    mapped = jit(jax.vmap(function, (1, None, 0, None)))
     values, gradients = mapped(np.stack([2 * Z, Z], 1), W, np.stack([M**2, M]), eps_sq)
     assert values.dtype == jnp.float32
-    assert_near(values[0], squared(rate, "reference")(2 * Z, W, M**2, eps_sq), 1e-4)
+    assert_close(values[0], squared(rate, "reference")(2 * Z, W, M**2, eps_sq), 1e-4)
     assert_right_slopes(rate, [x[1] for x in gradients], ARRAYS, 1e-3)
 
 
@@ -74,7 +43,7 @@ def test_float64_outside_jit(name, backend):
         value, gradients = function(*map(jnp.asarray, ARRAYS))
         assert isinstance(value, jax.Array)
         assert value.dtype == jnp.float64
-        assert_near(value, squared(RATES[name], "reference")(*ARRAYS), 1e-9)
+        assert_close(value, squared(RATES[name], "reference")(*ARRAYS), 1e-9)
         assert_right_slopes(RATES[name], gradients, ARRAYS, 1e-6)
 
 
@@ -86,30 +55,29 @@ def test_vmap_over_labels_inside_vmap_over_eps_sq():
 
     mapped = jax.vmap(jax.vmap(rates, (None, 0, None)), (None, None, 0))
     expected = [[rates(Z, y, eps_sq) for y in labels] for eps_sq in scales]
-    assert_near(mapped(jnp.asarray(Z), labels, scales), expected, 1e-4)
+    assert_close(mapped(jnp.asarray(Z), labels, scales), expected, 1e-4)
 
 
 def test_grad_around_vmap_scan_and_checkpoint():
     Z = jnp.asarray(ARRAYS[0])
     rate = functools.partial(cf.coding_rate, eps_sq=0.5)
     _, expected = rate(ARRAYS[0], return_grad=True)
-    assert_near(jax.grad(lambda Z: jax.vmap(rate)(Z).sum())(Z), expected, 1e-3)
-    assert_near(jax.grad(lambda Z: jax.lax.map(jax.checkpoint(rate), Z).sum())(Z), expected, 1e-3)
+    assert_close(jax.grad(lambda Z: jax.vmap(rate)(Z).sum())(Z), expected, 1e-3)
+    assert_close(jax.grad(lambda Z: jax.lax.map(jax.checkpoint(rate), Z).sum())(Z), expected, 1e-3)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_half_precision_reaches_the_kernels_as_it_is(dtype, monkeypatch):
-    codes, real = [], _native.rates
-    monkeypatch.setattr(_native, "rates", lambda *a: codes.append(a[2].rows1[1]) or real(*a))
-    Z = jnp.asarray(np.ones(256) / 16 + 1e-3 * _rng.normal(size=(64, 256)), dtype)
+def test_half_precision_reaches_the_kernels_as_it_is(dtype):
+    noise = np.random.default_rng(0).normal(size=(64, 256))
+    Z = jnp.asarray(np.ones(256) / 16 + 1e-3 * noise, dtype)
     value, gradient = jax.value_and_grad(lambda Z: cf.coding_rate(Z, eps_sq=0.05))(Z)
     assert (value.dtype, gradient.dtype) == (jnp.float32, Z.dtype)
     expected = cf.coding_rate(
         np.asarray(Z, float), eps_sq=0.05, return_grad=True, backend="reference"
     )
-    assert_near(value, expected[0], 1e-4)
-    assert_near(gradient, expected[1], 5e-3)
-    assert set(codes) == {["float16", "bfloat16"].index(dtype)}
+    assert_close(value, expected[0], 1e-4)
+    assert_close(gradient, expected[1], 5e-3)
+    assert "convert" not in jit(functools.partial(cf.coding_rate, eps_sq=0.05)).lower(Z).as_text()
 
 
 def test_a_nan_spoils_its_own_entry_under_vmap():
@@ -125,25 +93,13 @@ def test_a_new_eps_sq_compiles_nothing():
     cf.coding_rate(Z, eps_sq=0.5)
     with jax.no_tracing():
         value = cf.coding_rate(Z, eps_sq=0.25)
-    assert_near(value, cf.coding_rate(ARRAYS[0], eps_sq=0.25), 1e-4)
-
-
-def test_second_derivatives_and_forward_mode_are_refused():
-    Z = jnp.asarray(ARRAYS[0][0])
-    rate = functools.partial(cf.coding_rate, eps_sq=0.5)
-    for penalty in (jax.grad(rate), lambda Z: rate(Z, return_grad=True)[1]):
-        with pytest.raises(RuntimeError, match="no second derivatives"):
-            jax.grad(lambda Z, penalty=penalty: (penalty(Z) ** 2).sum())(Z)
-    with pytest.raises(TypeError, match="forward-mode"):
-        jax.hessian(rate)(Z)
-    gradient, returned = jax.grad(functools.partial(rate, return_grad=True), has_aux=True)(Z)
-    assert_near(gradient, returned, 1e-7)
+    assert_close(value, cf.coding_rate(ARRAYS[0], eps_sq=0.25), 1e-4)
 
 
 def test_bad_input_names_its_cause():
     Z, y = jnp.asarray(ARRAYS[0]), jnp.asarray(Y)
     with pytest.raises(ValueError, match="pass n_classes"):
-        jax.jit(lambda y: cf.class_rates(Z, y, eps_sq=0.5))(y)
+        jit(lambda y: cf.class_rates(Z, y, eps_sq=0.5))(y)
     for bad in (y, y + 0.5, Y + 2**32):
         with pytest.raises(ValueError, match="label outside"):
             cf.class_rates(Z, bad, n_classes=3, eps_sq=0.5)
@@ -155,11 +111,24 @@ def test_bad_input_names_its_cause():
         cf.coding_rate(Z + 1j, eps_sq=0.5)
 
 
+def test_a_long_call_leaves_the_thread_that_waits_for_ctrl_c():
+    """XLA hands a program to another thread if it counts 1,000 operations in it."""
+    rate = jit(functools.partial(cf.coding_rate, eps_sq=0.5))
+    long = rate.lower(jax.ShapeDtypeStruct((5000, 5000), np.float32)).compile()
+    assert long.cost_analysis()["flops"] >= 1000 or jax.default_backend() != "cpu"
+
+
+def test_a_bad_label_under_jit_names_its_cause():
+    rate = jit(functools.partial(cf.class_rates, n_classes=3, eps_sq=0.5))
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="label 3 at row 5"):
+        rate(*jax.device_put((ARRAYS[0], Y), jax.devices("cpu")[0])).block_until_ready()
+
+
 def test_the_losses_and_their_parts():
     Z, W, M, _ = ARRAYS
     options = {"eps_sq": 0.5, "return_parts": True}
 
-    @jax.jit
+    @jit
     def losses(Z, W, M, y):
         hard = functools.partial(mcr2_loss, n_classes=K, expansion_weight=2, **options)
         return (
@@ -172,13 +141,15 @@ def test_the_losses_and_their_parts():
     (hard, gradient), soft, total, ctrl = losses(Z, W, M, np.stack([Y, Y]))
     rate, by_rate = cf.coding_rate(Z, eps_sq=0.5, return_grad=True)
     reduction, by_reduction = cf.rate_reduction(Z, Y, eps_sq=0.5, return_grad=True)
-    assert_near(hard[0], -(rate + reduction).mean(), 1e-4)
-    assert_near(gradient, -(by_rate + by_reduction) / 2, 1e-3)
-    assert_near(hard[1]["compression"], rate - reduction, 1e-4)
-    assert_near(soft[1]["compression"], rate - cf.rate_reduction(Z, membership=M, eps_sq=0.5), 1e-4)
-    assert_near(total[0], -rate.mean() * (3 + 7) / (3 * 7), 1e-4)
-    assert_near(ctrl[0], -cf.ctrl_objective(Z, W, Y, eps_sq=0.5).mean(), 1e-4)
-    assert_near(ctrl[1]["distance"], cf.rate_distance(Z, W, Y, eps_sq=0.5), 1e-4)
+    assert_close(hard[0], -(rate + reduction).mean(), 1e-4)
+    assert_close(gradient, -(by_rate + by_reduction) / 2, 1e-3)
+    assert_close(hard[1]["compression"], rate - reduction, 1e-4)
+    assert_close(
+        soft[1]["compression"], rate - cf.rate_reduction(Z, membership=M, eps_sq=0.5), 1e-4
+    )
+    assert_close(total[0], -rate.mean() * (3 + 7) / (3 * 7), 1e-4)
+    assert_close(ctrl[0], -cf.ctrl_objective(Z, W, Y, eps_sq=0.5).mean(), 1e-4)
+    assert_close(ctrl[1]["distance"], cf.rate_distance(Z, W, Y, eps_sq=0.5), 1e-4)
 
 
 def test_a_device_with_no_kernels_uses_the_reference(monkeypatch):
@@ -188,12 +159,13 @@ def test_a_device_with_no_kernels_uses_the_reference(monkeypatch):
         cf.coding_rate(Z, eps_sq=0.5, backend="native")
     with pytest.warns(RuntimeWarning, match="no kernels for this XPU"):
         value = cf.coding_rate(Z, eps_sq=0.5)
-    assert_near(value, cf.coding_rate(np.asarray(Z, float), eps_sq=0.5), 1e-4)
+    assert_close(value, cf.coding_rate(np.asarray(Z, float), eps_sq=0.5), 1e-4)
 
 
 def test_rows_spread_over_two_devices():
     """In a new process, since the number of devices is fixed when JAX starts."""
     env = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    env["PYTHONPATH"] = os.pathsep.join(sys.path)
     subprocess.run([sys.executable, __file__], env=env, check=True)
 
 
@@ -202,12 +174,15 @@ def check_two_devices():
     options = {"n_classes": K, "eps_sq": 0.5}
     expected, by_rows = cf.rate_reduction(Z, y, return_grad=True, **options)
     loss = functools.partial(mcr2_loss, return_parts=True, **options)
+    rate = functools.partial(cf.rate_reduction, y=Y, **options)
     for kind in (jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto):
         with jax.set_mesh(jax.make_mesh((2,), ("rows",), axis_types=(kind,))):
             sharded = jax.device_put((Z, y), spec)
-            (value, _), gradient = jax.jit(jax.value_and_grad(loss, has_aux=True))(*sharded)
-        assert_near(value, -expected, 1e-4)
-        assert_near(gradient, -by_rows, 1e-3)
+            (value, _), gradient = jit(jax.value_and_grad(loss, has_aux=True))(*sharded)
+            mapped = jit(jax.vmap(jax.value_and_grad(rate)))(jax.device_put(ARRAYS[0], spec))
+        assert_close(mapped, rate(ARRAYS[0], return_grad=True), 1e-4)
+        assert_close(value, -expected, 1e-4)
+        assert_close(gradient, -by_rows, 1e-3)
 
     def mean_over_shards(eps_sq):
         def own_loss(Z, eps_sq):
@@ -217,7 +192,7 @@ def check_two_devices():
 
     expected = jax.value_and_grad(lambda e: mcr2_loss(ARRAYS[0], Y, n_classes=K, eps_sq=e))(0.5)
     with jax.set_mesh(jax.make_mesh((2,), ("rows",), axis_types=(kind,))):
-        assert_near(jax.value_and_grad(mean_over_shards)(0.5), expected, 1e-4)
+        assert_close(jax.value_and_grad(mean_over_shards)(0.5), expected, 1e-4)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""JAX arrays and tracers. They have no addresses: ctrlfast/jax reaches them inside a callback."""
+"""JAX arrays and tracers. They have no addresses: _rates/jax reaches them through XLA."""
 
 from types import ModuleType
 from typing import Any

@@ -37,7 +37,7 @@ class Operations(NamedTuple):
     constant: Callable[[Array], Array]  # with no derivative
     arange: Callable[[Any, Array], Array]  # (stop, an array on the device)
     take: Callable[[Array, Array, int], Array]  # np.take_along_axis
-    count: Callable[[Array, int], Array]  # (labels (..., n), k) to sizes (..., k)
+    class_sizes: Callable[[Array, int], Array]  # (labels (..., n), k) to sizes (..., k)
     triangle: Callable[[Array], Array]  # the R of a thin QR factorisation
     invert: Callable[[Array], Array]  # an upper triangle
     cholesky: Callable[[Array], Array]  # lower, and never raising
@@ -159,7 +159,7 @@ def _hard_terms(ops: Operations, request: Request) -> Array:
     """The total (...), less the terms of soft classes."""
     xp, terms, k, factors = ops.xp, request.terms, request.n_classes, request.term_weights
     sources = [(request.rows1, request.labels1), (request.rows2, request.labels2)]
-    rows = [Z for Z, _ in sources if Z is not None]
+    rows: list[Array] = [Z for Z, _ in sources if Z is not None]
     total, t = 0, 0
     for family, Z in zip((terms.pooled1, terms.pooled2), rows, strict=False):
         if family.alpha_scale:
@@ -171,10 +171,10 @@ def _hard_terms(ops: Operations, request: Request) -> Array:
 
     labels = [
         xp.broadcast_to(ops.arange(1, Z) if y is None else y.clip(0, k - 1), Z.shape[:-1])
-        for Z, y in sources[: len(rows)]
+        for Z, (_, y) in zip(rows, sources, strict=False)
     ]
-    sizes = [ops.count(y, k) for y in labels]
-    pairs = ops.widen(sum(sizes).clip(1))
+    sizes = [ops.class_sizes(y, k) for y in labels]
+    pairs = ops.widen(sum(sizes)).clip(1)
     by_class = (terms.within1, slice(1)), (terms.within2, slice(1, 2)), (terms.joint, slice(2))
     for family, members in by_class:
         if not family.alpha_scale:
@@ -191,8 +191,9 @@ def _hard_terms(ops: Operations, request: Request) -> Array:
 
 
 def _soft_terms(ops: Operations, request: Request, first: Any, count: int) -> Array:
-    """The total (...) over the terms of `count` soft classes, some of which may be past the last."""
+    """The total (...) over `count` soft classes, some of which may be past the last."""
     xp, Z, family, k = ops.xp, request.rows1, request.terms.within1, request.n_classes
+    assert request.membership is not None
     classes = first + ops.arange(count, Z)
     columns = classes.clip(0, k - 1)
     membership = request.membership[..., columns].mT

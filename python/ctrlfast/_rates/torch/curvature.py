@@ -41,7 +41,7 @@ _OPERATIONS = derivatives.Operations(
     constant=Tensor.detach,
     arange=lambda stop, like: torch.arange(stop, device=like.device),
     take=torch.take_along_dim,
-    count=count,
+    class_sizes=count,
     triangle=lambda x: torch.linalg.qr(x, mode="r").R,
     invert=_invert,
     cholesky=lambda x: torch.linalg.cholesky_ex(x).L,

@@ -37,7 +37,7 @@ OPERATIONS = Operations(
     constant=jax.lax.stop_gradient,
     arange=lambda stop, _: jnp.arange(stop),
     take=functools.partial(jnp.take_along_axis, mode="clip"),
-    count=count,
+    class_sizes=count,
     triangle=functools.partial(jnp.linalg.qr, mode="r"),
     invert=_invert,
     cholesky=jnp.linalg.cholesky,

@@ -1,0 +1,91 @@
+"""A job as a JAX primitive: its types, its lowering and vmap. `rules.py` adds its derivatives.
+
+`jax.custom_jvp` would be shorter, but `scan` drops such a rule after its first use, and with it
+the second derivative of an unrolled network.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from ctrlfast._rates.checks import MAX_BATCH_AXES
+from ctrlfast._rates.jax import ffi
+from ctrlfast._rates.jax.ffi import Arrays, Job
+
+PRIMITIVE = Primitive("ctrlfast")
+PRIMITIVE.multiple_results = True
+
+
+def unsharded(x: Array) -> Array:
+    """The kernels need whole arrays. XLA gathers them, but an explicit mesh must be told to."""
+    sharding = jax.typeof(x).sharding
+    if not sharding.mesh.explicit_axes:
+        return x
+    return jax.sharding.reshard(x, sharding.update(spec=jax.sharding.PartitionSpec()))
+
+
+def alike(arrays: Arrays) -> Arrays:
+    """The arrays whole and, under shard_map, marked as varying wherever any of them does."""
+    axes = {name: jax.typeof(x).manual_axis_type.varying for name, x in arrays.items()}
+    varying = frozenset().union(*axes.values())
+    return {
+        name: jax.lax.pcast(unsharded(x), tuple(varying - axes[name]), to="varying")
+        for name, x in arrays.items()
+    }
+
+
+def bind(job: Job, arrays: Arrays) -> Arrays:
+    """The job's results, from arrays that are `alike`."""
+    results = PRIMITIVE.bind(*arrays.values(), job=job, names=tuple(arrays))
+    return dict(zip(job.results(), results, strict=True))
+
+
+def _evaluate(*operands: Array, job: Job, names: tuple[str, ...]) -> list[Array]:
+    return ffi.call(job, dict(zip(names, operands, strict=True)))
+
+
+def _types(*operands: Any, job: Job, names: tuple[str, ...]) -> list[Any]:
+    types = dict(zip(names, operands, strict=True))
+    Z = types["rows1"]
+    whole = Z.sharding.update(spec=jax.sharding.PartitionSpec())
+    return [
+        Z.update(shape=shape, dtype=ffi.result_dtype(Z), weak_type=False, sharding=whole)
+        for shape in ffi.result_shapes(job, types)
+    ]
+
+
+def _lead(name: str, x: Array, is_mapped: bool, size: int, rank: int) -> Array:
+    """An input in the shape that goes with rows of `rank` axes, of which the first is mapped."""
+    if name.startswith("labels"):
+        return jnp.expand_dims(x, range(1, rank - x.ndim)) if is_mapped else x
+    return x if is_mapped or name == "eps_sq" else jnp.broadcast_to(x, (size, *x.shape))
+
+
+def _over_axis(
+    operands: list[Array], axes: list[int | None], *, job: Job, names: tuple[str, ...]
+) -> tuple[list[Array], list[int]]:
+    """The mapped axis as a batch axis of one call, where a call can have it."""
+    arrays = alike(dict(zip(names, operands, strict=True)))
+    mapped = {
+        name: jnp.moveaxis(arrays[name], axis, 0)
+        for name, axis in zip(names, axes, strict=True)
+        if axis is not None
+    }
+    size = next(iter(mapped.values())).shape[0]
+    rank = arrays["rows1"].ndim + ("rows1" not in mapped)
+    if "eps_sq" in mapped or rank > MAX_BATCH_AXES + 2:
+        result = jax.lax.map(lambda entry: bind(job, arrays | entry), mapped)
+    else:
+        arrays |= mapped
+        result = bind(job, {k: _lead(k, x, k in mapped, size, rank) for k, x in arrays.items()})
+    return [result[name] for name in job.results()], [0] * len(result)
+
+
+PRIMITIVE.def_impl(_evaluate)
+PRIMITIVE.def_abstract_eval(_types)
+mlir.register_lowering(PRIMITIVE, mlir.lower_fun(_evaluate))
+batching.primitive_batchers[PRIMITIVE] = _over_axis
