@@ -120,7 +120,7 @@ class ndarray:
     device = Device()
 
     def __init__(self, host):
-        if host.dtype.kind not in "biufc":
+        if host.dtype.kind not in "biufc" and host.dtype.name != "bfloat16":
             raise ValueError(f"Unsupported dtype {host.dtype}")
         self._host = host
 

@@ -31,14 +31,13 @@ def fetch(arrays):
 
 
 def capture(cp, stream, call):
-    """A graph of `call`, its outputs, and the pool that must live as long as the graph."""
-    pool = cp.cuda.MemoryPool()
-    with stream, cp.cuda.using_allocator(pool.malloc):
+    """A graph of `call`, and its outputs."""
+    with stream:
         call()
         stream.synchronize()
         stream.begin_capture()
         outputs = call()
-        return stream.end_capture(), outputs, pool
+        return stream.end_capture(), outputs
 
 
 @pytest.mark.parametrize(("n", "d"), SHAPES)
@@ -61,7 +60,7 @@ def test_a_graph_replays_with_new_labels_and_a_redo(cp, n, d):
     Z, y = cp.asarray(seeded_rows(n, d)), cp.asarray(shuffled_labels(*[n // 3] * 3))
     cp.cuda.Device().synchronize()
     stream = cp.cuda.Stream(non_blocking=True)
-    graph, outputs, _pool = capture(cp, stream, lambda: objective(Z, y))
+    graph, outputs = capture(cp, stream, lambda: objective(Z, y))
     for rows in [seeded_rows(n, d, seed=1), 100 * seeded_rows(n, d, rank=2)]:
         with stream:
             Z.set(rows)
@@ -83,7 +82,7 @@ def test_a_graph_replays_the_decoder_phase(cp, D, d):
         return state
 
     stream = cp.cuda.Stream(non_blocking=True)
-    graph, outputs, _pool = capture(cp, stream, phase)
+    graph, outputs = capture(cp, stream, phase)
     with stream:
         start *= 0.5
         graph.launch(stream)

@@ -87,6 +87,40 @@ def test_the_number_of_rows_changes_without_a_recompile():
             assert_near(step(Z, y), loss(Z, y), 1e-6)
 
 
+def test_rows_that_the_data_picks_compile_whole():
+    mcr2, ctrl = MCR2Loss(eps_sq=0.5, n_classes=3), CTRLLoss(eps_sq=0.3)
+    total, y = TotalCodingRateLoss(eps_sq=0.2, balance=True), labels(12, 3)
+
+    def function(Z, keep):
+        rows, others = Z[keep], Z[~keep]
+        loss, parts = mcr2(rows, y[keep.clone()], return_parts=True)
+        loss = loss + parts["compression"] + total(rows) + ctrl(rows, Z.flip(1)[keep.clone()])
+        loss = loss + mcr2(rows, membership=Z[keep.clone()][:, :3].abs())
+        loss = loss + cf.class_rates(rows, y[keep], n_classes=3, eps_sq=1).square().sum()
+        loss = loss + cf.class_rates(rows, membership=(rows @ rows.T).abs(), eps_sq=1).sum()
+        loss = loss + cf.rate_distance(rows, others, eps_sq=1)
+        return loss + cf.rate_from_moment(rows @ rows.T, eps_sq=1)
+
+    step, Z, keep = compiled(function), unit_rows(12, 5), y > 0
+    assert_same(lambda Z: step(Z, keep), lambda Z: function(Z, keep), Z)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same(lambda Z: step(Z, ~keep), lambda Z: function(Z, ~keep), Z)
+        with pytest.raises(ValueError, match="at least one row"):
+            step(Z.requires_grad_(), y > 5)
+
+
+def test_a_constant_may_change_before_a_compiled_backward():
+    def function(Z, queue, y):
+        return cf.rate_distance(Z, queue, eps_sq=1) + MCR2Loss(eps_sq=1, n_classes=3)(Z, y)
+
+    Z, queue, y = unit_rows(12, 5).requires_grad_(), unit_rows(9, 5), labels(12, 3)
+    (expected,) = torch.autograd.grad(function(Z, queue, y), Z)
+    loss = compiled(function)(Z, queue, y)
+    queue.zero_()
+    y.zero_()
+    assert_near(torch.autograd.grad(loss, Z)[0], expected, 1e-6)
+
+
 def test_half_precision_gradients_under_compiled_autocast():
     def function(Z):
         with torch.autocast("cpu", torch.bfloat16):

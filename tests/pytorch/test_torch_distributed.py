@@ -129,12 +129,29 @@ def run_mishaps(rank):
     return seen
 
 
+def higher_derivatives(loss, Z, M, ranks):
+    """A gradient penalty's gradients, and a tangent. Over ranks, the gradients are DDP's."""
+    Z, M = Z.clone().requires_grad_(), M.clone().requires_grad_()
+    (gradient,) = torch.autograd.grad(loss(Z, membership=M), Z, create_graph=True)
+    of_penalty = torch.autograd.grad((gradient / ranks).square().sum(), (Z, M))
+    V = Z.detach().cos()
+    tangent = torch.func.jvp(lambda Z: loss(Z, membership=M), (Z,), (V,))[1]
+    product = torch.func.jvp(torch.func.grad(lambda Z: loss(Z, membership=M)), (Z,), (V,))[1]
+    return [x.detach() for x in (*of_penalty, product / ranks, tangent)]
+
+
+SPLIT = (3, 0, 7)
+SOFT_ROWS = unit_rows(10, 4).double(), randn(10, 2).double().sigmoid()
+
+
 def run_rank(rank, folder):
     store = dist.FileStore(str(folder / "store"), RANKS)
     timeout = datetime.timedelta(seconds=300)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=timeout)
     groups = {size: dist.new_group(list(range(size))) for size in range(1, RANKS + 1)}
     seen = run_mishaps(rank)
+    own = (x.split(SPLIT)[rank] for x in SOFT_ROWS)
+    seen["higher"] = higher_derivatives(MCR2Loss(eps_sq=0.5, group=groups[RANKS]), *own, RANKS)
     for name, case in CASES.items():
         if rank < len(case.split):
             seen[name] = run_case(case, rank, groups[len(case.split)])
@@ -176,7 +193,11 @@ def test_every_rank_sees_the_loss_and_the_gradients_of_one_process(tmp_path, sub
                     assert_near(results[key], value, tolerance)
             if case.loss == "rate":
                 assert_near(expected["rate"], 126.6, 2e-3)
+    *by_row, tangent = higher_derivatives(MCR2Loss(eps_sq=0.5), *SOFT_ROWS, 1)
+    for i, expected in enumerate(by_row):
+        assert_near(torch.cat([results["higher"][i] for results in seen]), expected, 1e-10)
     for results in seen:
+        assert_near(results["higher"][-1], tangent, 1e-10)
         assert "the ranks disagree" in results["widths"]
         assert "no rows on any rank" in results["no rows"]
         for gradient in (results["nan-rows"], results["nan-grams"]):

@@ -1,12 +1,17 @@
 """Input as users hold it, and input that is wrong."""
 
+from types import SimpleNamespace
+from weakref import ref
+
 import numpy as np
 import pytest
 import scipy.sparse
 
 import ctrlfast as cf
 import svd_oracle as oracle
+from ctrlfast._arrays.cupy import CUPY
 from ctrlfast._rates import execute, native
+from places import enter
 from svd_oracle import assert_close, assert_contract, unit_rows
 
 Z = unit_rows(np.random.default_rng(2), 24, 10)
@@ -159,3 +164,41 @@ def test_a_build_without_cuda_falls_back_with_one_warning(cupy, monkeypatch):
         values = [cf.coding_rate(cupy.asarray(Z), eps_sq=0.5).get() for _ in range(2)]
     assert len(caught) == 1
     assert_close(values, [oracle.rate(Z, 0.5)[0]] * 2, 1e-6)
+
+
+def test_the_warning_says_how_to_build_with_cuda(monkeypatch):
+    monkeypatch.setattr(native._native, "cuda_built", lambda: False)
+    assert "CTRLFAST_CUDA=FETCH pip install ." in native._missing_cuda.__wrapped__()
+
+
+def test_bfloat16_on_a_device(device_place):
+    bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
+    rows, weights = Z.astype(bfloat16), np.eye(3)[Y].astype(bfloat16)
+    eps_sq = np.array(0.5, bfloat16)
+    found = device_place(
+        cf.rate_reduction, rows, membership=weights, eps_sq=eps_sq, return_grad=True
+    )
+    assert found[0].dtype == found[1][0].dtype == np.float32
+    assert_contract((found[0], found[1][0]), oracle.reduction(rows.astype(float), Y, 3, 0.5))
+
+
+def test_what_a_captured_call_allocates_never_returns_to_the_pool(monkeypatch, request):
+    xp, made = enter("shim", monkeypatch, request).xp, []
+    stream = SimpleNamespace(ptr=7, is_capturing=lambda: False)
+    monkeypatch.setattr(xp.cuda, "get_current_stream", lambda: stream)
+    monkeypatch.setattr(CUPY, "_captured", [])
+    monkeypatch.setattr(CUPY, "view", lambda x, real=CUPY.view: made.append(ref(x)) or real(x))
+    monkeypatch.setattr(CUPY, "address", lambda x: made.append(ref(x)) or x.data.ptr)
+    rows, y = xp.asarray(Z), xp.asarray(Y.astype(np.uint8))
+
+    def survivors():
+        made.clear()
+        cf.class_rates(rows, y, n_classes=3, eps_sq=0.5)
+        return sum(x() is not None for x in made)
+
+    assert survivors() == 1
+    stream.is_capturing = lambda: True
+    # The rows, the converted labels, the total, the values and the workspace.
+    assert survivors() == len(made) == 5
+    with pytest.raises(ValueError, match="pass n_classes"):
+        cf.class_rates(rows, y, eps_sq=0.5)

@@ -11,7 +11,16 @@ from ctrlfast._arrays.base import Array, Library
 from ctrlfast._arrays.cupy import CUPY
 from ctrlfast._arrays.numpy import NUMPY
 
-__all__ = ["Array", "Library", "library_of", "library_of_call", "namespace", "on_device", "to_host"]
+__all__ = [
+    "Array",
+    "Library",
+    "is_tensor",
+    "library_of",
+    "namespace",
+    "needs_jax",
+    "on_device",
+    "to_host",
+]
 
 
 def _is_instance(x: Any, module: str, name: str) -> bool:
@@ -32,27 +41,29 @@ def namespace(x: Any) -> Any:
 
 def to_host(x: Any) -> np.ndarray:
     """`x` as a NumPy array."""
-    if _is_instance(x, "torch", "Tensor"):
+    if is_tensor(x):
         return x.numpy(force=True)
     return x.get() if on_device(x) else np.asarray(x)
 
 
-def library_of_call(first: object, others: Iterable[object]) -> Library:
-    """The library of the first input. Where JAX traces another, the first may be NumPy's."""
-    library = library_of(first)
-    if library is NUMPY and "jax" in sys.modules:
-        tracer = sys.modules["jax"].core.Tracer
-        for x in others:
-            if x is not None and isinstance(x, tracer):
-                return library_of(x)
-    return library
+def is_tensor(x: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(x, torch.Tensor)
+
+
+def needs_jax(first: object, others: Iterable[object]) -> bool:
+    """Whether a call is JAX's. Where it traces another input, the first may be NumPy's."""
+    jax = sys.modules.get("jax")
+    if jax is None or isinstance(first, jax.Array):
+        return jax is not None
+    return any(isinstance(x, jax.core.Tracer) for x in others if hasattr(x, "aval"))
 
 
 def library_of(x: Any) -> Library:
     """The library that `x` belongs to. NumPy takes whatever no other claims."""
     if type(x) is np.ndarray:
         return NUMPY
-    if _is_instance(x, "torch", "Tensor"):
+    if is_tensor(x):
         import ctrlfast._arrays.torch as tensors
 
         return tensors.TORCH

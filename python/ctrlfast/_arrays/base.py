@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from types import ModuleType
-from typing import Any, ClassVar, Generic, Protocol, TypeAlias, TypeVar
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 Shape: TypeAlias = tuple[int, ...]
 # Address, dtype code, shape, strides in elements, and the array that owns the memory.
@@ -25,8 +25,6 @@ DTYPE_CODES = {"float16": 0, "bfloat16": 1, "float32": 2, "float64": 3, "int32":
 
 class Library(ABC, Generic[A]):
     """One array library, whose arrays are of type A. `like` is always the call's first input."""
-
-    name: ClassVar[str]
 
     @property
     @abstractmethod

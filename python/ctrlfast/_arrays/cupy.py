@@ -18,8 +18,6 @@ def _code(dtype: np.dtype) -> int | None:
 
 
 class CuPy(Library):
-    name = "cupy"
-
     def __init__(self) -> None:
         self._captured: list[Array] = []
 
@@ -35,11 +33,15 @@ class CuPy(Library):
                 f"the inputs on one GPU, and call inside `with cupy.cuda.Device({x.device.id}):`"
             )
 
+    def _is_capturing(self) -> bool:
+        stream = self.xp.cuda.get_current_stream()
+        # The null stream cannot capture, and asking it fails while another does.
+        return stream.ptr != 0 and stream.is_capturing()
+
     def _kept(self, x: Array) -> Array:
         """An array that this call has made. A graph's replays will write into it, and CuPy's pool
         knows nothing of graphs, so under capture it must never go back there."""
-        stream = self.xp.cuda.get_current_stream()
-        if stream.ptr and stream.is_capturing():
+        if self._is_capturing():
             self._captured.append(x)
         return x
 
@@ -83,6 +85,11 @@ class CuPy(Library):
 
     def address(self, x: Array) -> int:
         return x.data.ptr
+
+    def count_classes(self, y: Array) -> int:
+        if self._is_capturing():
+            raise ValueError("pass n_classes: under graph capture the classes cannot be counted")
+        return super().count_classes(y)
 
     def stream(self, like: Array) -> tuple[int, int]:
         return like.device.id, self.xp.cuda.get_current_stream().ptr

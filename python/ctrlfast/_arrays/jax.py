@@ -18,8 +18,6 @@ def is_concrete(x: Any) -> bool:
 
 
 class Jax(Library):
-    name = "jax"
-
     @property
     def xp(self) -> ModuleType:
         return jnp

@@ -26,8 +26,6 @@ def _on_host(x: Any, name: str) -> np.ndarray:
 
 
 class NumPy(Library[np.ndarray]):
-    name = "numpy"
-
     @property
     def xp(self) -> ModuleType:
         return np

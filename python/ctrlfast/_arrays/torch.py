@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
+from torch.jit import is_tracing
 
 from ctrlfast._arrays.base import DTYPE_CODES, Library, Shape, View
 from ctrlfast._arrays.numpy import NUMPY
@@ -15,6 +16,9 @@ from ctrlfast._arrays.torch_private import DUAL_LEVEL, dispatch_modes, is_transf
 
 _CODES = {getattr(torch, name): code for name, code in DTYPE_CODES.items()}
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_WIDE = (torch.float32, torch.float64)
+# Up to this many labels, a list is searched sooner than a reduction starts.
+_FEW_LABELS = 128
 # Any other subclass may wrap its data, or have none.
 PLAIN = frozenset({Tensor, torch.nn.Parameter})
 
@@ -42,7 +46,8 @@ def refusal(x: Tensor) -> TypeError:
 def _plain_copy(x: Tensor) -> Tensor:
     """The values of `x` in memory of their own. A subclass supplies them through `copy_`."""
     try:
-        copy = torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x)
+        copy = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+        copy.copy_(x)
         if type(copy) is Tensor and (copy.data_ptr() or not copy.numel()):
             return copy
     except (RuntimeError, TypeError) as error:
@@ -70,8 +75,6 @@ def _is_certain(condition: Any) -> bool:
 
 
 class Torch(Library[Tensor]):
-    name = "torch"
-
     @property
     def xp(self) -> ModuleType:
         return torch
@@ -116,12 +119,10 @@ class Torch(Library[Tensor]):
         return x.to(dtype)
 
     def empty(self, shape: Shape, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        own = like.dtype
-        dtype = dtype or (own if own is torch.float64 else torch.float32)
-        if dtype is own and type(like) is Tensor:
-            # PyTorch parses a plain tuple and no keyword a third faster.
-            return like.new_empty(tuple(shape))
-        return torch.empty(shape, dtype=dtype, device=like.device)
+        # PyTorch parses `size` a third faster by keyword, and each other keyword slowly.
+        if dtype is None and like.dtype in _WIDE and type(like) is Tensor:
+            return like.new_empty(size=shape)
+        return torch.empty(size=shape, dtype=dtype or self.result_dtype(like), device=like.device)
 
     def view(self, x: Tensor) -> View:
         """A subclass, a pending negation, and a tensor with no memory behind it are copied."""
@@ -148,9 +149,9 @@ class Torch(Library[Tensor]):
         return f"there are no kernels for {'ROCm' if like.is_cuda else like.device.type} tensors"
 
     def is_eager(self) -> bool:
-        if is_compiling() or dispatch_modes() or torch.jit.is_tracing():
+        if is_compiling() or dispatch_modes() or is_transformed() or is_tracing():
             return False
-        return is_plain_autograd()
+        return getattr(forward_ad, DUAL_LEVEL) < 0
 
     def exceeds(self, size: int, limit: int) -> bool:
         return _is_certain(size > limit)
@@ -168,9 +169,11 @@ class Torch(Library[Tensor]):
 
     def count_classes(self, y: Tensor) -> int:
         problem = "pass n_classes: under compile, vmap or graph capture they cannot be counted"
-        if is_compiling() or is_capturing(y):
+        if is_compiling() or (y.is_cuda and is_capturing(y)):
             raise ValueError(problem)
         try:
+            if type(y) is Tensor and y.ndim == 1 and y.numel() <= _FEW_LABELS and self.is_eager():
+                return max([0, *y.tolist()]) + 1
             return max(int(y.max()) + 1, 1) if y.numel() else 1
         except RuntimeError as error:
             if self.is_eager() and not y.is_meta:

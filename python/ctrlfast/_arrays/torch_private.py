@@ -1,6 +1,7 @@
 """Every private name of PyTorch's that ctrlfast uses. tests/pytorch tests each one."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,6 +19,11 @@ version = operator.attrgetter("_version")
 forward_mode = forward_ad._set_fwd_grad_enabled
 # Of the module `forward_ad`: -1 outside forward mode.
 DUAL_LEVEL = "_current_level"
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` outside torch.func, less the Python that finds out whether it is inside."""
+    return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
 
 
 def raw_stream(device: int) -> int:

@@ -1,21 +1,24 @@
 """The public rates. Each is a short description of its terms."""
 
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
-from ctrlfast._arrays import Array, Library, library_of_call
+import numpy as np
+
+from ctrlfast._arrays import Array, is_tensor, library_of, needs_jax
 from ctrlfast._arrays.numpy import NUMPY
 from ctrlfast._rates import checks, execute, terms
 from ctrlfast._rates.terms import Request, Wanted
 
 
-def _operator(library: Library) -> ModuleType | None:
-    """For a library that differentiates, the module with its `rates` and `factors`."""
-    if library.name == "torch":
+def _operator(first: object, others: Iterable[object]) -> ModuleType | None:
+    """For inputs that differentiate, the module with their `rates` and `factors`."""
+    if is_tensor(first):
         import ctrlfast._rates.torch.operator as for_torch
 
         return for_torch
-    if library.name == "jax":
+    if needs_jax(first, others):
         import ctrlfast._rates.jax.operator as for_jax
 
         return for_jax
@@ -30,29 +33,32 @@ def _sum_to_shape(gradient: Array, shape: tuple[int, ...]) -> Array:
 
 
 def _evaluate(request: Request, return_grad: bool) -> Any:
-    others = request.rows2, request.labels1, request.labels2, request.membership, request.eps_sq
-    library = library_of_call(request.rows1, others)
-    operator, per_class = _operator(library), request.terms is terms.CLASS_RATES
+    per_class = request.terms is terms.CLASS_RATES
     paired, soft = request.rows2 is not None, request.membership is not None
     wanted = Wanted(per_class, return_grad, return_grad and paired, return_grad and soft)
+    operator = _operator(request.rows1, request)
     if operator is None:
+        library = library_of(request.rows1)
         result = execute.rates(library, checks.check(library, request), wanted)
     else:
         result = operator.rates(request, wanted)
     value: Array = result.values if per_class else result.total
-    if library is NUMPY:
+    if operator is None and library is NUMPY:
         value = value[()]
     if not return_grad:
         return value
     if soft:
-        shape = library.floats(request.membership, "membership").shape
+        given: Array = request.membership
+        shape = given.shape if hasattr(given, "shape") else np.shape(given)
         return value, (result.gradient1, _sum_to_shape(result.gradient_membership, shape))
     return value, ((result.gradient1, result.gradient2) if paired else result.gradient1)
 
 
 def _factor(A: Any, name: str, eps_sq: Any, return_grad: bool, precision: str, backend: str) -> Any:
-    library = library_of_call(A, [eps_sq])
-    operator = _operator(library)
+    operator = _operator(A, [eps_sq])
+    library = library_of(A)
+    if operator is not None and library is NUMPY:
+        library = library_of(eps_sq)
     checks.check_options(precision, backend)
     A = checks.check_square(library, A, name)
     eps_sq = checks.check_eps_sq(library, eps_sq, A) if name == "S" else None
@@ -243,7 +249,8 @@ def logdet(
 ) -> Any:
     """The log-determinant of symmetric positive definite matrices of shape (..., m, m).
 
-    Only the lower triangle is read. The gradient is A⁻¹. A matrix that is not positive definite
-    gives NaN. Other arguments are as in `coding_rate`.
+    Only the lower triangle is read. The gradient is A⁻¹. An indefinite or non-finite matrix gives
+    NaN. A singular one gives NaN or the finite logdet of a rounding error, so NaN is no test of
+    rank. Other arguments are as in `coding_rate`.
     """
     return _factor(A, "A", None, return_grad, precision, backend)

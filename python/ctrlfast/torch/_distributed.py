@@ -132,12 +132,14 @@ def _allocate(*flat: Any) -> tuple[Any, ...]:
 
 
 def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
-    ctx.group_name = inputs[-1]
+    ctx.group_name, ctx.lacks = inputs[-1], [x is None for x in output[2:5]]
     operator.setup_context(ctx, inputs, output)
 
 
 def _backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
-    if not torch.is_grad_enabled() or cotangents[0] is None:
+    """This communicates only for a higher derivative, or where no gradient was recorded."""
+    lacks = any(a and b for a, b in zip(ctx.lacks, ctx.needs_input_grad, strict=False))
+    if cotangents[0] is None or not (lacks or torch.is_grad_enabled()):
         return operator.backward(ctx, *cotangents)
     request, group = operator.unchanged_request(ctx), process_group(ctx.group_name)
     counts = _row_counts(request, group)

@@ -17,7 +17,7 @@ ARRAYS = (*DIFFERENTIABLE, "labels1", "labels2", "term_weights", "eps_sq")
 SCHEMA = (
     "Tensor rows1, Tensor? rows2, Tensor? membership, Tensor? labels1, Tensor? labels2, "
     "Tensor? term_weights, Tensor? eps_tensor, float? eps_number, float[] terms, "
-    "SymInt n_classes, str precision, str backend, bool[] wanted"
+    "SymInt n_classes, str precision, str backend, int[] wanted"
 )
 COUNT = SCHEMA.count(",") + 1
 
@@ -37,7 +37,7 @@ def flatten(request: Request[Tensor], wanted: Wanted) -> tuple[Any, ...]:
         request.n_classes,
         request.precision,
         request.backend,
-        list(wanted),
+        [int(keep) for keep in wanted],
     )
 
 
@@ -50,7 +50,7 @@ def unflatten(arguments: Sequence[Any]) -> tuple[Request[Tensor], Wanted]:
     width = len(Family._fields)
     terms = Terms(*(Family(*numbers[at : at + width]) for at in range(0, len(numbers), width)))
     request = Request(terms=terms, **arrays, n_classes=k, precision=precision, backend=backend)
-    return request, Wanted(*wanted)
+    return request, Wanted(*map(bool, wanted))
 
 
 def each(request: Any, change: Callable[[Tensor], Tensor]) -> Any:

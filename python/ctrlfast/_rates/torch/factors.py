@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ctrlfast._arrays.torch import PLAIN, TORCH, is_plain_autograd
+from ctrlfast._arrays.torch import PLAIN, TORCH
 from ctrlfast._arrays.torch_private import dispatch_modes, forward_mode
 from ctrlfast._rates import checks, execute
 from ctrlfast._rates.derivatives import matrix_curvature
@@ -39,13 +39,17 @@ def _allocate(A: Tensor, *rest: Any) -> Outputs:
 
 def _setup_context(ctx: Any, inputs: Sequence[Any], output: Outputs) -> None:
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(output[1], inputs[0] if dispatch_modes() else None)
+    ctx.save_for_backward(output[1], inputs[0] if dispatch_modes() or output[1] is None else None)
     ctx.save_for_forward(output[1])
+    ctx.settings = inputs[1:-1]
     ctx.of_moment = inputs[1] is not None or inputs[2] is not None
 
 
 def _backward(ctx: Any, of_value: Tensor | None, of_gradient: Tensor | None) -> tuple[Any, ...]:
     gradient, A = ctx.saved_tensors
+    if gradient is None:
+        # The graph was recorded from a matrix that needed no gradient.
+        gradient = torch.ops.ctrlfast.factors(A, *ctx.settings, True)[1]
     found = None if of_value is None else passes.scale(gradient, of_value[..., None, None], A)
     if of_gradient is not None:
         second = _curvature(gradient, of_gradient, ctx.of_moment)
@@ -115,7 +119,7 @@ def factors(
         A = (mirrored + (A - A.detach()).nan_to_num()) * one
     varies = passes.may_vary(A)
     flat = A, *arguments.split_eps_sq(eps_sq), precision, backend, with_gradient or varies
-    if torch.compiler.is_compiling() and is_plain_autograd():
+    if passes.is_recording():
         value, gradient = torch.ops.ctrlfast.factors(*flat)
     elif not TORCH.is_eager() or type(A) not in PLAIN or A.is_meta:
         value, gradient = passes.apply("Factors", *flat)

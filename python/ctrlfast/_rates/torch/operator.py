@@ -9,19 +9,21 @@ pass scales it. There are three ways in, over the same two passes:
 """
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ctrlfast._arrays.torch import PLAIN, TORCH, is_plain_autograd
-from ctrlfast._arrays.torch_private import forward_mode, keeps_graph, version
+from ctrlfast._arrays.torch_private import bare_apply, forward_mode, keeps_graph, version
 from ctrlfast._rates import checks, execute, native
 from ctrlfast._rates.terms import CLASS_RATES, Request, Result, Wanted
 from ctrlfast._rates.torch import arguments, curvature, passes
 from ctrlfast._rates.torch.arguments import DIFFERENTIABLE, Tensors, each, flatten, unflatten
 from ctrlfast._rates.torch.factors import factors as factors
 
+_arrays_of = attrgetter(*arguments.ARRAYS)
 _REMEMBERED_CALLS = 1024
 # Calls whose tensors the kernels took as they were, with their checked n_classes and eps_sq.
 _usual: dict[tuple[object, ...], tuple[int | None, float]] = {}
@@ -33,15 +35,19 @@ def rates(request: Request, wanted: Wanted) -> Result[Tensor]:
         return _unusual(checks.check(TORCH, request), wanted)
     k, eps_sq = request.n_classes, request.eps_sq
     Z1, Z2, soft = request.rows1, request.rows2, request.membership
-    call: Any = request.terms, k, type(k), eps_sq, type(eps_sq), request.precision, request.backend
+    y1, y2, is_paired = request.labels1, request.labels2, request.terms.joint.alpha_scale != 0
+    call: Any = (
+        is_paired, Z2 is None, soft is None, y1 is None, k, type(k), eps_sq, type(eps_sq),
+        request.precision, request.backend,
+    )  # fmt: skip
     try:
-        for x in (Z1, Z2, soft, request.labels1, request.labels2):
-            call += (None,) if x is None else (type(x), x.dtype, x.device, x.layout, x.shape)
+        for x in (Z1, Z2, soft, y1, y2):
+            if x is not None:
+                call += (type(x), x.dtype, x.device, x.layout, x.shape)
         k, eps_sq = _usual[call]
     except (KeyError, AttributeError, TypeError, RuntimeError):
         return _first(call, request, wanted)
     if k is None:
-        y1, y2 = request.labels1, request.labels2
         assert y1 is not None
         k = TORCH.count_classes(y1)
         k = k if y2 is None or y2 is y1 else max(k, TORCH.count_classes(y2))
@@ -57,7 +63,7 @@ def rates(request: Request, wanted: Wanted) -> Result[Tensor]:
     if wanted.gradient1 or request.terms is CLASS_RATES:
         return _unusual(request, wanted)
     result = native.rates(TORCH, request, Wanted(wanted.values, needs1, needs2, needs3))
-    return Result(_Attach.apply(Z1, Z2, soft, (request, result)), result.values)
+    return Result(_attach(Z1, Z2, soft, (request, result)), result.values)
 
 
 def _first(call: tuple[object, ...], given: Request, wanted: Wanted) -> Result[Tensor]:
@@ -87,10 +93,9 @@ def _unusual(request: Request[Tensor], wanted: Wanted) -> Result[Tensor]:
     request, root = with_fixed_eps_sq(request)
     if request.terms == CLASS_RATES and any(map(passes.may_vary, _inputs(request))):
         # This backward pass reads the labels, or factors again.
+        y = request.labels1
         request = (
-            each(request, passes.settled)
-            if request.labels1 is None
-            else request._replace(labels1=request.labels1.clone())
+            each(request, passes.settled) if y is None else request._replace(labels1=y.clone())
         )
     total, values, *gradients = _apply(request, passes.with_gradients(request, wanted))
     if not wanted.gradient1:
@@ -117,7 +122,7 @@ def _inputs(request: Request[Tensor]) -> Tensors:
 
 
 def _apply(request: Request[Tensor], wanted: Wanted) -> Sequence[Any]:
-    if torch.compiler.is_compiling() and is_plain_autograd():
+    if passes.is_recording():
         return torch.ops.ctrlfast.rates(*flatten(request, wanted))
     if not TORCH.is_eager() or not _is_plain(request):
         return passes.apply("Rates", *flatten(request, wanted))
@@ -125,7 +130,7 @@ def _apply(request: Request[Tensor], wanted: Wanted) -> Sequence[Any]:
         result = Result(*passes.run(_job(wanted), request, request.rows1))
     if not any(map(passes.may_vary, _inputs(request))):
         return result
-    output = _Attach.apply(*_inputs(request), (request, result))
+    output = _attach(*_inputs(request), (request, result))
     return result._replace(**{"values" if request.terms == CLASS_RATES else "total": output})
 
 
@@ -157,18 +162,22 @@ def _keep(ctx: Any, request: Request[Tensor], gradients: Tensors) -> None:
     a backward pass, although only a higher derivative reads them."""
     ctx.save_for_backward(*gradients)
     try:
-        ctx.versions = [version(x) for x in request if isinstance(x, Tensor)]
+        ctx.versions = _versions(request)
     except RuntimeError:
         # A tensor made in inference mode does not count its changes.
         if torch.is_inference_mode_enabled():
             return
         request = each(request, lambda x: x.clone() if x.is_inference() else x)
-        ctx.versions = [version(x) for x in request if isinstance(x, Tensor)]
+        ctx.versions = _versions(request)
     ctx.request = request
 
 
+def _versions(request: Request[Tensor]) -> list[int]:
+    return [version(x) for x in _arrays_of(request) if x is not None and type(x) is not float]
+
+
 def _is_stale(ctx: Any) -> bool:
-    return ctx.versions != [version(x) for x in ctx.request if isinstance(x, Tensor)]
+    return ctx.versions != _versions(ctx.request)
 
 
 def unchanged_request(ctx: Any) -> Request[Tensor]:
@@ -186,6 +195,11 @@ def _pull_back(ctx: Any, cotangent: Tensor) -> list[Tensor | None]:
         wanted = Wanted(gradient1=True, gradient_membership=True)
         found = list(curvature.tie(request, Rates.apply(*flatten(request, wanted))[2:]))
     else:
+        needs = ctx.needs_input_grad[:3]
+        if any(need and x is None for need, x in zip(needs, gradients, strict=True)):
+            # The graph was recorded from inputs that needed no gradient.
+            with torch.no_grad():
+                gradients = _apply(unchanged_request(ctx), Wanted(False, *needs))[2:]
         if torch.is_grad_enabled() or not is_plain_autograd():
             gradients = curvature.tie(request, gradients, _is_stale(ctx))
         if request.terms == CLASS_RATES:
@@ -193,12 +207,8 @@ def _pull_back(ctx: Any, cotangent: Tensor) -> list[Tensor | None]:
             cotangent = cotangent.gather(-1, _classes(request))[..., None]
         elif cotangent.ndim:
             cotangent = cotangent[..., None, None]
-        found = [
-            passes.scale(gradient, cotangent, x) if need else None
-            for gradient, x, need in zip(
-                gradients, _inputs(request), ctx.needs_input_grad, strict=False
-            )
-        ]
+        triples = zip(gradients, _inputs(request), needs, strict=True)
+        found = [passes.scale(g, cotangent, x) if need else None for g, x, need in triples]
     if not keeps_graph():
         ctx.request = None
     return found
@@ -235,11 +245,28 @@ class _Attach(torch.autograd.Function):
     def forward(ctx: Any, Z1: Tensor, Z2: Any, soft: Any, call: tuple[Request, Result]) -> Any:
         request, result = call
         _keep(ctx, request, result[2:])
-        return result.values if request.terms == CLASS_RATES else result.total
+        ctx.per_class = request.terms == CLASS_RATES
+        return result.values if ctx.per_class else result.total
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        return *_pull_back(ctx, cotangent), None
+        is_last = not keeps_graph() and not torch.is_grad_enabled()
+        if not is_last or not TORCH.is_eager() or type(cotangent) is not Tensor or ctx.per_class:
+            return *_pull_back(ctx, cotangent), None
+        # Nothing else will read the gradients, so they are scaled where they lie, if at all.
+        gradients = ctx.saved_tensors
+        try:
+            if cotangent.ndim or not cotangent.is_cpu or cotangent.item() != 1:
+                factor = cotangent[..., None, None] if cotangent.ndim else cotangent
+                gradients = [None if x is None else x.mul_(factor) for x in gradients]
+        except RuntimeError:
+            # With `is_grads_batched`, the products are larger than the gradients.
+            return *_pull_back(ctx, cotangent), None
+        ctx.request = None
+        return *gradients, None
+
+
+_attach = bare_apply(_Attach)
 
 
 def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensors) -> None:
@@ -250,8 +277,8 @@ def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensors) -> None:
     ctx.mark_non_differentiable(
         *[x for i, x in enumerate(output) if x is not None and i != ctx.output]
     )
-    ctx.save_for_forward(*output[2:])
-    _keep(ctx, request, output[2:])
+    ctx.save_for_forward(*output[2:5])
+    _keep(ctx, request, output[2:5])
 
 
 def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -46,11 +46,23 @@ def dispatch(operator: Callable[..., Tensors], *arguments: Any) -> tuple[Any, ..
 
 def apply(name: str, *arguments: Any) -> Any:
     """Apply the Function of this name, in a way that also compiles."""
-    if not torch.compiler.is_compiling():
-        return FUNCTIONS[name].apply(*arguments)
-    from ctrlfast._rates.torch import compiled
+    if torch.compiler.is_compiling():
+        from ctrlfast._rates.torch import compiled
 
-    return compiled.apply(name, *arguments)
+        return compiled.apply(name, *arguments)
+    try:
+        return FUNCTIONS[name].apply(*arguments)
+    except RuntimeError as error:
+        if "Functionalize rule" not in str(error):
+            raise
+        raise TypeError(
+            "torch.func.functionalize takes no autograd.Function, and so no rate; call it outside"
+        ) from error
+
+
+def is_recording() -> bool:
+    """Whether a graph is being made that should hold the bare operator."""
+    return (torch.compiler.is_compiling() or torch.jit.is_tracing()) and is_plain_autograd()
 
 
 def compilable(function: Any) -> Any:
