@@ -16,10 +16,18 @@ from ctrlfast._diagnostics.frameworks import framework
 from ctrlfast._diagnostics.isolation import Worker
 from ctrlfast._diagnostics.reports import microseconds
 
-ORDERS = [1, 2, 3, 4, 5, 7, 8, 9, 13, 16, 17, 23, 32, 33, 47, 64, 65, 97, 128, 129, 191, 193, 256]
-ORDERS += [257, 383, 512, 513, 769, 1025, 2048]
+ORDERS = [1, 2, 3, 5, 8, 9, 16, 17, 23, 32, 33, 47, 64, 65, 97, 128, 129, 193, 256, 257, 383, 512]
+ORDERS += [513, 1025, 2048]
 BANDS = [(1, 8), (9, 32), (33, 128), (129, 512), (513, 2048)]
 OPTIONS = {"eps_sq": 0.5, "return_grad": True, "backend": "native"}
+
+
+def _shapes(m: int, dtype: str) -> list[tuple[int, int]]:
+    """JAX compiles for each shape, and the largest take seconds a call, so not all pairs run."""
+    wide, tall = (m, 2 * m), (2 * m, m)
+    if m == ORDERS[-1]:
+        return [wide] if dtype == "float32" else []
+    return [wide, tall] if dtype == "float32" else [wide]
 
 
 class Sweep:
@@ -46,9 +54,7 @@ class Sweep:
         found = {}
         for m in (m for m in ORDERS if low <= m <= high):
             batch = min(4096, 2**18 // m**2) if batched else 1
-            # The largest takes seconds a call, so it runs one way round.
-            shapes = [(m, 2 * m)] + [(2 * m, m)] * (m < ORDERS[-1])
-            for n, d in shapes if batch > 1 or not batched else []:
+            for n, d in _shapes(m, dtype) if batch > 1 or not batched else []:
                 found[n, d] = self._race(Case(batch, n, d, dtype=dtype))
         cells = []
         for library, rival, _ in self.pairings:
@@ -71,7 +77,7 @@ class Sweep:
         return report.table(["Worst ratio", "At order", *(f"{a}–{b}" for a, b in BANDS)], rows)
 
     def classes(self) -> str:
-        tail = tuple(400 // rank for rank in range(1, 101))
+        tail = (400, 200, *[100] * 3, *[50] * 6, *[25] * 12, *[12] * 25, *[4] * 52)
         lines = replace(reduction(10_000, 128, 10), rank=1)
         problems = {
             "200,000×32, 90% in one of 11 classes": Case(1, 200_000, 32, (180_000, *[2000] * 10)),

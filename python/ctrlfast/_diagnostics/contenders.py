@@ -124,13 +124,16 @@ def _in_jax(problem: Problem, library: Framework, name: str) -> Iterator[Contend
 def contenders(problem: Problem, library: Framework, name: str) -> list[Contender]:
     """The ways to run one implementation: "ctrlfast", "reference", "tuned", "usual" or "mcr2"."""
     case = problem.case
-    if name in ("ctrlfast", "reference"):
-        return [ours(problem, library, "native" if name == "ctrlfast" else name)]
+    if name == "ctrlfast":
+        return [ours(problem, library)]
+    # All but tuned go through every row for each class.
+    k, most = len(case.sizes), 1e9 if library.device == "cpu" else 1e12
+    if name != "tuned" and case.batch * k * case.n * case.d > most:
+        raise Unavailable("it would take too long")
+    if name == "reference":
+        return [ours(problem, library, name)]
     if name != "tuned":
-        # These factor d×d for every class, and make a gradient the size of Z for each.
-        k = len(case.sizes)
-        if case.batch * k * case.n * case.d > (1e9 if library.device == "cpu" else 1e12):
-            raise Unavailable("it would take minutes")
+        # These factor d×d for every class.
         cells = case.batch * (k + 3) * case.d**2 + (name == "mcr2") * case.n * k * case.d
         try:
             # Three such arrays, in at most half of the memory.
@@ -236,7 +239,7 @@ def race(
         eager[name] = min((r.eager_seconds for r in tried if r.eager_seconds), default=None)
 
     if any(runner.seconds > _SLOW for runner in runners):
-        turns = 2 if "ctrlfast" in names else 0
+        turns = -(-turns // 4) if "ctrlfast" in names else 0
     if turns:
         times = timing.best_turns([runner.lap for runner in runners], budget, turns)
         for runner, seconds in zip(runners, times, strict=True):
