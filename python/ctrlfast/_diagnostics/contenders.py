@@ -20,6 +20,8 @@ from ctrlfast._rates import native
 
 # A method this much slower than the best in the trial is out of the race.
 _OUT_OF_THE_RACE = 1.4
+# A baseline may win by a method that is less accurate than ctrlfast, up to this error.
+_USABLE = 0.1
 # A call of so many seconds on a CPU needs no warm-up and few repeats.
 _SLOW = 0.5
 
@@ -220,7 +222,7 @@ def race(
 ) -> list[Timing]:
     """Check these implementations, then time them in turns of `budget` seconds.
 
-    One with several methods is given the time of the fastest that is right.
+    One with several methods is given the time of the fastest that is usable.
     """
     library, problem = framework(library_name, device, case.dtype), cases.problem_of(case)
     limits, faults = cases.LIMITS[case.dtype], {}
@@ -233,7 +235,7 @@ def race(
                 tried.append(_trial(problem, library, name, contender, budget))
             except Exception as error:
                 faults[name] = describe(error)
-        tried = [runner for runner in tried if runner.errors.within(limits)] or tried
+        tried = [runner for runner in tried if runner.errors.worst < _USABLE] or tried
         best = min((runner.seconds for runner in tried), default=math.inf)
         runners += [runner for runner in tried if runner.seconds <= _OUT_OF_THE_RACE * best]
         eager[name] = min((r.eager_seconds for r in tried if r.eager_seconds), default=None)
