@@ -95,6 +95,11 @@ def test_a_likely_misspelling_is_pointed_out(run):
     assert "both 'cat' and 'Cat'" in run("fit d.csv --label kind -o m.ctrl").err
 
 
+def test_a_column_that_counts_the_rows_is_pointed_out(run):
+    write("d.csv", as_csv(FRAME.assign(Id=range(1, 41))))
+    assert "--drop Id" in run("fit d.csv --label kind -o m.ctrl").err
+
+
 def test_a_first_row_of_numbers(run):
     write("d.csv", as_csv(header=False))
     assert "--no-header" in run("fit d.csv --label -1 -d 8 -o m.ctrl").err
@@ -244,6 +249,12 @@ def test_parquet_gives_the_clean_model(run, case, stream, request):
 def test_a_faulty_parquet_column_is_named(run, table, message):
     pq.write_table(pa.table(table), "d.parquet")
     assert message in refusal(run, "fit d.parquet --label kind -o m.ctrl")
+
+
+def test_parts_of_different_types_are_refused(run):
+    write_parts()
+    FRAME.astype({"x0": int})[:2].to_parquet("d.parquet/part.0.parquet")
+    assert "differs from part.0" in refusal(run, "fit d.parquet --label kind -o m.ctrl")
 
 
 def test_streamed_parquet_rows_come_in_any_order(tmp_path, streaming):

@@ -113,6 +113,8 @@ def evaluate(args: argparse.Namespace) -> None:
     model = _load(args)
     labelled = hasattr(model, "classes_")
     data = _read_for(model, args, "required" if labelled else "optional")
+    # The measures go over the rows several times.
+    data.X = in_memory_if_it_fits(data.X)
     X, y, sample_shape = _rows_for(model, data, args), data.y, data.sample_shape
     if labelled and y is not None and (new := set(y.tolist()) - set(model.classes_.tolist())):
         warnings.warn(

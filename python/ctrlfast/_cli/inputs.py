@@ -3,6 +3,7 @@
 import argparse
 import math
 import re
+import shlex
 import warnings
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -20,6 +21,7 @@ Need = Literal["required", "optional", "none"]
 
 _SUFFIXES = (*arrays.OPENERS, *parquet.SUFFIXES, *text.SEPARATORS, *text.COMPRESSED)
 _SOURCE = re.compile(f"(.*?(?:{'|'.join(map(re.escape, _SUFFIXES))})):(.+)", re.IGNORECASE)
+_ROWS_COMPARED = 100
 _OTHER_AXIS = ". The samples may lie on another axis: see --transpose and --sample-axis"
 
 
@@ -66,6 +68,8 @@ def read(
     else:
         X, names, y = parquet.read_table(path, choice)
         y = None if y is None or need == "none" else labels.cleaned(y, source)
+    if names is not None and width is None and not across:
+        _warn_of_row_numbers(X[:_ROWS_COMPARED], names, path)
     if across:
         X, names = np.asarray(X).T, None
     if args.labels is not None and need != "none":
@@ -83,6 +87,17 @@ def read(
             + (": leave columns out with --label or --drop" if X.shape[1] > (width or 0) else "")
         )
     return Data(X, y, names, X.shape[1:])
+
+
+def _warn_of_row_numbers(rows: np.ndarray, names: list[str], path: Path) -> None:
+    counting = (np.diff(rows, axis=0) == 1).all(axis=0)
+    if len(rows) >= 10 and counting.any():
+        name = names[counting.argmax()]
+        warnings.warn(
+            f"column {name!r} of {path} counts the rows, and is taken as a feature: leave it out "
+            f"with --drop {shlex.quote(name)}",
+            stacklevel=1,
+        )
 
 
 def _is_table(path: Path) -> bool:

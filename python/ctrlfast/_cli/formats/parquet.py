@@ -54,11 +54,16 @@ class _Files:
     def __init__(self, path: Path) -> None:
         self.path, self._parquet = path, library("pyarrow.parquet", path)
         parts = path.glob("[!._]*") if path.is_dir() else [path]
-        self.parts = sorted(parts, key=lambda p: re.sub(r"\d+", lambda m: m[0].zfill(20), p.name))
+        parts = sorted(parts, key=lambda p: re.sub(r"\d+", lambda m: m[0].zfill(20), p.name))
         self.groups: list[tuple[Path, int]] = []
         self.starts = [0]
-        for part in self.parts:
+        self.schema: Any = None
+        for part in parts:
+            if part.is_dir():
+                raise Refusal(f"it holds the folder {part.name}: name one folder of files")
             with self.open(part) as file:
+                if self.groups and not file.schema_arrow.equals(self.schema):
+                    raise Refusal(f"{part.name} differs from {parts[0].name} in columns or types")
                 self.schema = file.schema_arrow
                 for group in range(file.num_row_groups):
                     self.groups.append((part, group))
