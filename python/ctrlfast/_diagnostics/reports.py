@@ -1,5 +1,6 @@
 """Results that are printed as they come, under a description of the machine."""
 
+import ctypes
 import dataclasses
 import importlib.metadata
 import json
@@ -8,7 +9,7 @@ import platform
 from collections.abc import Sequence
 from typing import ClassVar, Generic, Protocol, TypeVar
 
-from ctrlfast import _runtime, _tuning
+from ctrlfast import _native, _runtime, _tuning
 
 _PACKAGES = ("ctrlfast", "numpy", "cupy", "cupy-cuda12x", "cupy-cuda13x", "torch", "jax")
 
@@ -32,6 +33,9 @@ def machine() -> dict[str, object]:
         for found in importlib.metadata.distributions(name=package):
             facts.setdefault(package, found.version)
     facts |= {"system": platform.platform(), **_runtime.info()}
+    if "jax" in facts:
+        # Without them, JAX arrays take a slower way, through NumPy.
+        facts["xla_handlers"] = hasattr(ctypes.CDLL(_native.__file__), "ctrlfast_rates_cpu")
     if facts["cuda_available"]:
         gpu = _tuning.gpu()
         facts["gpu"] = f"{gpu.name} (sm_{gpu.major}{gpu.minor}, {gpu.processors} multiprocessors)"
