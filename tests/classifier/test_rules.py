@@ -7,7 +7,7 @@ import pytest
 
 from ctrlfast._classifier.model import Classifier, fit_classifier
 from ctrlfast._classifier.rules import Gaussians, Subspaces
-from ctrlfast._classifier.statistics import Statistics
+from ctrlfast._classifier.statistics import Statistics, Turned
 from planted import assert_close
 
 
@@ -37,8 +37,10 @@ def test_gaussians_leave_out_copies_of_a_point(pooling, k):
     Z, y = clouds([4, 12] + [5] * (k - 2))
     Z[1] = Z[0]
     counts, p = np.bincount(y), Z.shape[1]
-    [rule] = Gaussians.at_ridges(Statistics.of_blocks([(Z, y)], k, p), [0.3], own=True)
-    [(rule, scores)] = rule.left_out(Z[[0, 9]], y[[0, 9]], np.array([2, 1]), [pooling])
+    turned = Turned(Statistics.of_blocks([(Z, y)], k, p))
+    rule, scales = Gaussians.at_ridge(turned, 0.3, own=True)
+    U = turned.apply(Z[[0, 9]]) * scales
+    [(rule, scores)] = rule.left_out(U, y[[0, 9]], np.array([2, 1]), [pooling])
     odds = (1 / pooling - 1) / (counts.mean() - 1)
 
     def covariances(kept):
@@ -51,7 +53,8 @@ def test_gaussians_leave_out_copies_of_a_point(pooling, k):
     def expected(z, kept):
         offsets = [z - Z[kept & (y == j)].mean(axis=0) for j in range(k)]
         pairs = zip(offsets, covariances(kept), strict=True)
-        lengths = [u @ np.linalg.solve(C, u) for u, C in pairs] - rule.error / np.bincount(y[kept])
+        lengths = [u @ np.linalg.solve(C, u) for u, C in pairs] 
+        lengths = np.array(lengths) - (rule.excess if kept.all() else rule.typical / np.bincount(y[kept]))
         if pooling < 1:
             lengths = (1.5 * p + 2) * np.log(p / 2 + 2 + lengths.clip(0) * p / rule.typical)
         return -(lengths + np.linalg.slogdet(covariances(y >= 0))[1]) / 2
@@ -68,7 +71,7 @@ def test_subspaces_leave_out_a_point():
     rule = Subspaces.of(Statistics.of_blocks([(Z, y)], 2, 6).moment_factors(), 7.0)
     moments = Z[1:4].T @ Z[1:4] / 4, Z[4:].T @ Z[4:] / 9
     costs = np.array([Z[0] @ np.linalg.solve(np.eye(6) + 7 * S, Z[0]) for S in moments])
-    assert_close(rule.left_out(Z[:1], y[:1], np.array([7 / 4]))[:, 0], 1 - costs / (Z[0] @ Z[0]))
+    assert_close(rule.left_out(Z[:1], y[:1], np.array([1 / 4]))[:, 0], 1 - costs / (Z[0] @ Z[0]))
 
 
 @pytest.mark.parametrize("held_out", [False, True])

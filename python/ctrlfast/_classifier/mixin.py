@@ -61,8 +61,8 @@ class CodeClassifier(ClassifierMixin):
 def _in_blocks(
     Z: Array, method: Callable[..., Array], classifier: Classifier, *arguments: Any
 ) -> Array:
-    blocks = row_blocks(len(Z), 4 * classifier.rule.width) or [slice(0)]
-    results = (method(classifier, Z[rows].astype(np.float64), *arguments) for rows in blocks)
+    blocks = row_blocks(len(Z), 4 * classifier.width) or [slice(0)]
+    results = (method(classifier, Z[rows], *arguments) for rows in blocks)
     return stack_rows(results, len(Z))
 
 

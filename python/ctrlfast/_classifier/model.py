@@ -11,11 +11,10 @@ from ctrlfast._arrays import Array, namespace, to_host
 from ctrlfast._classifier.rules import Gaussians, Subspaces
 from ctrlfast._classifier.sample import Sample
 from ctrlfast._classifier.statistics import Statistics
-from ctrlfast._classifier.validation import Points, Trial, best_gaussians, try_subspaces
+from ctrlfast._classifier.validation import CLEAR, Points, Trial, best_gaussians, try_subspaces
 from ctrlfast._validation import beside
 
 CLASSIFIERS = ("auto", "subspace", "gaussian")
-_RULES = {"subspace": Subspaces, "gaussian": Gaussians}
 _DRAWN = 512
 # Fewer validation rows than this cannot show that a model is at chance.
 _TELLING_ROWS = 20
@@ -23,23 +22,28 @@ _TELLING_ROWS = 20
 
 @dataclass(frozen=True)
 class Classifier:
-    rule: Subspaces | Gaussians  # of the classes that have rows
+    """Rules for the classes that have rows. They read the leading coordinates of a code."""
+
+    subspaces: Subspaces
+    gaussians: Gaussians | None  # where there are any, they predict
     sharpness: float
     counts: np.ndarray  # (k,) with 0 for a class that was only declared
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
-        return cls(_RULES[state["name"]](**state["rule"]), state["sharpness"], state["counts"])
+        gaussians = state["gaussians"] and Gaussians(**state["gaussians"])
+        return cls(Subspaces(**state["subspaces"]), gaussians, state["sharpness"], state["counts"])
 
-    def state(self) -> dict[str, Any]:
-        """A tree of arrays and numbers, as files hold."""
-        return {**vars(self), "name": _name(self.rule), "rule": dict(vars(self.rule))}
+    @property
+    def width(self) -> int:
+        """The numbers that scoring one code takes."""
+        return self.subspaces.width + (self.gaussians.width if self.gaussians else 0)
 
     def logits(self, Z: Array) -> Array:
         """(n, k) log-probabilities, up to a constant in each row."""
-        logits = self.rule.scores(Z) * self.sharpness
+        logits = (self.gaussians or self.subspaces).scores(self._used(Z)) * self.sharpness
         seen = np.flatnonzero(self.counts)
-        if isinstance(self.rule, Gaussians):
+        if self.gaussians:
             logits += beside(np.log(self.counts[seen, None]), Z)
         if len(seen) == len(self.counts):
             return logits.T
@@ -53,22 +57,37 @@ class Classifier:
         return logits - xp.log(xp.exp(logits).sum(axis=1, keepdims=True))
 
     def familiarity(self, Z: Array) -> Array:
-        """(n,) the best class's score."""
-        return self.rule.scores(Z).max(axis=0)
+        """(n,) minus the log of the share of a code's energy that its best subspace misses.
+
+        That is blind to length, so the distance from the nearest Gaussian counts too.
+        """
+        xp, Z = namespace(Z), self._used(Z)
+        scores = -xp.log(xp.maximum(1 - self.subspaces.scores(Z).max(axis=0), 1e-16))
+        if self.gaussians:
+            nearest = xp.maximum(self.gaussians.distances(Z).min(axis=0), 0)
+            scores -= 2 * xp.log1p(nearest / self.gaussians.typical)
+        return scores
+
+    def _used(self, Z: Array) -> Array:
+        return Z[:, : self.subspaces.factors.shape[1]].astype(np.float64)
 
 
-def describe(trial: Trial, counts: np.ndarray, tested: Trial | None = None) -> dict[str, Any]:
-    """`classifier_` and `choice_`. The accuracy is that of `tested`, if `trial` is too hopeful."""
-    right = (tested or trial).right
-    choice = {
-        "classifier": _name(trial.rule),
-        "pooling": trial.rule.pooling if isinstance(trial.rule, Gaussians) else None,
-        "validation_rows": len(right),
-        "validation_accuracy": float(right.mean()) if len(right) else None,
-    }
+def describe(subspaces: Subspaces, trial: Trial, counts: np.ndarray) -> dict[str, Any]:
+    """`classifier_`, as the tree of arrays that files hold, and `choice_`, for the rule of `trial`."""
+    gaussians = trial.rule if isinstance(trial.rule, Gaussians) else None
     return {
-        "classifier_": Classifier(trial.rule, trial.sharpness, counts).state(),
-        "choice_": choice,
+        "classifier_": {
+            "subspaces": dict(vars(subspaces)),
+            "gaussians": gaussians and dict(vars(gaussians)),
+            "sharpness": trial.sharpness,
+            "counts": counts,
+        },
+        "choice_": {
+            "classifier": "gaussian" if gaussians else "subspace",
+            "pooling": gaussians and gaussians.pooling,
+            "validation_rows": len(trial.right),
+            "validation_accuracy": float(trial.right.mean()) if len(trial.right) else None,
+        },
     }
 
 
@@ -83,8 +102,9 @@ def released_classifier(factors: Array, alpha: float, counts: np.ndarray) -> dic
     labels = rng.choice(len(seen), _DRAWN, p=seen / seen.sum())
     codes = np.array([rng.standard_normal(len(factors[j])) @ factors[j] for j in labels])
     points = Points(codes, labels, np.zeros_like(labels))
-    trial = try_subspaces(Subspaces.of(factors, alpha), seen, alpha, points)
-    return describe(replace(trial, right=trial.right[:0]), counts)
+    subspaces = Subspaces.of(factors, alpha)
+    trial = try_subspaces(subspaces, seen, points)
+    return describe(subspaces, replace(trial, right=trial.right[:0]), counts)
 
 
 def fit_classifier(
@@ -112,13 +132,12 @@ def fit_classifier(
     points = Points.of(sample, counts)
     if held_out is not None:
         points = Points(*held_out, np.zeros_like(held_out[1]))
-    trials = []
-    if name != "gaussian":
-        rule = Subspaces.of(statistics.moment_factors(), alpha)
-        trials.append(try_subspaces(rule, counts, alpha, points))
+    subspaces = Subspaces.of(statistics.moment_factors(), alpha)
+    trial = try_subspaces(subspaces, counts, points)
     if name != "subspace":
-        trials.append(best_gaussians(statistics, points))
-    return describe(trials[-1] if trials[-1].beats(trials[0], errors=1) else trials[0], counts)
+        gaussians = best_gaussians(statistics, points)
+        trial = gaussians if name == "gaussian" or gaussians.beats(trial, errors=CLEAR) else trial
+    return describe(subspaces, trial, counts)
 
 
 def at_chance(choice: dict[str, Any], counts: np.ndarray) -> str | None:
@@ -134,7 +153,3 @@ def at_chance(choice: dict[str, Any], counts: np.ndarray) -> str | None:
         f"The model is no better than chance: it gets {accuracy:.0%} of {n} validation rows right, "
         f"and the commonest class holds {chance:.0%} of the rows."
     )
-
-
-def _name(rule: Subspaces | Gaussians) -> str:
-    return "gaussian" if isinstance(rule, Gaussians) else "subspace"

@@ -11,8 +11,8 @@ from typing import Self
 import numpy as np
 from scipy import sparse
 
-from ctrlfast._arrays import Array, namespace, on_device
-from ctrlfast._classifier.statistics import ZERO, Statistics, principal_rows, squares
+from ctrlfast._arrays import Array, namespace, on_device, to_host
+from ctrlfast._classifier.statistics import Turned, principal_rows, squares
 from ctrlfast._validation import beside
 
 # What is left of a determinant when a point that alone had some direction is left out.
@@ -23,40 +23,42 @@ _LEAST_REMAINDER = 1e-10
 class Subspaces:
     """The class with the least zᵀ(I + αS_j)⁻¹z, for second moments S_j."""
 
-    weights: np.ndarray  # (R, d) by Woodbury's identity that is ‖z‖² - ‖weights_j z‖²
-    ranks: np.ndarray  # (k,) each class's number of those rows
+    factors: np.ndarray  # (R, d) for each class, orthogonal rows L with LᵀL = S_j
+    ranks: np.ndarray  # (k,) each class's number of those
+    alpha: float
 
     @classmethod
-    def of(cls, factors: Sequence[np.ndarray], alpha: float) -> Self:
-        """From rows L_j, orthogonal or zero, with L_jᵀL_j = S_j."""
-        rows = np.concatenate(factors, dtype=np.float64)
+    def of(cls, factors: Sequence[Array], alpha: float) -> Self:
+        """From each class's factor. Rows of zeros are dropped."""
+        rows = np.concatenate(list(map(to_host, factors)), dtype=np.float64)
         owners = np.repeat(np.arange(len(factors)), list(map(len, factors)))
-        variances = squares(rows)
-        real = variances > 0
-        weights = rows[real] / np.sqrt(variances[real, None] + 1 / alpha)
-        return cls(weights, np.bincount(owners[real], minlength=len(factors)))
+        real = rows.any(axis=1)
+        return cls(rows[real], np.bincount(owners[real], minlength=len(factors)), alpha)
 
     @property
     def width(self) -> int:
         """The numbers that scoring one code takes."""
-        return len(self.weights) + len(self.ranks)
+        return len(self.factors) + len(self.ranks)
 
     def scores(self, Z: Array) -> Array:
-        """(k, n) the share of each code's energy that each class describes."""
+        """(k, n) 1 - zᵀ(I + αS_j)⁻¹z / ‖z‖²: the share of a code's energy that a class describes."""
         xp = namespace(Z)
         peaks = xp.abs(Z).max(axis=1, keepdims=True)
         Z = Z / xp.where(peaks > 0, peaks, 1.0)
-        shares = class_sums((beside(self.weights, Z) @ Z.T) ** 2, self.ranks)
+        along = beside(self.factors, Z) @ Z.T
+        along *= along
+        # Woodbury's identity, for orthogonal rows.
+        shares = class_sums(along, self.ranks, 1 / (squares(self.factors) + 1 / self.alpha))
         shares /= xp.maximum((Z**2).sum(axis=1), 1.0)
         # Classes with equal moments tie, whatever the rounding.
         best = shares.max(axis=0)
         return xp.where(shares >= (1 - 1e-12) * best, best, shares)
 
-    def left_out(self, Z: np.ndarray, labels: np.ndarray, losses: np.ndarray) -> np.ndarray:
-        """`scores`, where each point's class has lost `losses` times its zzᵀ from αS."""
+    def left_out(self, Z: np.ndarray, labels: np.ndarray, shares: np.ndarray) -> np.ndarray:
+        """`scores`, where each point's class has lost `shares` times its zzᵀ from S."""
         scores, own = self.scores(Z), (labels, np.arange(len(labels)))
         costs = 1 - scores[own]
-        remainders = np.maximum(1 - losses * squares(Z) * costs, _LEAST_REMAINDER)
+        remainders = np.maximum(1 - self.alpha * shares * squares(Z) * costs, _LEAST_REMAINDER)
         scores[own] = np.maximum(1 - costs / remainders, 0)
         return scores
 
@@ -75,25 +77,19 @@ class Gaussians:
     axes: np.ndarray  # (R, p) each class's scatter, as orthogonal rows
     ranks: np.ndarray  # (k,) each class's number of those
     counts: np.ndarray  # (k,)
+    excess: np.ndarray  # (k,) what the error of each mean adds to every squared distance from it
     pooling: float = 1.0  # β of a class of the mean size. Smaller classes lean more on W
     typical: float = 1.0  # the squared distance of a new point from its class's true mean
-    error: float = 0.0  # the same before encoding. Over a count, it is the squared error of a mean
 
     @classmethod
-    def at_ridges(
-        cls, statistics: Statistics, ridges: Sequence[float], own: bool
-    ) -> Iterator[Self]:
-        """The rule for each λ, from one decomposition of W. Only `own` allows a pooling below 1."""
-        values, vectors = np.linalg.eigh(statistics.within())
-        counts, centre = statistics.counts, statistics.means.mean(axis=0)
-        means = (statistics.means - centre) @ vectors
-        turned = [L @ vectors for L in statistics.scatters] if own else []
-        for ridge in ridges:
-            scales = (np.maximum(values, ZERO * values[-1]) + ridge) ** -0.5
-            axes = [principal_rows(L * scales) for L in turned]
-            ranks = np.array(list(map(len, axes))) if own else np.zeros_like(counts)
-            stacked = np.concatenate([means[:0], *axes])
-            yield cls(centre, (vectors * scales).T, means * scales, stacked, ranks, counts)
+    def at_ridge(cls, turned: Turned, ridge: float, own: bool) -> tuple[Self, np.ndarray]:
+        """The rule for one λ, and its scales. Only `own` allows a pooling below 1."""
+        scales, counts = (turned.variances + ridge) ** -0.5, turned.statistics.counts
+        axes = [principal_rows(L * scales) for L in turned.scatters] if own else []
+        ranks = np.array(list(map(len, axes))) if own else np.zeros_like(counts)
+        means = turned.apply(turned.statistics.means) * scales
+        whiten, stacked = turned.axes * scales[:, None], np.concatenate([means[:0], *axes])
+        return cls(turned.centre, whiten, means, stacked, ranks, counts, 0.0 * counts), scales
 
     @property
     def width(self) -> int:
@@ -102,24 +98,31 @@ class Gaussians:
 
     def scores(self, Z: Array) -> Array:
         """(k, n) log-densities, up to a constant."""
-        _, distances, along = self._offsets(Z)
-        odds, weights, volumes = self._shapes(self.pooling)
-        if self.pooling < 1:
+        odds, _, volumes = self._shapes(self.pooling)
+        return self._density(self.distances(Z) - beside(self.excess[:, None], Z), volumes, odds)
+
+    def distances(self, Z: Array) -> Array:
+        """(k, n) squared Mahalanobis distances."""
+        distances, along = self._offsets((Z - beside(self.centre, Z)) @ beside(self.whiten, Z).T)
+        odds, weights, _ = self._shapes(self.pooling)
+        if odds:
             distances -= class_sums(along**2, self.ranks, weights)
-        return self._density(distances, volumes, self.counts[:, None], odds)
+            distances *= beside(self._sizes(odds), Z)
+        return distances
 
     def left_out(
-        self, Z: np.ndarray, labels: np.ndarray, copies: np.ndarray, poolings: Sequence[float]
+        self, U: np.ndarray, labels: np.ndarray, copies: np.ndarray, poolings: Sequence[float]
     ) -> Iterator[tuple[Self, np.ndarray]]:
-        """For each pooling, the rule with `typical` set, and `scores` less `copies` of each point.
+        """For each pooling, the rule with `typical` and `excess` set, and `scores` less `copies` of each point.
 
-        Volumes stay as they are: a class of few points would gain by the direction that it lost.
+        U holds the points, centred and whitened. Volumes stay as they are: a class of few points
+        would gain by the direction that it lost.
         """
         own, n = (labels, np.arange(len(labels))), self.counts[labels]
         counts = np.repeat(self.counts[:, None], len(labels), axis=1)
         counts[own] -= copies
         # With u = z - mean_j and v = z - own mean, a scatter loses `lost` times vvᵀ.
-        U, uu, u_along = self._offsets(Z)
+        uu, u_along = self._offsets(U)
         V, lost = U - self.means[labels], copies * n / (n - copies)
         uv, vv, v_along = (
             np.einsum("ij,ij->i", U, V) - self.means @ V.T,
@@ -127,32 +130,34 @@ class Gaussians:
             self.axes @ V.T,
         )
         uu[own] = vv
-        products = u_along * u_along, u_along * v_along, v_along * v_along
+        mixed = u_along * v_along
+        products = np.square(u_along, out=u_along), mixed, np.square(v_along, out=v_along)
         for pooling in poolings:
             odds, weights, volumes = self._shapes(pooling)
             forms = [uu, uv, vv]
             if pooling < 1:
                 pairs = zip(forms, products, strict=True)
                 forms = [form - class_sums(along, self.ranks, weights) for form, along in pairs]
-            steps = np.tile(lost / max(self.counts.sum() - len(self.counts), 1), (len(uu), 1))
+            steps = np.zeros_like(uu) + lost / max(self.counts.sum() - len(self.counts), 1)
             steps[own] += lost * odds
             remainders = np.maximum(1 - steps * forms[2], _LEAST_REMAINDER)
             distances = forms[0] + steps * forms[1] ** 2 / remainders
             distances[own] *= (n / (n - copies)) ** 2
-            usual = distances[own] * (1 + odds * (n - 1)) / (1 + 1 / counts[own])
-            typical = max(float(np.median(usual)), _LEAST_REMAINDER)
-            rule = replace(self, pooling=pooling, typical=typical, error=typical)
-            yield rule, rule._density(distances, volumes, counts, odds)
+            distances *= self._sizes(odds)
+            usual = distances[own] / (1 + 1 / counts[own])
+            typical = max(float(np.sort(usual)[len(usual) // 2]), _LEAST_REMAINDER)
+            excess = typical / self.counts if odds else self._excess(typical)
+            rule = replace(self, pooling=pooling, typical=typical, excess=excess)
+            yield rule, rule._density(distances - typical / counts, volumes, odds)
 
-    def _offsets(self, Z: Array) -> tuple[Array, Array, Array]:
-        """The whitened points, their squared distances (k, n), and offsets along axes (R, n)."""
-        centre, whiten, means, axes = (
-            beside(array, Z) for array in (self.centre, self.whiten, self.means, self.axes)
-        )
-        U = (Z - centre) @ whiten.T
-        distances = (U**2).sum(axis=1) - 2 * means @ U.T + (means**2).sum(axis=1, keepdims=True)
+    def _offsets(self, U: Array) -> tuple[Array, Array]:
+        """Of whitened points, the squared distances (k, n) and the offsets along axes (R, n)."""
+        distances, along = beside(-2 * self.means, U) @ U.T, beside(self.axes, U) @ U.T
+        distances += (U**2).sum(axis=1)
+        distances += beside(squares(self.means)[:, None], U)
         origins = np.einsum("ij,ij->i", self.axes, np.repeat(self.means, self.ranks, axis=0))
-        return U, distances, axes @ U.T - beside(origins[:, None], Z)
+        along -= beside(origins[:, None], U)
+        return distances, along
 
     def _shapes(self, pooling: float) -> tuple[float, np.ndarray, np.ndarray]:
         """ω, the axes' weights in the inverse of I + ω·scatter, and its log-determinants."""
@@ -161,23 +166,28 @@ class Gaussians:
         owners = np.repeat(np.arange(len(self.ranks)), self.ranks)
         return odds, odds / (1 + gains), np.bincount(owners, np.log1p(gains), len(self.ranks))
 
-    def _density(
-        self, distances: Array, volumes: np.ndarray, counts: np.ndarray, odds: float
-    ) -> Array:
-        xp, p = namespace(distances), len(self.whiten)
-        sizes = 1 + odds * (self.counts[:, None] - 1)
-        # The error of a mean puts every point further from it, most of all in a small class.
-        lengths = distances * beside(sizes, distances) - beside(self.error / counts, distances)
+    def _sizes(self, odds: float) -> np.ndarray:
+        """(k, 1) 1/β_j, which divides I + ω·scatter."""
+        return 1 + odds * (self.counts[:, None] - 1)
+
+    def _excess(self, typical: float) -> np.ndarray:
+        errors, k = typical / self.counts, len(self.counts)
+        # As far as the means are noise, so are the differences of their lengths (James and Stein).
+        lengths = squares(self.means) - errors * (k - 1) / k
+        usual = max(float(lengths.mean()), 0)
+        return errors + errors / (errors + usual) * (lengths - usual)
+
+    def _density(self, lengths: Array, volumes: np.ndarray, odds: float) -> Array:
+        xp, p = namespace(lengths), len(self.whiten)
         if odds:
             freedom = p / 2 + 2
             lengths = (freedom + p) * xp.log(freedom + xp.maximum(lengths * (p / self.typical), 0))
-        return -(lengths + beside(volumes[:, None] - p * np.log(sizes), distances)) / 2
+        return -(lengths + beside(volumes[:, None] - p * np.log(self._sizes(odds)), lengths)) / 2
 
 
-def class_sums(values: Array, ranks: np.ndarray, weights: np.ndarray | None = None) -> Array:
+def class_sums(values: Array, ranks: np.ndarray, weights: np.ndarray) -> Array:
     """(k, n) weighted sums of the rows of `values`, of which class j has the next `ranks[j]`."""
     ends = np.append(0, np.cumsum(ranks))
-    weights = np.ones(ends[-1]) if weights is None else weights
     if not on_device(values) and len(ranks) > 16:
         return (
             sparse.csr_array((weights, np.arange(ends[-1]), ends), (len(ranks), ends[-1])) @ values

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -83,6 +84,22 @@ class Statistics:
 
     def mean_square(self) -> float:
         return float(self.counts @ self.energies() / self.counts.sum() / self.means.shape[1])
+
+
+class Turned:
+    """Statistics along the axes of their pooled covariance, where every ridge is diagonal."""
+
+    def __init__(self, statistics: Statistics) -> None:
+        variances, vectors = np.linalg.eigh(statistics.within())
+        self.variances, self.axes = np.maximum(variances, ZERO * variances[-1]), vectors.T
+        self.statistics, self.centre = statistics, statistics.means.mean(axis=0)
+
+    def apply(self, points: np.ndarray) -> np.ndarray:
+        return (points - self.centre) @ self.axes.T
+
+    @cached_property
+    def scatters(self) -> list[np.ndarray]:
+        return [L @ self.axes.T for L in self.statistics.scatters]
 
 
 def principal_rows(rows: np.ndarray) -> np.ndarray:

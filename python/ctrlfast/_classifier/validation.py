@@ -1,22 +1,26 @@
 """Trying rules on validation points, each left out in turn, and calibrating their scores."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from ctrlfast._classifier.rules import Gaussians, Subspaces
-from ctrlfast._classifier.sample import Sample
-from ctrlfast._classifier.statistics import Statistics
+from ctrlfast._classifier.sample import MAX_ROWS, Sample
+from ctrlfast._classifier.statistics import Statistics, Turned
 
 # Ridges are in units of the mean variance within classes. Of like results the first wins.
-_RIDGES = (1.0, 3.0, 10.0, 100.0, 0.3, 0.1, 0.03, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-8)
-_OWN_RIDGES = (30.0, 4.0, 0.5, 0.03, 1e-3, 1e-6)
-_POOLINGS = (0.9, 0.5, 0.1, 0.01)
+_RIDGES = (3.0, 1.0, 15.0, 0.25, 0.05, 1e-2, 1e-3, 1e-5, 1e-7)
+# With covariances of their own, the search stops at the first ridge that brings no gain.
+_OWN_RIDGES = (20.0, 1.0, 0.02, 1e-4, 1e-6)
+_POOLINGS = (0.7, 0.1, 0.01)
+_OWN_POINTS = 500
 # A point's probabilities are calibrated on its own class and its strongest rivals.
 _RIVALS = 31
 _BISECTIONS = 9
+# In standard errors: results this close are alike, and one this far ahead is clearly better.
+_LIKE, CLEAR = 0.5, 1.5
 _MAX_SCORES, _MIN_POINTS = 2**21, 200
 
 
@@ -42,9 +46,9 @@ class Points:
         rows = self.rows * matrix if matrix.ndim == 1 else self.rows @ matrix.T
         return Points(rows, self.labels, self.copies)
 
-    def within(self, width: int) -> "Points":
+    def within(self, width: int, most: int = MAX_ROWS) -> "Points":
         """As many of the points as a rule of this width can score at a bounded cost."""
-        kept = slice(max(_MIN_POINTS, _MAX_SCORES // width))
+        kept = slice(min(most, max(_MIN_POINTS, _MAX_SCORES // width)))
         return Points(self.rows[kept].astype(np.float64), self.labels[kept], self.copies[kept])
 
 
@@ -58,15 +62,6 @@ class Trial:
     right: np.ndarray  # whether each point was classified rightly
     ridge: float = 0.0  # λ, of `Gaussians`
 
-    def widened(self, d: int) -> "Trial":
-        """This trial, for codes that zeros fill up to d coordinates."""
-        names = ("centre", "whiten") if isinstance(self.rule, Gaussians) else ("weights",)
-        arrays: Any = {name: getattr(self.rule, name) for name in names}
-        for name, array in arrays.items():
-            arrays[name] = np.zeros((*array.shape[:-1], d))
-            arrays[name][..., : array.shape[-1]] = array
-        return replace(self, rule=replace(self.rule, **arrays))
-
     def beats(self, other: "Trial", errors: float = 0.0) -> bool:
         """Whether the loss is lower by more than a trifle, and by `errors` standard errors."""
         n = min(len(self.losses), len(other.losses))
@@ -77,46 +72,62 @@ class Trial:
         return bool(gains.mean() > max(trifle, errors * gains.std() / np.sqrt(n)))
 
 
-def try_subspaces(rule: Subspaces, counts: np.ndarray, alpha: float, points: Points) -> Trial:
+def try_subspaces(rule: Subspaces, counts: np.ndarray, points: Points) -> Trial:
     points = points.within(rule.width)
-    losses = alpha * points.copies / counts[points.labels]
-    scores = rule.left_out(points.rows, points.labels, losses)
+    scores = rule.left_out(points.rows, points.labels, points.copies / counts[points.labels])
     return Trial(rule, *_judge([_contest(scores, np.zeros(len(counts)), points.labels)])[0])
 
 
 def try_gaussians(
-    statistics: Statistics, points: Points, ridges: Sequence[float], poolings: Sequence[float]
-) -> Trial:
-    """The best of every pair of settings. With no points to tell, it is the first."""
+    turned: Turned, points: Points, ridges: Sequence[float], poolings: Sequence[float]
+) -> list[Trial]:
+    """A trial of every pair of settings."""
     rules: list[tuple[Gaussians, float]] = []
-    contests, priors = [], np.log(statistics.counts)
-    candidates = Gaussians.at_ridges(statistics, ridges, own=min(poolings) < 1)
-    for ridge, candidate in zip(ridges, candidates, strict=True):
+    contests, priors = [], np.log(turned.statistics.counts)
+    for ridge in ridges:
+        candidate, scales = Gaussians.at_ridge(turned, ridge, own=min(poolings) < 1)
         if not len(points.labels):
-            return Trial(candidate, 1.0, np.zeros(0), np.zeros(0, bool), ridge)
-        points = points if rules else points.within(candidate.width)
-        for rule, scores in candidate.left_out(points.rows, points.labels, points.copies, poolings):
+            return [Trial(candidate, 1.0, np.zeros(0), np.zeros(0, bool), ridge)]
+        if not rules:
+            points = points.within(candidate.width)
+            rows = turned.apply(points.rows)
+        for rule, scores in candidate.left_out(rows * scales, points.labels, points.copies, poolings):
             rules.append((rule, ridge))
             contests.append(_contest(scores, priors, points.labels))
     results = zip(rules, _judge(contests), strict=True)
-    best, *others = (Trial(rule, *result, ridge) for (rule, ridge), result in results)
-    for trial in others:
-        best = trial if trial.beats(best) else best
-    return best
+    return [Trial(rule, *result, ridge) for (rule, ridge), result in results]
 
 
-def best_gaussians(statistics: Statistics, points: Points, leading: int | None = None) -> Trial:
+def best_gaussians(
+    statistics: Statistics, points: Points, leading: int | None = None, like_units: bool = False
+) -> Trial:
     """One covariance for all classes, unless their own do clearly better.
 
-    Their own are tried on the `leading` coordinates alone.
+    Their own are tried on the `leading` coordinates alone. With `like_units`, the coordinates have
+    one variance, and the least ridges are not worth a trial.
     """
-    unit = statistics.variance()
-    shared = try_gaussians(statistics, points, [unit * ridge for ridge in _RIDGES], [1.0])
-    if leading is not None and leading < statistics.means.shape[1]:
-        cut = np.eye(leading, statistics.means.shape[1])
-        statistics, points = statistics.mapped(cut), points.mapped(cut)
-    own = try_gaussians(statistics, points, [unit * ridge for ridge in _OWN_RIDGES], _POOLINGS)
-    return own if own.beats(shared, errors=1) else shared
+    unit, turned = statistics.variance(), Turned(statistics)
+    ridges = [unit * ridge for ridge in _RIDGES[: -2 if like_units else None]]
+    shared = _first_of_best(try_gaussians(turned, points, ridges, [1.0]))
+    if leading is not None and leading < len(turned.axes):
+        cut = np.eye(leading, len(turned.axes))
+        turned, points = Turned(statistics.mapped(cut)), points.mapped(cut)
+    points = points.within(1, _OWN_POINTS)
+    trials: list[Trial] = []
+    for ridge in _OWN_RIDGES[1:2] if like_units else _OWN_RIDGES:
+        latest = try_gaussians(turned, points, [unit * ridge], _POOLINGS)
+        stalled = trials and not _first_of_best(latest).beats(_first_of_best(trials))
+        trials += latest
+        # Where one covariance needed a lesser ridge, a few large directions hide the others.
+        if stalled and unit * ridge < 100 * shared.ridge:
+            break
+    own = _first_of_best(trials)
+    return own if own.beats(shared, errors=CLEAR) else shared
+
+
+def _first_of_best(trials: list[Trial]) -> Trial:
+    best = min(trials, key=lambda trial: trial.losses.sum() / max(len(trial.losses), 1))
+    return next(trial for trial in trials if not best.beats(trial, errors=_LIKE))
 
 
 def _contest(scores: np.ndarray, priors: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -1,7 +1,5 @@
 """What follows from an encoder: the second moments of each class's codes, and the decoder."""
 
-from collections.abc import Iterable
-
 import numpy as np
 
 from ctrlfast._arrays import Array, namespace
@@ -26,14 +24,13 @@ def rows_factor(rows: Array) -> Array:
     return turn[: int((values > NEGLIGIBLE * values[0]).sum())] @ rows
 
 
-def padded(factors: Iterable[Array], d: int) -> Array:
-    """(k, q, d) the factors, filled up with zeros."""
-    factors = list(factors)
-    shape = len(factors), max(1, *map(len, factors)), d
-    check_memory(8.0 * np.prod(shape), f"the codes of {shape[0]} classes", "lower n_components")
-    result = namespace(factors[0]).zeros(shape)
-    for target, factor in zip(result, factors, strict=True):
-        target[: len(factor), : factor.shape[1]] = factor
+def padded(factors: list[Array], counts: np.ndarray, d: int) -> Array:
+    """(k, q, d) the factors of the classes whose count is not 0, filled up with zeros."""
+    k, q = len(counts), max(1, *map(len, factors))
+    check_memory(8 * k * q * d, f"the codes of {k} classes", "lower n_components")
+    result = namespace(factors[0]).zeros((k, q, d))
+    for j, factor in zip(np.flatnonzero(counts).tolist(), factors, strict=True):
+        result[j, : len(factor), : factor.shape[1]] = factor
     return result
 
 

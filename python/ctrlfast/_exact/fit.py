@@ -9,7 +9,7 @@ import numpy as np
 from ctrlfast._arrays import Array, to_host
 from ctrlfast._classifier.model import at_chance, describe, released_classifier
 from ctrlfast._classifier.rules import Subspaces
-from ctrlfast._classifier.validation import Trial, try_subspaces
+from ctrlfast._classifier.validation import CLEAR, Trial, try_subspaces
 from ctrlfast._exact import advice, codes, structure
 from ctrlfast._exact.moments import Moments
 from ctrlfast._exact.objective import Objective
@@ -31,7 +31,8 @@ class Outcome:
     ranks: np.ndarray
     factors: list[Array]
     decoder: Array
-    subspaces: Trial | None  # of the subspace rule, if there are rows to try it on
+    rule: Subspaces
+    trial: Trial | None  # of that rule, where it may be chosen
 
     @property
     def F(self) -> Array:
@@ -103,62 +104,51 @@ class Fit:
         self, game: MomentGame | ValidatedGame, solution: Solution, ranks: np.ndarray
     ) -> Outcome:
         factors, decoder = game.decode(solution.encoder[: solution.used])
-        trial = None
+        rule, trial = Subspaces.of(factors, self.objective.alpha), None
         if self._validates and (isinstance(game, MomentGame) or self.classifier == "subspace"):
-            alpha, F = self.objective.alpha, to_host(solution.encoder[: solution.used])
-            points = validation_points(self.moments, _FEW_POINTS).mapped(F.astype(np.float64))
-            rule = Subspaces.of(list(map(to_host, factors)), alpha)
-            trial = try_subspaces(rule, self.moments.counts, alpha, points)
-        return Outcome(game, solution, ranks, factors, decoder, trial)
+            F = to_host(solution.encoder[: solution.used]).astype(np.float64)
+            points = validation_points(self.moments, _FEW_POINTS).mapped(F)
+            trial = try_subspaces(rule, self.moments.counts, points)
+        return Outcome(game, solution, ranks, factors, decoder, rule, trial)
 
     def _is_flawless(self, outcome: Outcome) -> bool:
         """Whether the data is as the theory has it, so that there is nothing to choose."""
-        if not (outcome.subspaces and self._subspaces and self.game.span.independent):
+        if not (outcome.trial and self._subspaces and self.game.span.independent):
             return False
         if structure.at_origin(self.moments):
             return True
-        right = bool(outcome.subspaces.right.all())
+        right = bool(outcome.trial.right.all())
         return right and structure.describes(self.moments, self._subspaces)
 
     def classify(self, outcome: Outcome, counts: np.ndarray) -> dict[str, Any]:
         """`classifier_` and `choice_`, for classes with these counts, some perhaps 0."""
-        trial, tested, d = outcome.subspaces, None, self.objective.d
-        if not self._validates:
-            if self.classifier == "gaussian":
-                raise ValueError(
-                    "this stream began in format 1, which has no class means: call fit"
-                )
+        if self._validates:
+            described = describe(outcome.rule, self._best_trial(outcome), counts)
+        elif self.classifier == "gaussian":
+            raise ValueError("this stream began in format 1, which has no class means: call fit")
+        else:
             factors = self.class_factors(outcome, counts)
-            return released_classifier(factors, self.objective.alpha, counts)
-        if self.classifier == "gaussian" or (
-            self.classifier == "auto" and not self._is_flawless(outcome)
-        ):
-            gaussians, on_rows = self._validated.on_codes(outcome.F), self._validated.view.trial
-            honest = on_rows if gaussians.beats(on_rows) else gaussians
-            # Unless the classes are subspaces, those of the codes fit their own rows too well.
-            theory = self._subspaces and structure.at_origin(self.moments)
-            if (
-                trial is None
-                or self.classifier == "gaussian"
-                or not theory
-                or honest.beats(trial, 1)
-            ):
-                trial, tested = gaussians, honest
-        assert trial is not None
-        described = describe(trial.widened(d), counts, tested)
-        by_column = isinstance(outcome.game, ValidatedGame) and outcome.game.view.scales is not None
-        described["choice_"] = {
-            "subspaces": isinstance(outcome.game, MomentGame) and self._subspaces is not None,
-            "ridge_by_column": by_column,
-            **described["choice_"],
+            described = released_classifier(factors, self.objective.alpha, counts)
+        game = outcome.game
+        described["choice_"] |= {
+            "subspaces": isinstance(game, MomentGame) and self._subspaces is not None,
+            "ridge_by_column": isinstance(game, ValidatedGame) and game.view.scales is not None,
         }
         return described
 
+    def _best_trial(self, outcome: Outcome) -> Trial:
+        trial = None if self.classifier == "gaussian" else outcome.trial
+        if trial and (self.classifier == "subspace" or self._is_flawless(outcome)):
+            return trial
+        gaussians = self._validated.on_codes(outcome.F)
+        # Unless the classes are subspaces, those of the codes fit their own rows too well.
+        if trial and self._subspaces and structure.at_origin(self.moments):
+            return gaussians if gaussians.beats(trial, errors=CLEAR) else trial
+        return gaussians
+
     def class_factors(self, outcome: Outcome, counts: np.ndarray) -> Array:
         """(k, q, d), with zeros for the empty classes."""
-        factors = iter(outcome.factors)
-        every = (next(factors) if count else outcome.factors[0][:0] for count in counts)
-        return codes.padded(every, self.objective.d)
+        return codes.padded(outcome.factors, counts, self.objective.d)
 
     def advise(
         self, outcome: Outcome, choice: dict[str, Any], classes: np.ndarray, sketch_given: bool

@@ -11,7 +11,7 @@ import numpy as np
 
 from ctrlfast._arrays import Array, to_host
 from ctrlfast._classifier.rules import Gaussians
-from ctrlfast._classifier.statistics import ZERO, Statistics, principal_rows, squares, unit_rows
+from ctrlfast._classifier.statistics import ZERO, Statistics, Turned, principal_rows, squares, unit_rows
 from ctrlfast._classifier.validation import Points, Trial, best_gaussians, try_gaussians
 from ctrlfast._exact import codes, iterative
 from ctrlfast._exact.moments import Moments, probes
@@ -21,8 +21,8 @@ from ctrlfast._exact.solve import TOLERANCE_WITH_RIDGE, Solution
 from ctrlfast._exact.summary import class_statistics, validation_points
 from ctrlfast._validation import beside
 
-# The principal directions in which classes have shapes of their own, and the game is played.
-_LEADING = 256
+# The principal directions in which classes have shapes of their own, and in which the game is played.
+_SHAPED, _PLAYED = 128, 256
 # Columns are taken to have unlike units if their variances differ by this factor.
 _UNLIKE, _TABLE_WIDTH = 30, 128
 _ROUNDS = 10
@@ -44,13 +44,14 @@ class View:
         basis = None
         if scales is not None:
             statistics, points = statistics.mapped(scales), points.mapped(scales)
-        if statistics.means.shape[1] > _LEADING:
+        if statistics.means.shape[1] > _SHAPED:
             spread, mean = statistics.spread(), statistics.means.mean(axis=0)
             # The mean must be in the span, and must not drown the rest however large it is.
             mean *= np.linalg.norm(spread) / (np.linalg.norm(mean) or 1) or 1
             basis = unit_rows(principal_rows(np.vstack([spread, mean])))
             statistics, points = statistics.mapped(basis), points.mapped(basis)
-        return cls(scales, basis, statistics, best_gaussians(statistics, points, _LEADING))
+        trial = best_gaussians(statistics, points, _SHAPED, like_units=scales is not None)
+        return cls(scales, basis, statistics, trial)
 
     def lift(self, F: np.ndarray) -> np.ndarray:
         """An encoder of these coordinates, as one of the rows."""
@@ -76,7 +77,7 @@ class ValidatedGame:
         rule: Any = view.trial.rule
         ridge = view.trial.ridge * rule.pooling
         whole = view.statistics.means.shape[1]
-        cut = np.eye(min(whole, max(_LEADING, 2 * d)), whole)
+        cut = np.eye(min(whole, max(_PLAYED, 2 * d)), whole)
         factors = view.statistics.mapped(cut).moment_factors()
         # Signs that depend on the data alone make the start, and so the result, repeatable.
         probe = probes(0, 1, self.moments.n_features)[0] + 0.5
@@ -150,15 +151,14 @@ class ValidatedGame:
         unbend = turn.T / np.maximum(gains, ZERO * gains[0] or 1)[:, None] @ axes
         old: Any = before.rule
         points = self.points.mapped(unbend @ F)
-        trial = try_gaussians(encoded.mapped(unbend), points, [before.ridge], [old.pooling])
+        [trial] = try_gaussians(Turned(encoded.mapped(unbend)), points, [before.ridge], [old.pooling])
         new: Any = trial.rule
         centre, whiten = encoded.means.mean(axis=0), new.whiten @ unbend
-        # Codes that do better than their rows do so because the encoder saw the validation rows.
-        sharpness = (
-            min(trial.sharpness, before.sharpness) if trial.beats(before) else trial.sharpness
-        )
-        rule = replace(new, centre=centre, whiten=whiten, error=old.error)
-        return replace(trial, rule=rule, sharpness=sharpness)
+        rule = replace(new, centre=centre, whiten=whiten, excess=old.excess)
+        if not trial.beats(before):
+            return replace(trial, rule=rule)
+        # Codes do better than their rows because the encoder saw the validation rows.
+        return replace(before, rule=rule, sharpness=min(trial.sharpness, before.sharpness))
 
     def _like(self) -> Array:
         """An array in the memory that holds the moments."""

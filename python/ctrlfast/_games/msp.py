@@ -9,9 +9,9 @@ from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from ctrlfast._arrays import Array, namespace, to_host
+from ctrlfast._arrays import Array, namespace
 from ctrlfast._classifier.mixin import CodeClassifier
-from ctrlfast._classifier.model import CLASSIFIERS, released_classifier
+from ctrlfast._classifier.model import CLASSIFIERS, Classifier, released_classifier
 from ctrlfast._exact import codes
 from ctrlfast._exact.fit import Fit, Outcome
 from ctrlfast._exact.moments import Moments
@@ -198,22 +198,20 @@ class CTRLMSP(CodeClassifier, LinearEstimator):
         return _attributes(fit, outcome, moments.counts) | {"decoder_": G, "history_": history}
 
     def _export_state(self) -> dict[str, Any]:
+        # The classifier has the same rows, without padding that can be many times the data.
         state = super()._export_state()
-        if "class_factors_" in state:
-            # Padded to the largest class, the factors can be many times the data.
-            factors = to_host(state.pop("class_factors_"))
-            state["factor_rows_"] = factors[factors.any(axis=2)]
-            state["factor_counts_"] = factors.any(axis=2).sum(axis=1)
+        state.pop("class_factors_", None)
         return state
 
     def _import_state(self, state: dict[str, Any]) -> None:
-        state = dict(state)
-        if "factor_rows_" in state:
-            rows, ends = state.pop("factor_rows_"), np.cumsum(state.pop("factor_counts_"))
-            state["class_factors_"] = codes.padded(np.split(rows, ends[:-1]), rows.shape[1])
-        if "encoder_" in state and "classifier_" not in state:
+        if "classifier_" in state:
+            rule = Classifier.from_state(state["classifier_"]).subspaces
+            factors = np.split(rule.factors, np.cumsum(rule.ranks)[:-1])
+            padded = codes.padded(factors, state["class_count_"], len(state["encoder_"]))
+            state = state | {"class_factors_": padded}
+        elif "encoder_" in state:
             alpha = len(state["encoder_"]) / self.eps_sq
-            state |= released_classifier(state["class_factors_"], alpha, state["class_count_"])
+            state = state | released_classifier(state["class_factors_"], alpha, state["class_count_"])
         super()._import_state(state)
 
 
