@@ -53,8 +53,10 @@ def test_gaussians_leave_out_copies_of_a_point(pooling, k):
     def expected(z, kept):
         offsets = [z - Z[kept & (y == j)].mean(axis=0) for j in range(k)]
         pairs = zip(offsets, covariances(kept), strict=True)
-        lengths = [u @ np.linalg.solve(C, u) for u, C in pairs] 
-        lengths = np.array(lengths) - (rule.excess if kept.all() else rule.typical / np.bincount(y[kept]))
+        lengths = [u @ np.linalg.solve(C, u) for u, C in pairs]
+        lengths = np.array(lengths) - (
+            rule.excess if kept.all() else rule.typical / np.bincount(y[kept])
+        )
         if pooling < 1:
             lengths = (1.5 * p + 2) * np.log(p / 2 + 2 + lengths.clip(0) * p / rule.typical)
         return -(lengths + np.linalg.slogdet(covariances(y >= 0))[1]) / 2

@@ -129,5 +129,16 @@ def test_bad_dask_input():
         cf.CTRLMSP().fit(rows, y)
     with pytest.raises(ValueError, match="180 rows but y has 179"):
         cf.CTRLMSP().fit(rows, y[1:])
-    with pytest.raises(TypeError, match="solver='exact'"):
-        cf.CTRLMSP(solver="gdmax").fit(rows, y)
+
+
+@pytest.mark.usefixtures("in_process")
+def test_gdmax_and_evaluate_read_dask_rows():
+    X, y = subspaces()
+    rows, labels = da.from_array(X, chunks=(50, -1)), da.from_array(y)
+    options = {"solver": "gdmax", "epochs": 1, "decoder_steps": 2, "random_state": 0}
+    model = cf.CTRLMSP(40, **options).fit(rows, labels)
+    assert_same_model(model, cf.CTRLMSP(40, **options).fit(X, y))
+    lazy, plain = cf.metrics.evaluate(model, rows, labels), cf.metrics.evaluate(model, X, y)
+    assert (lazy.accuracy, lazy.rate_reduction) == pytest.approx(
+        (plain.accuracy, plain.rate_reduction)
+    )

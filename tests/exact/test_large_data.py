@@ -9,7 +9,7 @@ from scipy import sparse
 from sklearn.exceptions import NotFittedError
 
 import ctrlfast as cf
-from ctrlfast._exact import moments, products, solve, spectra
+from ctrlfast._exact import moments, probes, products, solve, spectra
 from planted import assert_close, assert_same_model, cross_cosines, subspaces, train_and_test
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -68,7 +68,8 @@ def test_a_filled_sketch_warns():
 
 def test_the_probes_never_change():
     """Saved sketches are continued with these values."""
-    assert moments.probes(1, 2, 3).tolist() == [[-1, -28, 34], [121, -13, -67]]
+    assert probes.probes(1, 2, 3).tolist() == [[-1, -28, 34], [121, -13, -67]]
+    assert probes.Omega(1, 2, 9000, True).matrix[1, [0, 8999]].tolist() == [62.45703125, -126.1875]
 
 
 @both_states

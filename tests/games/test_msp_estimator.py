@@ -131,6 +131,7 @@ def test_data_frames_and_pipelines():
         {"ridge": np.nan},
         {"sketch_size": True},
         {"backend": "gpu"},
+        {"classifier": "nearest"},
     ],
     ids=str,
 )

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
-from scipy import special
 
 from ctrlfast._arrays import Array, namespace, to_host
 from ctrlfast._classifier.rules import Gaussians, Subspaces
@@ -73,7 +72,7 @@ class Classifier:
 
 
 def describe(subspaces: Subspaces, trial: Trial, counts: np.ndarray) -> dict[str, Any]:
-    """`classifier_`, as the tree of arrays that files hold, and `choice_`, for the rule of `trial`."""
+    """`classifier_`, as a tree of arrays, and `choice_`, for the rule of `trial`."""
     gaussians = trial.rule if isinstance(trial.rule, Gaussians) else None
     return {
         "classifier_": {
@@ -87,6 +86,7 @@ def describe(subspaces: Subspaces, trial: Trial, counts: np.ndarray) -> dict[str
             "pooling": gaussians and gaussians.pooling,
             "validation_rows": len(trial.right),
             "validation_accuracy": float(trial.right.mean()) if len(trial.right) else None,
+            "balanced_accuracy": trial.balanced if len(trial.right) else None,
         },
     }
 
@@ -141,15 +141,15 @@ def fit_classifier(
 
 
 def at_chance(choice: dict[str, Any], counts: np.ndarray) -> str | None:
-    """The start of a warning, if always naming the commonest class might do as well."""
-    n, accuracy = choice["validation_rows"], choice["validation_accuracy"]
-    chance = counts.max() / counts.sum()
-    # The probability that guessing gets as many right. Where it gets all, nothing can be told.
-    if n < _TELLING_ROWS or chance**n > 0.01:
+    """The start of a warning, if guessing might do as well. A rare class counts like any other."""
+    n, balanced, k = choice["validation_rows"], choice["balanced_accuracy"], len(counts)
+    if n < _TELLING_ROWS or k < 2:
         return None
-    if special.bdtrc(round(accuracy * n) - 1, n, chance) < 0.01:
+    tried = np.maximum(n * counts / counts.sum(), 1)
+    error = np.sqrt((1 - 1 / k) / k * np.mean(1 / tried) / min(k, n))
+    if balanced - 1 / k > min(3 * error, 0.3 * (1 - 1 / k)):
         return None
     return (
-        f"The model is no better than chance: it gets {accuracy:.0%} of {n} validation rows right, "
-        f"and the commonest class holds {chance:.0%} of the rows."
+        f"The model is no better than chance: its balanced accuracy on {n} validation rows is "
+        f"{balanced:.1%}, and guessing gets {1 / k:.1%}."
     )

@@ -41,7 +41,7 @@ class Subspaces:
         return len(self.factors) + len(self.ranks)
 
     def scores(self, Z: Array) -> Array:
-        """(k, n) 1 - zᵀ(I + αS_j)⁻¹z / ‖z‖²: the share of a code's energy that a class describes."""
+        """(k, n) 1 - zᵀ(I + αS_j)⁻¹z / ‖z‖²: the share of its energy that a class describes."""
         xp = namespace(Z)
         peaks = xp.abs(Z).max(axis=1, keepdims=True)
         Z = Z / xp.where(peaks > 0, peaks, 1.0)

@@ -1,6 +1,7 @@
 """Validation rows, picked by a hash of their content so that order and chunks do not matter."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Self
 
 import numpy as np
@@ -66,7 +67,7 @@ def stacked(parts: list[Array]) -> Array:
 def row_keys(X: Array) -> np.ndarray:
     """A hash of each row's values, whatever their type and layout. Saved streams depend on it."""
     n, D = X.shape
-    stride = -(-D // _PROBED)
+    stride = 1 if D <= 2 * _PROBED else -(-D // _PROBED)
     keys = np.empty(n, np.uint64)
     for span in row_blocks(n, 16 * _PROBED):
         probed = to_host(take_rows(X[span, ::stride], slice(None)))
@@ -84,13 +85,18 @@ def row_keys(X: Array) -> np.ndarray:
 
 def _hash(rows: Array) -> np.ndarray:
     """Σ weight(column)·bits(entry), modulo 2⁶⁴. Zeros add nothing."""
-    weights = np.random.PCG64(0).random_raw(rows.shape[1]) | np.uint64(1)
+    weights = _weights(rows.shape[1])
     if not sparse.issparse(rows):
         return np.einsum("ij,j->i", _bits(rows), weights)
     rows.sum_duplicates()
     running = np.zeros(rows.nnz + 1, np.uint64)
     np.cumsum(_bits(rows.data) * weights[rows.indices], out=running[1:])
     return np.diff(running[rows.indptr])
+
+
+@lru_cache(2)
+def _weights(n_columns: int) -> np.ndarray:
+    return np.random.PCG64(0).random_raw(n_columns) | np.uint64(1)
 
 
 def _bits(values: np.ndarray) -> np.ndarray:

@@ -62,6 +62,12 @@ class Statistics:
         inside, size = float(self.variances().mean()), float((self.means**2).mean())
         return inside if inside > ZERO * size else float(self.means.var(axis=0).mean()) or size or 1
 
+    def quietest(self) -> float:
+        """The least `variance` of a single class that varies."""
+        energies = np.array([np.vdot(L, L) for L in self.scatters])
+        own = energies / np.maximum(self.counts - 1, 1) / self.means.shape[1]
+        return float(own[own > 0].min(initial=np.inf))
+
     def spread(self) -> np.ndarray:
         """Rows L whose LᵀL is the covariance of all points."""
         total = self.counts.sum()

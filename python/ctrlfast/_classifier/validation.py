@@ -16,6 +16,7 @@ _RIDGES = (3.0, 1.0, 15.0, 0.25, 0.05, 1e-2, 1e-3, 1e-5, 1e-7)
 _OWN_RIDGES = (20.0, 1.0, 0.02, 1e-4, 1e-6)
 _POOLINGS = (0.7, 0.1, 0.01)
 _OWN_POINTS = 500
+_QUIET, _LEAST_POOLING = 0.1, 1e-10
 # A point's probabilities are calibrated on its own class and its strongest rivals.
 _RIVALS = 31
 _BISECTIONS = 9
@@ -39,7 +40,11 @@ class Points:
         firsts = np.flatnonzero(fresh[: len(sample.keys)])
         copies = np.diff(firsts, append=len(sample.keys))
         spare = np.flatnonzero(copies < counts[sample.labels[firsts]])[:most]
-        return cls(sample.rows[firsts[spare]], sample.labels[firsts[spare]], copies[spare])
+        return cls(
+            sample.rows if len(spare) == len(sample.keys) else sample.rows[firsts[spare]],
+            sample.labels[firsts[spare]],
+            copies[spare],
+        )
 
     def mapped(self, matrix: np.ndarray) -> "Points":
         """As `Statistics.mapped`."""
@@ -60,6 +65,7 @@ class Trial:
     sharpness: float  # the factor on the scores that calibrates them
     losses: np.ndarray  # each point's Brier score, once calibrated
     right: np.ndarray  # whether each point was classified rightly
+    balanced: float  # the mean of the classes' accuracies, had they equal priors
     ridge: float = 0.0  # λ, of `Gaussians`
 
     def beats(self, other: "Trial", errors: float = 0.0) -> bool:
@@ -75,7 +81,9 @@ class Trial:
 def try_subspaces(rule: Subspaces, counts: np.ndarray, points: Points) -> Trial:
     points = points.within(rule.width)
     scores = rule.left_out(points.rows, points.labels, points.copies / counts[points.labels])
-    return Trial(rule, *_judge([_contest(scores, np.zeros(len(counts)), points.labels)])[0])
+    return Trial(
+        rule, *_judge([_contest(scores, np.zeros(len(counts)), points.labels)], points.labels)[0]
+    )
 
 
 def try_gaussians(
@@ -87,14 +95,16 @@ def try_gaussians(
     for ridge in ridges:
         candidate, scales = Gaussians.at_ridge(turned, ridge, own=min(poolings) < 1)
         if not len(points.labels):
-            return [Trial(candidate, 1.0, np.zeros(0), np.zeros(0, bool), ridge)]
+            return [Trial(candidate, 1.0, np.zeros(0), np.zeros(0, bool), 0.0, ridge)]
         if not rules:
             points = points.within(candidate.width)
             rows = turned.apply(points.rows)
-        for rule, scores in candidate.left_out(rows * scales, points.labels, points.copies, poolings):
+        for rule, scores in candidate.left_out(
+            rows * scales, points.labels, points.copies, poolings
+        ):
             rules.append((rule, ridge))
             contests.append(_contest(scores, priors, points.labels))
-    results = zip(rules, _judge(contests), strict=True)
+    results = zip(rules, _judge(contests, points.labels), strict=True)
     return [Trial(rule, *result, ridge) for (rule, ridge), result in results]
 
 
@@ -122,6 +132,10 @@ def best_gaussians(
         if stalled and unit * ridge < 100 * shared.ridge:
             break
     own = _first_of_best(trials)
+    # Even a hundredth of the pooled covariance drowns a class that is far quieter than the rest.
+    if (quiet := statistics.quietest() / unit) < _QUIET:
+        poolings = [max(quiet * share, _LEAST_POOLING) for share in (0.1, 1e-3)]
+        own = _first_of_best([own, *try_gaussians(turned, points, [own.ridge], poolings)])
     return own if own.beats(shared, errors=CLEAR) else shared
 
 
@@ -142,11 +156,13 @@ def _contest(scores: np.ndarray, priors: np.ndarray, labels: np.ndarray) -> np.n
     return np.array([leads[rivals, columns], priors[rivals] - priors[labels]])
 
 
-def _judge(contests: list[np.ndarray]) -> list[tuple[float, np.ndarray, np.ndarray]]:
-    """Calibrate each contest. Returns its sharpness, and each point's loss and success."""
+def _judge(
+    contests: list[np.ndarray], labels: np.ndarray
+) -> list[tuple[float, np.ndarray, np.ndarray, float]]:
+    """Calibrate each contest. Returns the fields of its `Trial`, from `sharpness` on."""
     stacked = np.array(contests)
     if not stacked.size:
-        return [(1.0, np.zeros(0), np.zeros(0, bool))] * len(contests)
+        return [(1.0, np.zeros(0), np.zeros(0, bool), 0.0)] * len(contests)
     margins = np.sort(np.abs(stacked[:, 0].max(axis=1)), axis=1)
     unit = np.maximum(margins[:, margins.shape[1] // 2], 1e-6 * margins[:, -1])
     unit[unit == 0] = 1
@@ -172,4 +188,6 @@ def _judge(contests: list[np.ndarray]) -> list[tuple[float, np.ndarray, np.ndarr
     chances, sharpness = rival_chances(log_sharpness), np.exp(log_sharpness)
     losses = (chances**2).sum(axis=1) + chances.sum(axis=1) ** 2
     right = (leads * sharpness[:, None, None] + priors).max(axis=1) < 0
-    return list(zip((sharpness / unit).tolist(), losses, right, strict=True))
+    weights = 1 / np.bincount(labels)[labels]
+    balanced = (leads.max(axis=1) < 0) @ weights / weights.sum()
+    return list(zip((sharpness / unit).tolist(), losses, right, balanced.tolist(), strict=True))

@@ -40,5 +40,5 @@ def decoder(pooled: Array, weights: Array, basis: Array, d: int, dtype: np.dtype
     rank = int((values > NEGLIGIBLE * values[0]).sum())
     inverse = axes[:rank].T / values[:rank] @ axes[:rank]
     transposed = namespace(pooled).zeros((d, basis.shape[1]), dtype)
-    combine(inverse @ weights, basis, out=transposed[: len(pooled)])
+    combine(inverse @ weights, basis, transposed[: len(pooled)], basis.dtype)
     return transposed.T

@@ -106,7 +106,7 @@ class Fit:
         factors, decoder = game.decode(solution.encoder[: solution.used])
         rule, trial = Subspaces.of(factors, self.objective.alpha), None
         if self._validates and (isinstance(game, MomentGame) or self.classifier == "subspace"):
-            F = to_host(solution.encoder[: solution.used]).astype(np.float64)
+            F = to_host(solution.encoder[: solution.used])
             points = validation_points(self.moments, _FEW_POINTS).mapped(F)
             trial = try_subspaces(rule, self.moments.counts, points)
         return Outcome(game, solution, ranks, factors, decoder, rule, trial)
@@ -140,11 +140,12 @@ class Fit:
         trial = None if self.classifier == "gaussian" else outcome.trial
         if trial and (self.classifier == "subspace" or self._is_flawless(outcome)):
             return trial
-        gaussians = self._validated.on_codes(outcome.F)
         # Unless the classes are subspaces, those of the codes fit their own rows too well.
-        if trial and self._subspaces and structure.at_origin(self.moments):
-            return gaussians if gaussians.beats(trial, errors=CLEAR) else trial
-        return gaussians
+        trusted = trial if self._subspaces and structure.at_origin(self.moments) else None
+        if trusted and trusted.right.all():
+            return trusted
+        gaussians = self._validated.on_codes(outcome.F)
+        return trusted if trusted and not gaussians.beats(trusted, errors=CLEAR) else gaussians
 
     def class_factors(self, outcome: Outcome, counts: np.ndarray) -> Array:
         """(k, q, d), with zeros for the empty classes."""

@@ -14,9 +14,10 @@ from scipy import sparse
 
 from ctrlfast._arrays import Array, namespace, to_host
 from ctrlfast._classifier.sample import Sample, stacked
-from ctrlfast._exact.products import TILE_ROWS, column_tiles, inner
+from ctrlfast._exact.probes import FOLDED_FROM, Omega
+from ctrlfast._exact.products import TILE_ROWS, column_tiles, row_energies
 from ctrlfast._memory import check_memory
-from ctrlfast._rows import class_members, row_blocks, slabs, spans, take_rows
+from ctrlfast._rows import class_members, slabs, spans, take_rows
 from ctrlfast._validation import beside, check_finite, float_type
 
 # Float64 sums up to this size are cheap. Past it we sketch, and sum float32 input in float32.
@@ -39,6 +40,7 @@ class Moments:
     width: int | None  # rows of Ω, or None for full moments
     most_rows: int  # a class of up to this many keeps its rows, and has no sums
     seed: int  # of Ω
+    folds: bool  # whether the Ω of very wide rows is folded. In format 1 it is not
     precision: float  # machine epsilon of the products
     counts: np.ndarray  # (k,) rows
     energies: np.ndarray  # (k,) sums of squared entries
@@ -54,12 +56,12 @@ class Moments:
     ) -> "Moments":
         lists: list[list[Any]] = [[None] * k for _ in _PER_CLASS]
         precision, counts = float(np.finfo(np.float64).eps), np.zeros(k, np.int64)
-        return cls(width, most_rows, seed, precision, counts, np.zeros(k), *lists, sample)  # type: ignore
+        return cls(width, most_rows, seed, True, precision, counts, np.zeros(k), *lists, sample)  # type: ignore
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Moments":
         """From `state()`, or from the sums alone that format 1 has."""
-        blank = cls.empty(len(state["counts"]), None, 0, 0, None)
+        blank = replace(cls.empty(len(state["counts"]), None, 0, 0, None), folds=False)
         known = {field.name: state[field.name] for field in fields(cls) if field.name in state}
         sample = known.pop("sample", None)
         return replace(blank, **known, sample=sample and Sample(**sample))
@@ -71,7 +73,11 @@ class Moments:
     def blank(self) -> "Moments":
         """No rows, to be summed in the same way."""
         sample = self.sample and Sample.empty(self.sample.rows.shape[1])
-        return self.empty(len(self.counts), self.width, self.most_rows, self.seed, sample)
+        blank = self.empty(len(self.counts), self.width, self.most_rows, self.seed, sample)
+        return replace(blank, folds=self.folds)
+
+    def omega(self, width: int, n_features: int) -> Omega:
+        return Omega(self.seed, width, n_features, self.folds and n_features >= FOLDED_FROM)
 
     def kept(self, j: int) -> Array:
         """What class j has: its rows or its sums."""
@@ -140,7 +146,7 @@ class Moments:
         for j, total in enumerate(self.sums):
             core: Array = cores[j]
             if total is not None and self.width is None:
-                omega = beside(probes(self.seed, width, len(total)), total, np.float64)
+                omega = beside(self.omega(width, len(total)).matrix, total, np.float64)
                 sums[j] = omega @ total
                 cores[j] = sums[j] @ omega.T
             elif total is not None:
@@ -207,7 +213,8 @@ class Moments:
         xp, D = namespace(like), like.shape[1]
         shape = (self.width or D, D)
         entries = len(self.counts) * shape[0] * D
-        narrow = self.width is not None and 8 * entries > _BUDGET_BYTES
+        large = 8 * entries > _BUDGET_BYTES
+        narrow = self.width is not None and (large or self.omega(self.width, D).folded)
         stored = float_type(like) if narrow else np.dtype(np.float64)
         check_memory(
             k * shape[0] * D * stored.itemsize,
@@ -215,14 +222,14 @@ class Moments:
             "pass a smaller sketch_size or n_components",
         )
         buffers[:] = [b for b in buffers if (b.shape, b.dtype, namespace(b)) == (shape, stored, xp)]
-        in_use = set(map(id, self.sums))
+        in_use, known = set(map(id, self.sums)), set(map(id, buffers))
         spare = [buffer for buffer in buffers if id(buffer) not in in_use]
         for j in classes:
-            if not spare:
-                spare.append(xp.empty(shape, stored))
-                buffers.append(spare[0])
-            total = spare.pop()
-            total[...] = 0 if self.sums[j] is None else beside(self.sums[j], like)
+            total = spare.pop() if spare and self.sums[j] is not None else xp.zeros(shape, stored)
+            if id(total) not in known:
+                buffers.append(total)
+            if self.sums[j] is not None:
+                total[...] = beside(self.sums[j], like)
             self.sums[j] = total
             if self.width is not None:
                 self.cores[j] = _add(self.cores[j], xp.zeros((self.width, self.width)))
@@ -234,14 +241,9 @@ class Moments:
         for j, members in class_members(labels):
             if j >= 0:
                 rows = X[members]
-                if sparse.issparse(rows):
-                    rows.sum_duplicates()
-                else:
+                if not sparse.issparse(rows):
                     rows = namespace(rows).asarray(rows, order="C")
-                values = (rows.data if sparse.issparse(rows) else rows).ravel()
-                for part in row_blocks(len(values), 16):
-                    wide = values[part].astype(np.float64, copy=False)
-                    self.energies[j] += float(wide @ wide)
+                self.energies[j] += row_energies(rows, np.float64).sum()
                 self.rows[j] = _join(self.rows[j], rows)
 
     def _summed(self, X: Array, labels: np.ndarray) -> "Moments":
@@ -273,18 +275,19 @@ class Moments:
             self.energies[j] = float(total.trace())
 
     def _sum_sketches(self, X: Array, labels: np.ndarray, width: int, dtype: np.dtype) -> None:
-        omega = beside(probes(self.seed, width, X.shape[1]), X)
+        omega = self.omega(width, X.shape[1])
         row_bytes = width * 64 + (0 if sparse.issparse(X) else X.shape[1] * X.dtype.itemsize)
         for slab in spans(len(labels), max(1, _SLAB_BYTES // row_bytes)):
             rows = X if slab.stop - slab.start >= len(labels) else X[slab]
-            projected = inner(rows, omega, dtype)
+            projected, energies = omega.project(rows, dtype)
             for j, members in class_members(labels[slab]):
                 if j < 0:
                     continue
                 own = projected[members]
                 wide = own.astype(np.float64)
                 self.cores[j] += wide.T @ wide
-                self.energies[j] += _add_product(self.sums[j], self.totals[j], own, rows, members)
+                self.energies[j] += energies[members].sum()
+                _add_product(self.sums[j], self.totals[j], own, rows, members)
 
 
 def plan(sketch_size: Any, k: int, D: int, n_components: int) -> tuple[int | None, int]:
@@ -296,17 +299,6 @@ def plan(sketch_size: Any, k: int, D: int, n_components: int) -> tuple[int | Non
         return None, D
     rows = _KEPT_ENTRIES // D if D <= _KEPT_ORDER else min(_KEPT_ENTRIES // D, _KEPT_ORDER)
     return width, min(max(rows // k, width), D)
-
-
-def probes(seed: int, width: int, n_features: int) -> np.ndarray:
-    """Ω, as uniform random bytes. A narrower Ω is the first rows of a wider one.
-
-    Saved sketches depend on these values. NumPy freezes a bit generator's raw stream, and not
-    its distributions.
-    """
-    size = width * n_features
-    words = np.random.PCG64(seed).random_raw(-(-size // 8)).astype("<u8", copy=False)
-    return words.view(np.int8)[:size].reshape(width, n_features)
 
 
 def _add(left: Array | None, right: Array | None) -> Array | None:
@@ -322,8 +314,8 @@ def _join(left: Array | None, right: Array | None) -> Array | None:
 
 def _add_product(
     sketch: Array, total: Array | None, left: Array, X: Array, members: np.ndarray
-) -> float:
-    """Add leftᵀ X[members] to `sketch` and those rows to `total`. Returns their sum of squares."""
+) -> None:
+    """Add leftᵀ X[members] to `sketch`, and those rows to `total`."""
     xp = namespace(X)
     left = xp.concatenate([left, xp.ones((len(left), 1), left.dtype)], axis=1)
 
@@ -333,18 +325,13 @@ def _add_product(
             total[columns] += product[-1]
 
     if sparse.issparse(X):
-        rows = X[members].astype(left.dtype, copy=False)
-        rows.sum_duplicates()
-        add((rows.T @ left).T, slice(None))
-        return float(np.square(rows.data, dtype=np.float64).sum())
-    energy = xp.zeros(())
+        add((X[members].astype(left.dtype, copy=False).T @ left).T, slice(None))
+        return
     for chunk in spans(len(members), TILE_ROWS):
         rows, weights = members[chunk], left[chunk].T
         # BLAS reads consecutive rows where they lie. Others are gathered a tile at a time.
         consecutive = X.flags.c_contiguous and rows[-1] - rows[0] < len(rows)
         indices = slice(int(rows[0]), int(rows[-1]) + 1) if consecutive else xp.asarray(rows)
-        for columns in column_tiles(X, len(rows) + len(sketch)):
-            tile = X[indices, columns].astype(left.dtype, copy=False)
-            add(weights @ tile, columns)
-            energy += (tile[:, None] @ tile[:, :, None]).sum(dtype=np.float64)
-    return float(energy)
+        copied = 0 if consecutive and X.dtype == left.dtype else len(rows)
+        for columns in column_tiles(X, copied + 2 * len(sketch)):
+            add(weights @ X[indices, columns].astype(left.dtype, copy=False), columns)

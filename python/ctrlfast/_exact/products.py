@@ -2,9 +2,10 @@
 
 from typing import Any
 
+import numpy as np
 from scipy import sparse
 
-from ctrlfast._arrays import Array, namespace, on_device
+from ctrlfast._arrays import Array, namespace, on_device, to_host
 from ctrlfast._rows import spans
 
 # Entries per tile: within a core's cache on the host, enough to fill a GPU on the device.
@@ -36,6 +37,18 @@ def inner(A: Array, B: Array, dtype: Any) -> Array:
     return product
 
 
+def row_energies(X: Array, dtype: Any) -> np.ndarray:
+    """Each row's sum of squares, computed in `dtype`, on the host. X may be sparse."""
+    if sparse.issparse(X):
+        X = X.astype(dtype)
+        return np.asarray(X.multiply(X).sum(axis=1, dtype=np.float64)).ravel()
+    energies = namespace(X).zeros(len(X))
+    for rows in spans(len(X), max(1, (_DEVICE_TILE if on_device(X) else _HOST_TILE) // X.shape[1])):
+        tile = X[rows].astype(dtype, order="C", copy=False)
+        energies[rows] = (tile[:, None] @ tile[:, :, None]).ravel()
+    return to_host(energies)
+
+
 def gram(A: Array, left: Array | None = None) -> Array:
     """M Mᵀ in float64, for M = A or M = left @ A."""
     total: Any = 0
@@ -47,10 +60,11 @@ def gram(A: Array, left: Array | None = None) -> Array:
     return total
 
 
-def combine(weights: Array, A: Array, out: Array) -> Array:
-    """Write weights @ A to `out`, computed in float64 whatever the types of A and `out`."""
+def combine(weights: Array, A: Array, out: Array, dtype: Any = "float64") -> Array:
+    """Write weights @ A to `out`, computed in `dtype` whatever the types of A and `out`."""
+    weights = weights.astype(dtype, copy=False)
     for columns in column_tiles(A, len(A) + len(weights)):
-        out[:, columns] = weights @ A[:, columns].astype("float64", copy=False)
+        out[:, columns] = weights @ A[:, columns].astype(dtype, copy=False)
     return out
 
 

@@ -7,7 +7,8 @@ import numpy as np
 from scipy import sparse
 
 from ctrlfast._arrays import Array, namespace, to_host
-from ctrlfast._exact.moments import Moments, probes
+from ctrlfast._exact.moments import Moments
+from ctrlfast._exact.probes import probes
 from ctrlfast._exact.products import combine, eigh_descending, gram
 from ctrlfast._memory import check_memory
 from ctrlfast._validation import beside
@@ -103,7 +104,7 @@ def _spectrum(moments: Moments, j: int, rank: Any, dtype: Any) -> Spectrum:
     if moments.rows[j] is not None:
         return _spectrum_of_rows(total, trace, rank)
     if moments.width is not None:
-        values, weights = nystrom(total, moments.cores[j], moments.precision)
+        values, weights = _nystrom(total, moments.cores[j], moments.precision)
         kept, *rest = cut(values, moments.width)
         vectors = combine(weights[: len(kept)], total, xp.empty((len(kept), D), dtype))
         return Spectrum(kept, vectors, *rest)  # type: ignore[arg-type]
@@ -167,7 +168,7 @@ def _cut(
     return values[:kept], float(tail), has_gap, kept == found and not complete
 
 
-def nystrom(sketch: Array, core: Array, precision: float) -> tuple[Array, Array]:
+def _nystrom(sketch: Array, core: Array, precision: float) -> tuple[Array, Array]:
     """Eigenvalues of sketchᵀ core⁺ sketch, and weights on the sketch's rows for its vectors."""
     xp = namespace(sketch)
     scales, axes = eigh_descending(core)
@@ -176,7 +177,9 @@ def nystrom(sketch: Array, core: Array, precision: float) -> tuple[Array, Array]
     whiten = axes[:strong] / xp.sqrt(scales[:strong, None])
     if strong == 0:
         return scales[:0], whiten
-    values, rotation = eigh_descending(gram(sketch, whiten))
+    # Whitening last squares the rounding of float64, which is still below that of float32.
+    products = whiten @ gram(sketch) @ whiten.T if precision > 1e-10 else gram(sketch, whiten)
+    values, rotation = eigh_descending(products)
     positive = int((values > 0).sum())
     return values[:positive], rotation[:positive] @ whiten / xp.sqrt(values[:positive, None])
 

@@ -9,7 +9,7 @@ from ctrlfast._arrays import to_host
 from ctrlfast._classifier.sample import capacity, row_keys, stacked
 from ctrlfast._classifier.statistics import ZERO, Statistics
 from ctrlfast._classifier.validation import Points
-from ctrlfast._exact.moments import Moments, probes
+from ctrlfast._exact.moments import Moments
 from ctrlfast._memory import check_memory
 from ctrlfast._rows import take_rows
 
@@ -47,7 +47,7 @@ def class_statistics(moments: Moments) -> Statistics:
     )
     omega = None
     if moments.sketched:
-        omega = probes(moments.seed, moments.width or 0, D).astype(np.float64)
+        omega = moments.omega(moments.width or 0, D).matrix.astype(np.float64)
     means, scatters = np.empty((k, D)), []
     for j, n in enumerate(moments.counts.tolist()):
         kept = to_host(take_rows(moments.kept(j), slice(None))).astype(np.float64, copy=False)

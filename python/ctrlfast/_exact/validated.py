@@ -11,17 +11,25 @@ import numpy as np
 
 from ctrlfast._arrays import Array, to_host
 from ctrlfast._classifier.rules import Gaussians
-from ctrlfast._classifier.statistics import ZERO, Statistics, Turned, principal_rows, squares, unit_rows
+from ctrlfast._classifier.statistics import (
+    ZERO,
+    Statistics,
+    Turned,
+    principal_rows,
+    squares,
+    unit_rows,
+)
 from ctrlfast._classifier.validation import Points, Trial, best_gaussians, try_gaussians
 from ctrlfast._exact import codes, iterative
-from ctrlfast._exact.moments import Moments, probes
+from ctrlfast._exact.moments import Moments
 from ctrlfast._exact.objective import Objective
+from ctrlfast._exact.probes import probes
 from ctrlfast._exact.products import eigh_descending
 from ctrlfast._exact.solve import TOLERANCE_WITH_RIDGE, Solution
 from ctrlfast._exact.summary import class_statistics, validation_points
 from ctrlfast._validation import beside
 
-# The principal directions in which classes have shapes of their own, and in which the game is played.
+# The principal directions in which classes have shapes of their own, and where the game is played.
 _SHAPED, _PLAYED = 128, 256
 # Columns are taken to have unlike units if their variances differ by this factor.
 _UNLIKE, _TABLE_WIDTH = 30, 128
@@ -121,9 +129,11 @@ class ValidatedGame:
         F = turn[:alive] @ F
         # A QR factorisation takes from each candidate what the ones before it lack.
         candidates = np.concatenate([F, wanted, np.eye(size, F.shape[1])])[:size]
-        extra = np.linalg.qr(candidates.T)[0].T[alive:]
-        spreads = squares(extra @ roots.T) + trial.ridge
-        return np.concatenate([F, extra * np.sqrt(_FAINT * (variances[0] or 1) / spreads)[:, None]])
+        basis = np.linalg.qr(candidates.T)[0]
+        # A second one makes their codes uncorrelated, and of one size.
+        triangle = np.linalg.qr(np.vstack([roots @ basis, np.sqrt(trial.ridge) * np.eye(size)]))[1]
+        extra = np.linalg.solve(triangle.T, basis.T)[alive:]
+        return np.concatenate([F, extra * np.sqrt(_FAINT * (variances[0] or 1))])
 
     def _spent(self, F: np.ndarray) -> float:
         """The most that any class spends. What a sketch missed is taken to be isotropic."""
@@ -151,7 +161,9 @@ class ValidatedGame:
         unbend = turn.T / np.maximum(gains, ZERO * gains[0] or 1)[:, None] @ axes
         old: Any = before.rule
         points = self.points.mapped(unbend @ F)
-        [trial] = try_gaussians(Turned(encoded.mapped(unbend)), points, [before.ridge], [old.pooling])
+        [trial] = try_gaussians(
+            Turned(encoded.mapped(unbend)), points, [before.ridge], [old.pooling]
+        )
         new: Any = trial.rule
         centre, whiten = encoded.means.mean(axis=0), new.whiten @ unbend
         rule = replace(new, centre=centre, whiten=whiten, excess=old.excess)

@@ -14,7 +14,7 @@ from ctrlfast._games.loop import History, Schedule, play
 from ctrlfast._memory import check_memory
 from ctrlfast._rates import execute, native
 from ctrlfast._rates.api import coding_rate, rate_distance, rate_reduction
-from ctrlfast._rows import row_blocks, split_classes, take_rows
+from ctrlfast._rows import gather_rows, row_blocks, split_classes, take_rows
 from ctrlfast._validation import (
     check_choice,
     check_integer,
@@ -257,6 +257,8 @@ def _stand_in_codes(F: Array, X: Array, labels: np.ndarray) -> tuple[Array, np.n
     for members in split_classes(labels, len(labels))[1]:
         root = xp.zeros((0, len(F)))
         for block in row_blocks(len(members), max(F.shape)):
-            root = xp.linalg.qr(xp.concatenate([root, X[members[block]] @ wide]), mode="r")
+            root = xp.linalg.qr(
+                xp.concatenate([root, gather_rows(X, members[block]) @ wide]), mode="r"
+            )
         roots.append(root * math.sqrt(len(root) / len(members)))
     return xp.concatenate(roots), np.repeat(np.arange(len(roots)), [len(root) for root in roots])

@@ -15,15 +15,15 @@ from ctrlfast._exact.products import inner
 from ctrlfast._exact.spectra import check_scale
 from ctrlfast._games import gdmax
 from ctrlfast._kinds import is_dask
-from ctrlfast._rows import map_slabs
+from ctrlfast._rows import local, map_slabs
 from ctrlfast._saving import fitted_attributes
 from ctrlfast._validation import (
     all_or_nothing,
     beside,
     check_choice,
+    check_codes,
     check_finite,
     check_integer,
-    check_matrix,
     check_positive,
     check_rows,
     comparable_labels,
@@ -130,8 +130,6 @@ class LinearEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
     def _fit(self, X: Any, y: Any = None) -> Self:
         with all_or_nothing(self):
             self._check_params()
-            if self.solver == "gdmax" and is_dask(X):
-                raise TypeError("solver='gdmax' cannot take a Dask array: use solver='exact'")
             self._forget("moments_", "classes_", "_buffers", "_solution")
             X, labels = self._absorb(X, y, None, last=True)
             moments = self._moments()
@@ -197,6 +195,8 @@ class LinearEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
         """Add rows to `moments_`. Returns X as validated, and its class indices unless on Dask."""
         state = vars(self).get("moments_")
         X = check_rows(self, X, reset=state is None, large=True)
+        if self.solver == "gdmax":
+            X = local(X)
         classes, sources = None, np.array([-1 if state is None else 0])
         if not self._labelled:
             y = None if is_dask(X) else np.zeros(X.shape[0], np.intp)
@@ -267,12 +267,7 @@ class LinearEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
     def inverse_transform(self, Z: Any) -> Array:
         """Decode features: X̂ = Z Gᵀ."""
         check_is_fitted(self)
-        Z = check_matrix(Z, name="Z", large=True)
-        if Z.shape[1] != self._n_features_out:
-            raise ValueError(
-                f"Z has {Z.shape[1]} columns, but the encoder produces {self._n_features_out}"
-            )
-        return apply_to_rows(multiply, Z, self.decoder_, "Z")
+        return apply_to_rows(multiply, check_codes(self, Z, large=True), self.decoder_, "Z")
 
     @property
     def _n_features_out(self) -> int:

@@ -211,7 +211,9 @@ class CTRLMSP(CodeClassifier, LinearEstimator):
             state = state | {"class_factors_": padded}
         elif "encoder_" in state:
             alpha = len(state["encoder_"]) / self.eps_sq
-            state = state | released_classifier(state["class_factors_"], alpha, state["class_count_"])
+            state = state | released_classifier(
+                state["class_factors_"], alpha, state["class_count_"]
+            )
         super()._import_state(state)
 
 

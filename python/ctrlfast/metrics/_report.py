@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from ctrlfast._arrays import Array, to_host
+from ctrlfast._kinds import collected
 from ctrlfast._rates.api import coding_rate, rate_distance, rate_reduction
-from ctrlfast._rows import row_blocks, split_classes
+from ctrlfast._rows import local, row_blocks, split_classes
 from ctrlfast._table import format_table
-from ctrlfast._validation import check_matrix, encode_labels, host_labels
+from ctrlfast._validation import check_matrix, comparable_labels, encode_labels, host_labels
 from ctrlfast.metrics import _assumptions, _geometry
 from ctrlfast.metrics._assumptions import Assumption
 from ctrlfast.metrics._geometry import CosineMap, Directions
@@ -105,8 +106,9 @@ def evaluate(m: Any, X: Array, y: Any = None) -> Report:
     `ranks_`, `history_` and `optimality_gap_` are used where it has them. X is read in blocks.
     Cosines are estimated on a fixed sample of up to 4,000 rows.
     """
+    X = collected(X)
     images = len(getattr(X, "shape", ())) > 2
-    rows = _geometry.check_input(X.reshape(len(X), -1) if images else X, "X")
+    rows = local(check_matrix(X.reshape(len(X), -1) if images else X, large=True))
     n, n_features = rows.shape
     classes, members = split_classes(y, n)
     labels = encode_labels(np.zeros(n, np.int64) if y is None else y, n)[1]
@@ -144,7 +146,7 @@ def evaluate(m: Any, X: Array, y: Any = None) -> Report:
         feasible_rate_reduction=reduction(math.sqrt(budget)),
         consistency=0.0 - float(rate_distance(Z, Z_hat, labels, eps_sq=eps_sq)),
         optimality_gap=getattr(m, "optimality_gap_", None),
-        accuracy=float(np.mean(to_host(m.predict(X)) == host_labels(y))) if can_predict else None,
+        accuracy=_accuracy(m, X, y) if can_predict else None,
         cross_class_cosine=_geometry.cross_class_cosine(Z, labels) if labelled else None,
         data_cross_class_cosine=_geometry.cross_class_cosine(rows, labels) if labelled else None,
         reconstruction_error=reconstruction_error,
@@ -159,11 +161,15 @@ def evaluate(m: Any, X: Array, y: Any = None) -> Report:
     )
 
 
+def _accuracy(m: Any, X: Any, y: Any) -> float:
+    predicted, labels = comparable_labels(host_labels(m.predict(X)), host_labels(y))
+    return float(np.mean(predicted == labels))
+
+
 def _close_the_loop(m: Any, X: Any, rows: Array) -> tuple[np.ndarray, np.ndarray, float]:
     """Z, Ẑ and the relative error of X̂, which is never held whole."""
-    codes = m.transform(X)
-    codes = np.asarray(codes) if hasattr(codes, "columns") else codes
-    Z = check_matrix(to_host(codes), name="the encoded data").astype(np.float64)
+    codes = check_matrix(m.transform(X), name="the encoded data")
+    Z = to_host(codes).astype(np.float64)
     Z_hat, error, energy = np.empty_like(Z), 0.0, 0.0
     for block in row_blocks(*rows.shape):
         decoded = m.inverse_transform(codes[block])
