@@ -74,7 +74,7 @@ TABLES = {"seeds-1": figure_1, "seeds-6": figure_6, "noise": noise_sweep}
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=TABLES, help="make one table")
-    parser.add_argument("--publish", action="store_true", help="write the tables to docs/paper.md")
+    parser.add_argument("--publish", action="store_true", help="write into docs/results.md")
     args = parser.parse_args()
     # The sweep goes past the noise at which the exact solver warns that it has lost the subspaces.
     warnings.simplefilter("ignore", UserWarning)

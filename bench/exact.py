@@ -18,14 +18,7 @@ from ctrlfast._exact import iterative
 
 DIMS = (3, 4, 5)
 PAPER_DECODER_STEPS = 60_000
-PAGES = {
-    "figure1": "exact-solver.md",
-    "overlap": "exact-solver.md",
-    "noise": "exact-solver.md",
-    "mnist": "exact-solver.md",
-    "wide": "large-data.md",
-    "stream": "large-data.md",
-}
+PARTS = ("figure1", "overlap", "noise", "mnist", "wide", "stream")
 
 
 def feasible_quality(F: np.ndarray, X: np.ndarray, y: np.ndarray) -> float:
@@ -133,10 +126,10 @@ def tuned_step_seconds(codes: np.ndarray, encoder: np.ndarray) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PAGES)}; by default all")
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all")
     parser.add_argument("--mnist", metavar="FOLDER", help="MNIST's IDX files")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="for large data")
-    parser.add_argument("--publish", action="store_true", help="write the tables into docs/")
+    parser.add_argument("--publish", action="store_true", help="write into docs/results.md")
     args = parser.parse_args()
     runs = {"figure1": figure1, "overlap": overlap, "noise": noise} if args.device == "cpu" else {}
     if args.mnist and args.device == "cpu":
@@ -147,7 +140,7 @@ def main() -> None:
         parser.error(f"cannot run {', '.join(unknown)}: these options offer {', '.join(runs)}")
 
     # These problems break the paper's assumptions on purpose.
-    warnings.filterwarnings("ignore", "The class subspaces|No low-rank|The encoder maps")
+    warnings.filterwarnings("ignore", "The class subspaces|The encoder maps")
     warnings.filterwarnings("ignore", "(n_components|eps_sq)=.* is too")
     cf.set_num_threads(1)
     for part in args.parts or runs:

@@ -100,7 +100,7 @@ def quality(X: np.ndarray, y: np.ndarray, F: np.ndarray, G: np.ndarray) -> list[
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--decoder-steps", type=int, default=1000)
-    parser.add_argument("--publish", action="store_true", help="write the table to docs/games.md")
+    parser.add_argument("--publish", action="store_true", help="write into docs/results.md")
     args = parser.parse_args()
     if args.publish and args.decoder_steps != 1000:
         parser.error("only the paper's schedule is published")

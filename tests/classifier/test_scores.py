@@ -1,5 +1,8 @@
 """Probabilities, log-odds and novelty, alone and inside scikit-learn."""
 
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 from scipy import special
@@ -71,3 +74,9 @@ def test_scores_of_dask_rows_are_lazy():
     model, rows = cf.CTRLMSP().fit(X, y), array.from_array(X, chunks=(40, 2))
     for method in (model.predict_proba, model.decision_function, model.score_samples):
         assert_close(method(rows).compute(scheduler="synchronous"), method(X))
+
+
+def test_the_class_incremental_example_forgets_nothing(capsys):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/incremental_digits.py"))
+    assert example["main"]()
+    assert float(capsys.readouterr().out.split("accuracy ")[-1].strip("%\n")) > 97

@@ -113,7 +113,7 @@ class Gaussians:
     def left_out(
         self, U: np.ndarray, labels: np.ndarray, copies: np.ndarray, poolings: Sequence[float]
     ) -> Iterator[tuple[Self, np.ndarray]]:
-        """For each pooling, the rule with `typical` and `excess` set, and `scores` less `copies` of each point.
+        """For each pooling, the finished rule, and its `scores` without `copies` of each point.
 
         U holds the points, centred and whitened. Volumes stay as they are: a class of few points
         would gain by the direction that it lost.
