@@ -13,7 +13,8 @@ from ctrlfast._rates.api import (
     rate_reduction,
 )
 from ctrlfast._rates.moments import ClassMoments
-from ctrlfast._runtime import info, set_num_threads
+from ctrlfast._runtime import info
+from ctrlfast._threads import set_num_threads
 from ctrlfast._version import __version__ as __version__
 
 if TYPE_CHECKING:

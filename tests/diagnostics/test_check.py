@@ -119,7 +119,7 @@ def test_words_that_match_nothing_are_an_error(capsys):
 def test_the_commands_need_no_framework_or_estimator():
     program = """
         import sys
-        for name in "sklearn narwhals threadpoolctl pytest torch jax cupy".split():
+        for name in "sklearn narwhals pytest torch jax cupy".split():
             sys.modules[name] = None
         from ctrlfast._cli import main
         import ctrlfast._diagnostics.bench

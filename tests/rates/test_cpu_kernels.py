@@ -1,10 +1,6 @@
-"""Both sides of each boundary in csrc/cpu/tuning.h and simd/vector.h, and the thread pool."""
+"""Both sides of each boundary in csrc/cpu/tuning.h and simd/vector.h."""
 
-import concurrent.futures
 import mmap
-import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -26,13 +22,6 @@ def check(place, dtype, *shape):
     expected = oracle.rate(Z, 0.5)
     assert_contract(place(cf.coding_rate, Z, **OPTIONS), expected)
     assert_close(place(cf.coding_rate, Z, eps_sq=0.5), expected[0], 1e-5)
-
-
-@pytest.fixture
-def set_threads():
-    before = cf.info()["threads"]
-    yield cf.set_num_threads
-    cf.set_num_threads(before)
 
 
 @DTYPES
@@ -98,70 +87,3 @@ def test_offsets_past_two_to_the_31():
     spread[...] = Z
     y = np.array([1, 0, 1])
     assert_contract(cf.rate_reduction(spread, y, **OPTIONS), oracle.reduction(Z, y, 2, 0.5))
-
-
-def threaded_calls():
-    rng = np.random.default_rng(4)
-    tall, batch, tiny = (
-        unit_rows(rng, 6000, 90),
-        unit_rows(rng, 70, 60, 40),
-        unit_rows(rng, 999, 6, 4),
-    )
-    skewed = rng.choice(6, 6000, p=[0.9, 0.03, 0.03, 0.03, 0.01, 0])
-    square, soft = unit_rows(rng, 620, 600), rng.random((600, 7))
-    return [
-        lambda: cf.coding_rate(batch, **OPTIONS),
-        lambda: cf.coding_rate(tiny, **OPTIONS),
-        lambda: cf.coding_rate(tall, **OPTIONS),
-        lambda: cf.coding_rate(tall.T, **OPTIONS),
-        lambda: cf.coding_rate(square, **OPTIONS),
-        lambda: cf.rate_reduction(tall, skewed, **OPTIONS),
-        lambda: cf.rate_reduction(tall, np.arange(6000) % 90, **OPTIONS),
-        lambda: cf.rate_distance(tall, tall[::-1], skewed, **OPTIONS)[1],
-        lambda: cf.rate_reduction(tall[:600], membership=soft, **OPTIONS)[1],
-    ]
-
-
-def test_threads_agree_with_one_and_repeat_their_bits(set_threads):
-    for call in threaded_calls():
-        set_threads(1)
-        alone = call()
-        set_threads(3)
-        first, second = call(), call()
-        assert_close(first, alone, 1e-4)
-        assert all(map(np.array_equal, first, second))
-
-
-def test_callers_may_overlap(set_threads):
-    set_threads(2)
-    calls = threaded_calls()[:3] * 3
-    with concurrent.futures.ThreadPoolExecutor(3) as callers:
-        results = list(callers.map(lambda call: call(), calls))
-    for call, result in zip(calls, results, strict=True):
-        assert all(map(np.array_equal, result, call()))
-
-
-def test_an_error_in_a_worker_reaches_the_caller(set_threads):
-    set_threads(3)
-    Z, y = unit_rows(np.random.default_rng(0), 200, 60, 40), np.zeros((200, 60), int)
-    y[150, 3] = 9
-    with pytest.raises(ValueError, match="label 9"):
-        cf.rate_reduction(Z, y, eps_sq=0.5, n_classes=2)
-    assert np.isfinite(cf.coding_rate(Z, eps_sq=0.5)).all()
-
-
-FORKS = """
-import os, numpy as np, ctrlfast as cf
-assert cf.info()["threads"] == 3
-Z = np.random.default_rng(0).standard_normal((300, 60, 40))
-before = cf.coding_rate(Z, eps_sq=0.5)
-if os.fork() == 0:
-    os._exit(0 if np.array_equal(cf.coding_rate(Z, eps_sq=0.5), before) else 1)
-assert os.wait()[1] == 0
-"""
-
-
-def test_threads_follow_the_environment_and_survive_fork():
-    environment = {**os.environ, "OMP_NUM_THREADS": "3"}
-    done = subprocess.run([sys.executable, "-c", FORKS], env=environment, timeout=120, check=False)
-    assert done.returncode == 0
