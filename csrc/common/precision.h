@@ -80,7 +80,7 @@ CF_SHARED double least_logdet(const Conditioning& c) {
 // An error E in A moves logdet by tr(A⁻¹E).
 CF_SHARED double logdet_error(const Conditioning& c, const Details& d) {
   // The trace vouches for the rest of G only where many directions carry the value.
-  const double unseen = 25 * kRoundoff / sqrt(1 + fmax(d.logdet, 0.0) / 4);
+  const double unseen = (3 + 220 / (4 + fmax(d.logdet, 0.0))) * kRoundoff;
   const double scaling_and_sweep = 2 * kRoundoff;
   const double rounding = d.rounding == kWorstRounding ? d.rounding : d.rounding + unseen;
   return (rounding + scaling_and_sweep) * c.trace * c.inverse_diagonal;
@@ -101,7 +101,11 @@ CF_SHARED double cancellation(const Conditioning& c, const Details& d, Use use) 
 
 CF_SHARED bool narrow_gradient_holds(const Conditioning& c, double alpha, const Details& d,
                                      Use use) {
-  return narrow_may_hold(c, alpha) && condition(c) + cancellation(c, d, use) <= kLargestCondition;
+  // tr A⁻¹ counts the directions that the error falls in. Over few of them, it does not average
+  // out.
+  const double luck = use == Use::rows ? 1 + 2 / (2 + fmax(d.inverse_trace, 0.0)) : 1;
+  return narrow_may_hold(c, alpha) &&
+         luck * condition(c) + cancellation(c, d, use) <= kLargestCondition;
 }
 
 // Estimates the errors of the value and the gradient, and holds them against the contract.

@@ -15,6 +15,7 @@ void multiply_into(Product<T> job, const Rows& out, Scratch& scratch) {
   if (out.dtype == kDtypeOf<T>) {
     job.c = static_cast<T*>(const_cast<void*>(out.data));
     job.ldc = out.row_stride;
+    job.cold_c = out.cold_end > 0;
     if (out.index) {
       job.c_index = out.index + out.first;
     } else {
@@ -62,8 +63,10 @@ void apply_in(const Term& term, int part, const Operator& op, const Output& out,
                         nullptr, 0, accumulate, scale},
                        out.rows(rows, d, first), scratch);
     } else {
-      multiply_into<T>({count, d, d, z, ld, matrix, op.ld, nullptr, 0, accumulate, scale},
-                       out.rows(slice(rows, first, count), d), scratch);
+      Product<T> job{count, d, d, z, ld, matrix, op.ld, nullptr, 0, accumulate, scale};
+      const Upcoming next = op.rows ? Upcoming{} : own.after(first, count);
+      job.upcoming = &next;
+      multiply_into(job, out.rows(slice(rows, first, count), d), scratch);
     }
   });
 }

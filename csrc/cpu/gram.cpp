@@ -20,8 +20,9 @@ class GramSum {
       if (term.by_rows) {
         kernels<T>().row_gram(z.data, z.data, z.rows, z.cols, z.ld, out_.data, out_.ld, accumulate);
       } else {
+        const Upcoming next = term.after(first, z.rows);
         kernels<T>().product({z.cols, z.padded_cols(), z.rows, z.data, z.ld, z.data, z.ld,
-                              out_.data, out_.ld, accumulate, 1, true, 0});
+                              out_.data, out_.ld, accumulate, 1, true, 0, nullptr, false, &next});
       }
     }
   }

@@ -16,6 +16,15 @@ struct Rows {
   Index row_stride = 0, col_stride = 1;
   const std::int32_t* index = nullptr;
   Index first = 0, count = 0;
+  // Where an index picks from an array too large for the cache: the end of that index, whose later
+  // rows will be read next. Else 0.
+  Index cold_end = 0;
+};
+
+// Rows to bring into the cache, a little at a time, while a product is made.
+struct Upcoming {
+  Rows rows;
+  Index element_bytes, cols;
 };
 
 // C ← scale·AB, or C += scale·AB. Row i of C is at c + (c_index ? c_index[i] : i)·ldc.
@@ -35,6 +44,8 @@ struct Product {
   // the diagonal are skipped.
   Index lower_from = -1;
   const std::int32_t* c_index = nullptr;
+  bool cold_c = false;  // C is not in the cache
+  const Upcoming* upcoming = nullptr;
 };
 
 struct Norms {

@@ -6,6 +6,7 @@
 
 #include "common/half.h"
 #include "cpu/progress.h"
+#include "cpu/tuning.h"
 
 namespace ctrlfast::cpu {
 namespace {
@@ -40,6 +41,7 @@ Buckets::Buckets(const Batch& batch, const Source& source, Index entry, Index cl
     short_count_ = n < long_from ? n : 0;
     return;
   }
+  cold_ = 1.0 * n * source.rows.cols * bytes_of(all_.dtype) >= kColdBytes && all_.col_stride == 1;
   const Rows labels = entry_rows(batch, source.labels, entry);
   sizes_ = scratch.zeros<std::int32_t>(classes);
   ends_ = scratch.take<std::int32_t>(classes);
@@ -71,6 +73,7 @@ Buckets::Buckets(const Batch& batch, const Source& source, Index entry, Index cl
 Rows Buckets::of(Index j) const {
   Rows rows = slice(all_, order_ ? ends_[j] - sizes_[j] : 0, size(j));
   rows.index = order_;
+  rows.cold_end = cold_ ? all_.count : 0;
   return rows;
 }
 

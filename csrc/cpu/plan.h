@@ -51,7 +51,14 @@ struct Output {
   // The rows that `like` picks, of this array taken as d wide, from column `col` on.
   Rows rows(const Rows& like, Index d, Index col = 0) const {
     const Dtype dtype = wide ? Dtype::f64 : Dtype::f32;
-    return {Output(data, dtype, col).data, dtype, d, 1, like.index, like.first, like.count};
+    return {Output(data, dtype, col).data,
+            dtype,
+            d,
+            1,
+            like.index,
+            like.first,
+            like.count,
+            like.cold_end};
   }
 };
 
@@ -72,6 +79,7 @@ class Buckets {
 
  private:
   Rows all_;
+  bool cold_ = false;
   Index long_from_ = 1, short_count_ = 0;
   std::int32_t *order_ = nullptr, *ends_ = nullptr, *sizes_ = nullptr;
 };

@@ -127,8 +127,11 @@ class Entry {
     with_type(precision_ == Precision::wide, [&](auto tag) {
       using T = decltype(tag);
       const Index ld = Panel<T>::stride(d_);
-      for (Index j = 0; j < job_.classes; ++j) {
-        if (buckets.is_long(j)) side.grams[j] = scratch_.take<T>(d_ * ld);
+      Index count = 0;
+      for (Index j = 0; j < job_.classes; ++j) count += buckets.is_long(j);
+      T* const grams = scratch_.take<T>(count * d_ * ld);
+      for (Index j = 0, i = 0; j < job_.classes; ++j) {
+        if (buckets.is_long(j)) side.grams[j] = grams + i++ * d_ * ld;
       }
       share_out(
           job_.classes, threads_,

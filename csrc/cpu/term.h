@@ -34,19 +34,32 @@ struct Term {
     return term;
   }
 
-  // How much of the longer side one panel takes.
+  // How much of the longer side a panel can hold.
   template <class T>
-  Index stretch() const {
+  Index room() const {
     if (by_rows) return kernels<T>().lanes * kSumBlock;
     const Index fitting = kPanelBytes / (Panel<T>::stride(d) * sizeof(T)) / kSumBlock * kSumBlock;
     return std::clamp(fitting, kShortestPanel, kSumBlock * kBlocksPerFlush);
   }
 
-  // Room for a stretch.
+  // How much it is given. Rows from memory share the cache with those that are fetched next.
+  template <class T>
+  Index stretch() const {
+    return !by_rows && parts[0].cold_end > 0 ? kShortestPanel : room<T>();
+  }
+
   template <class T>
   Panel<T> panel(Scratch& scratch) const {
-    const Index count = std::min(length(), stretch<T>());
+    const Index count = std::min(length(), room<T>());
     return by_rows ? scratch.panel<T>(size(), count) : scratch.panel<T>(count, d);
+  }
+
+  // The rows to fetch while [first, first + count) of a term by columns is worked on.
+  Upcoming after(Index first, Index count) const {
+    if (parts[0].cold_end == 0 || parts[1].count > 0) return {};
+    Rows next = slice(parts[0], first + std::min(size(), kShortestPanel), count);
+    next.count = std::clamp<Index>(next.cold_end - next.first, 0, count);
+    return {next, bytes_of(next.dtype), d};
   }
 
   // Copies [first, first + count) of the longer side.

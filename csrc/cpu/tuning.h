@@ -11,6 +11,10 @@ constexpr Index kProductDepth = 128, kProductRows = 256;
 // A result of this size has left L2 by the time that a product comes back to it.
 constexpr Index kPrefetchElements = 1 << 18;
 
+// The classes of an input of this size come from memory, in an order that the processor cannot
+// guess. Products then fetch the next rows as they go.
+constexpr double kColdBytes = 4 << 20;
+
 // A term's rows are copied in panels of about this size, so that a panel stays in L2.
 constexpr Index kPanelBytes = 512 << 10;
 constexpr Index kShortestPanel = 256;

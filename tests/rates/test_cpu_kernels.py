@@ -58,6 +58,19 @@ def test_classes_around_the_long_threshold(cpu_place, dtype, d, sizes):
 
 
 @DTYPES
+def test_classes_too_large_for_the_cache_beside_a_small_source(cpu_place, dtype):
+    rng = np.random.default_rng(0)
+    y = rng.permutation(np.repeat(np.arange(6), [25_000, 1, 255, 256, 257, 700]))
+    Z, small = unit_rows(rng, len(y), 41, dtype=dtype), unit_rows(rng, 1800, 41, dtype=dtype)
+    assert Z.nbytes > 4 << 20
+    expected = oracle.reduction(Z, y, 6, 0.5)
+    assert_contract(cpu_place(cf.rate_reduction, Z, y, **OPTIONS), expected, floor=1e-2)
+    y2 = np.arange(1800) % 3
+    expected = oracle.distance(Z, small, y, y2, 6, 0.5)
+    assert_contract(cpu_place(cf.rate_distance, Z, small, y, y2, **OPTIONS), expected)
+
+
+@DTYPES
 @pytest.mark.parametrize("d", [23, 24, 300])
 def test_soft_classes_around_the_span(cpu_place, dtype, d):
     rng = np.random.default_rng(d)

@@ -8,6 +8,7 @@
 
 #include "common/precision.h"
 #include "cpu/progress.h"
+#include "cpu/simd/fetch.h"
 #include "cpu/simd/vector.h"
 #include "cpu/tuning.h"
 
@@ -83,14 +84,15 @@ template <class T>
 CF_INLINE void prefetch(const Product<T>& p, Index row, Index bottom, Index col, Index vectors) {
   for (Index r = row; r < least(bottom, row + kTileRows); ++r) {
     const T* c = p.c + (p.c_index ? p.c_index[r] : r) * p.ldc + col;
-    for (Index v = 0; v < vectors; ++v) __builtin_prefetch(c + v * kLanes<T>, 1);
+    for (Index v = 0; v <= vectors; v += kLine / kVectorBytes)
+      __builtin_prefetch(c + v * kLanes<T>, 1, kIntoL2);
   }
 }
 
 // Rows [top, bottom) of one strip of columns, over part of the sum.
 template <class T, bool Transposed>
 CF_INLINE void strip(const Product<T>& p, Index top, Index bottom, Index col, Index vectors,
-                     Index from, Index to) {
+                     Index from, Index to, Fetcher& fetcher) {
   constexpr int W = kLanes<T>;
   // Grams are the products with A transposed, and their sums are the ones that must stay short.
   constexpr Index kRun = Transposed && sizeof(T) == 4 ? kSumBlock : kProductDepth;
@@ -101,8 +103,9 @@ CF_INLINE void strip(const Product<T>& p, Index top, Index bottom, Index col, In
       if (reach <= 0) continue;
       used = least(used, (reach + W - 1) / W);
     }
-    if (p.rows * p.cols >= kPrefetchElements) prefetch(p, row, bottom, col, used);
+    if (p.cold_c || p.rows * p.cols >= kPrefetchElements) prefetch(p, row, bottom, col, used);
     for (Index k = from; k < to; k += kRun) {
+      fetcher.advance(used * least(to - k, kRun));
       if (bottom - row > 4) {
         tile_of<T, Transposed, kTileRows>(used, p, row, col, k, least(to, k + kRun));
       } else if (bottom - row > 2) {
@@ -117,6 +120,7 @@ CF_INLINE void strip(const Product<T>& p, Index top, Index bottom, Index col, In
 template <class T, bool Transposed>
 CF_OUTLINE void blocked_product(const Product<T>& p) {
   constexpr int W = kLanes<T>;
+  Fetcher fetcher(p);
   for (Index top = 0; top < p.rows; top += kProductRows) {
     const Index bottom = least(p.rows, top + kProductRows);
     const Index cols = p.lower_from < 0 ? p.cols : least(p.cols, p.lower_from + bottom);
@@ -127,7 +131,7 @@ CF_OUTLINE void blocked_product(const Product<T>& p) {
         const Index left = (cols - col + W - 1) / W;
         const Index vectors = left == 4 ? 2 : least(left, kTileVectors);
         strip<T, Transposed>(p, top, bottom, col, vectors, from,
-                             least(p.depth, from + kProductDepth));
+                             least(p.depth, from + kProductDepth), fetcher);
         col += vectors * W;
       }
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/half.h"
+#include "cpu/simd/fetch.h"
 #include "cpu/simd/vector.h"
 
 namespace ctrlfast::cpu {
@@ -16,10 +17,6 @@ struct Brain {
   std::uint16_t bits;
   operator float() const { return bf16_to_float(bits); }
 };
-
-CF_INLINE Index row_offset(const Rows& rows, Index i) {
-  return (rows.index ? rows.index[rows.first + i] : rows.first + i) * rows.row_stride;
-}
 
 template <class T, class From>
 CF_INLINE void load_contiguous_row(const From* __restrict from, Index cols, T* __restrict to) {
