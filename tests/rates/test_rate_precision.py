@@ -140,3 +140,27 @@ def test_an_ill_conditioned_float32_logdet(place, rng):
     A = np.tril(A) + np.tril(A, -1).T
     expected = np.linalg.slogdet(A.astype(np.float64))[1], np.linalg.inv(A.astype(np.float64))
     assert_contract(place(cf.logdet, A, return_grad=True), expected)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("m", [2, 5, 40])
+def test_logdet_of_a_singular_matrix_is_nan_or_that_of_a_rounding_error(place, rng, m, dtype):
+    X = rng.integers(1, 30, (24, m, m - 1)) * rng.choice([-1, 1], (24, m, m - 1))
+    A = (X @ X.mT).astype(dtype)
+    value, gradient = place(cf.logdet, A, return_grad=True)
+    finite = np.isfinite(value)
+    assert np.isnan(value[~finite]).all()
+    assert np.isnan(gradient[~finite]).all()
+    diagonal = A.diagonal(0, 1, 2).astype(np.float64)
+    assert (value <= np.log(diagonal).sum(1) + np.log(m * 1e-14))[finite].all()
+    assert ((gradient.diagonal(0, 1, 2) * diagonal).sum(1) >= 1e14 / m)[finite].all()
+
+
+@pytest.mark.parametrize("m", [2, 5, 40])
+def test_logdet_tells_definite_from_indefinite_outside_rounding(place, rng, m):
+    X = rng.standard_normal((12, m, m - 1))
+    X /= np.linalg.norm(X, axis=2, keepdims=True)
+    scales = 2.0 ** rng.integers(-20, 20, (12, m, 1))
+    for sign, outcome in [(1, np.isfinite), (-1, np.isnan)]:
+        A = scales * (X @ X.mT + sign * m * 1e-14 * np.eye(m)) * scales.mT
+        assert outcome(place(cf.logdet, A)).all()
