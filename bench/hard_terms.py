@@ -21,7 +21,16 @@ def _repeated(rng: Generator, n: int, d: int, rank: int) -> np.ndarray:
 
 def _signs(rng: Generator, n: int, d: int, rank: int) -> np.ndarray:
     """Every product has one size, so roundings add up."""
-    return rng.choice([-1.0, 1.0], (n, rank))[:, rng.integers(rank, size=d)]
+    columns = rng.integers(rank, size=d)
+    return rng.choice([-1.0, 1.0], (n, rank))[
+        :, np.sort(columns) if rng.random() < 0.5 else columns
+    ]
+
+
+def _nearly_signs(rng: Generator, n: int, d: int, rank: int) -> np.ndarray:
+    """A few noisy columns make the gradient large, and leave the other roundings as they were."""
+    noise = 10 ** rng.uniform(-4, -1) * rng.standard_normal((n, d)) * (rng.random(d) < 0.05)
+    return _signs(rng, n, d, rank) + noise
 
 
 def _levels(rng: Generator, n: int, d: int, rank: int) -> np.ndarray:
@@ -65,6 +74,7 @@ KINDS: dict[str, Callable[[Generator, int, int, int], np.ndarray]] = {
     "repeated rows": _repeated,
     "signs": _signs,
     "signs of a few sizes": _levels,
+    "signs, with noisy columns": _nearly_signs,
     "graded columns": _graded_columns,
     "graded spectrum": _graded_spectrum,
     "loud rows": _loud_rows,

@@ -13,6 +13,7 @@ import torch
 
 import ctrlfast as cf
 from bench import baselines, hard_terms, report, timing
+from ctrlfast._diagnostics.reports import microseconds
 from ctrlfast.torch import MCR2Loss
 
 PARTS = ("trained", "redone", "hard")
@@ -60,8 +61,8 @@ def trained(mnist: Path) -> str:
             calls = [_reduction(Z, y, eps_sq, precision=name) for name in ("float32", "auto")]
             narrow, auto = timing.in_turns(calls, budget=0.02, turns=15)
             times = [
-                report.microseconds(narrow),
-                report.microseconds(auto),
+                microseconds(narrow),
+                microseconds(auto),
                 f"{auto / narrow:.2f}×",
             ]
             error = _error(calls[1]()[1], Z, y, eps_sq)
@@ -92,7 +93,7 @@ def _redone_row(n: int, rank: int, eps_sq: float) -> list[object]:
     return [
         f"{n:,}×128, rank {rank}, ε² = {eps_sq}",
         f"{_terms_redone(Z, y, eps_sq)} of 11",
-        report.microseconds(seconds),
+        microseconds(seconds),
         _error(ours()[1].numpy(), Z[order], y[order], eps_sq),
         f"{narrow / seconds:.1f}×",
         _error(calls[1]()[1][0].numpy(), Z, y, eps_sq),

@@ -86,8 +86,8 @@ CF_SHARED double logdet_error(const Conditioning& c, const Details& d) {
   return (rounding + scaling_and_sweep) * c.trace * c.inverse_diagonal;
 }
 
-// The product ZA⁻¹ cancels by g = ‖Z‖_F·‖A⁻¹‖_F/‖ZA⁻¹‖_F, which adds u·g to the gradient's error.
-// This bounds g from above.
+// The product ZA⁻¹ cancels by g = ‖Z‖_F·‖A⁻¹‖_F/‖ZA⁻¹‖_F, which adds up to u·g to the gradient's
+// error. This is that part, over u.
 CF_SHARED double cancellation(const Conditioning& c, const Details& d, Use use) {
   if (use == Use::weighted_rows) return (1 + sqrt(c.squares)) * sqrt(d.inverse_squares);
   if (use != Use::rows) return 0;
@@ -96,7 +96,9 @@ CF_SHARED double cancellation(const Conditioning& c, const Details& d, Use use) 
   const double typical = 1 + c.squares / c.trace;
   const double kept = fmax(c.trace / (typical * typical),
                            (1 - 1e-5) * d.inverse_trace - d.inverse_squares - logdet_error(c, d));
-  return sqrt(c.trace * d.inverse_squares / kept);
+  // Roundings add up along a run of equal products, and a higher rank leaves shorter runs.
+  const double rank = c.trace * c.trace / c.squares;
+  return (0.35 + 0.65 / rank) * sqrt(c.trace * d.inverse_squares / kept);
 }
 
 CF_SHARED bool narrow_gradient_holds(const Conditioning& c, double alpha, const Details& d,

@@ -103,30 +103,42 @@ Details details_of(const Panel<float>& matrix, const Swept& swept, Use use) {
 }
 
 // Rows of low rank have the large eigenvalues of any sample of them, once α makes up for its size.
-bool needs_double(const Term& term, double alpha, Use use) {
+bool needs_double(const Term& term, double alpha, Use use, double stake) {
+  if (stake < kSampledWork || term.scales || term.parts[1].count > 0) return false;
   const Rows& rows = term.parts[0];
-  if (term.work() < kSampledWork || term.scales || term.parts[1].count > 0 ||
-      term.order() < 4 * kSampleRows) {
-    return false;
-  }
-  std::int32_t index[kSampleRows];
-  for (Index i = 0; i < kSampleRows; ++i) {
-    const Index at = rows.first + i * rows.count / kSampleRows;
-    index[i] = rows.index ? rows.index[at] : static_cast<std::int32_t>(at);
-  }
-  const Term sample(
-      {rows.data, rows.dtype, rows.row_stride, rows.col_stride, index, 0, kSampleRows}, {}, term.d);
+  const double d = term.d, budget = kSampleShare * stake;
+  // A sample that is nearly square would be ill-conditioned whatever the term is.
+  const Index size =
+      3 * d * d * d <= budget && 2 * d <= rows.count
+          ? 2 * term.d
+          : std::min(term.order() / 2, static_cast<Index>(std::sqrt(budget / (2 * d))));
+  if (size < kShortestSample) return false;
   Scratch scratch;
-  const Panel<float> matrix = scratch.panel<float>(kSampleRows, kSampleRows);
-  Panel<float> panel = sample.panel<float>(scratch);
+  std::int32_t* index = scratch.take<std::int32_t>(size);
+  const auto sample_of = [&](Index count) {
+    for (Index i = 0; i < count; ++i) {
+      const Index at = rows.first + i * rows.count / count;
+      index[i] = rows.index ? rows.index[at] : static_cast<std::int32_t>(at);
+    }
+    return Term({rows.data, rows.dtype, rows.row_stride, rows.col_stride, index, 0, count}, {},
+                term.d);
+  };
+  alpha *= rows.count;
+
+  // Most terms are too small to fail whatever their rank, and a few rows show that.
+  const Term few = sample_of(kShortestSample);
+  Panel<float> panel = few.panel<float>(scratch);
+  const double trace = alpha / few.size() * squares_of(few, panel, false);
+  if (trace * (2 + std::sqrt(term.order())) <= kLargestCondition) return false;
+
+  const Term sample = sample_of(size);
+  const Panel<float> matrix = scratch.panel<float>(sample.order(), sample.order());
+  panel = sample.panel<float>(scratch);
   gram(sample, nullptr, matrix, panel, 1);
-  alpha *= 1.0 * rows.count / kSampleRows;
-  const Norms norms = prepare(matrix, alpha);
-  if (narrow_holds({norms.trace, norms.squares, 0, 1}, alpha)) return false;
-  const Swept swept = sweep(matrix, norms, true, true, 1);
+  const Swept swept = sweep(matrix, prepare(matrix, alpha / size), true, true, 1);
   Details details = details_of(matrix, swept, use);
   details.rounding = 0;
-  return !narrow_gradient_holds(swept.conditioning, alpha, details, use);
+  return !narrow_gradient_holds(swept.conditioning, alpha / size, details, use);
 }
 
 Solved solve(const Term& term, const KnownGrams* known, double alpha, Precision precision, Use use,
@@ -135,7 +147,7 @@ Solved solve(const Term& term, const KnownGrams* known, double alpha, Precision 
     return attempt<float>(term, known, alpha, false, use, threads, scratch);
   }
   if (precision == Precision::automatic) {
-    if (known || !needs_double(term, alpha, use)) {
+    if (known || !needs_double(term, alpha, use, term.work())) {
       const Solved narrow = attempt<float>(term, known, alpha, true, use, threads, scratch);
       if (!std::isnan(narrow.value)) return narrow;
     }

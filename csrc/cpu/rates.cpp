@@ -108,11 +108,13 @@ class Entry {
     const Buckets& buckets = sources_[0].buckets;
     const Use use = sources_[0].gradient.data ? Use::rows : Use::nothing;
     const Index asked = std::min(job_.classes, kSampledClasses);
+    const double stake = Term(buckets.all(), {}, d_).work();
     Index rows = 0;
     for (Index i = 0; i < asked; ++i) {
       const Index j = i * job_.classes / asked, size = buckets.size(j);
       if (!buckets.is_long(j)) continue;
-      if (!needs_double({buckets.of(j), {}, d_}, alpha(job_.within[0], size), use)) return false;
+      if (!needs_double({buckets.of(j), {}, d_}, alpha(job_.within[0], size), use, stake))
+        return false;
       rows += size;
     }
     return 2 * rows * job_.classes >= asked * buckets.all().count;

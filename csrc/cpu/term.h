@@ -138,8 +138,9 @@ struct Solved {
 Solved solve(const Term& term, const KnownGrams* known, double alpha, Precision precision, Use use,
              int threads, Scratch& scratch);
 
-// Whether a sample of a large term's rows shows that float is bound to fail. It may miss.
-bool needs_double(const Term& term, double alpha, Use use);
+// Whether a sample of a term's rows shows that float is bound to fail. It may miss. `stake` is the
+// work that depends on the answer, and sets the sample's size.
+bool needs_double(const Term& term, double alpha, Use use, double stake);
 
 // The sum of operators on the d side, in double if any of them is.
 Operator fold(const Operator* operators, int count, Index d, Scratch& scratch);

@@ -49,10 +49,10 @@ constexpr double kWorkPerTerm = 3e4;
 // Work between two looks at whether a job must stop, in the same unit.
 constexpr double kWorkPerLook = 1e7;
 
-// A term of this much work is first tried on a sample of its rows, to spare a float attempt that
-// must fail.
-constexpr double kSampledWork = 2e7;
-constexpr Index kSampleRows = 24, kSampledClasses = 3;
+// This much work is first tried on a sample of its rows, to spare a float attempt that must fail.
+// The sample may cost this share of it.
+constexpr double kSampledWork = 2e7, kSampleShare = 0.02;
+constexpr Index kShortestSample = 8, kSampledClasses = 3;
 
 // A thread is started only while this much address space is free. glibc takes up to 72 MB of it.
 constexpr std::size_t kThreadHeadroomBytes = 128 << 20;

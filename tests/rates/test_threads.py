@@ -165,11 +165,12 @@ def test_threads_that_cannot_start_do_not_fail_the_call(spare_mb, stack_mb):
         import os, resource, numpy as np, ctrlfast as cf
         Z = np.random.default_rng(0).standard_normal((8000, 256), "f4")
         cf.set_num_threads(64)
+        _, most = resource.getrlimit(resource.RLIMIT_AS)
         used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (used + ({spare_mb} << 20), resource.RLIM_INFINITY))
+        resource.setrlimit(resource.RLIMIT_AS, (used + ({spare_mb} << 20), most))
         limited = cf.coding_rate(Z, eps_sq=1.0)
         assert len(os.listdir("/proc/self/task")) < 64
-        resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
+        resource.setrlimit(resource.RLIMIT_AS, (most, most))
         assert abs(limited / cf.coding_rate(Z, eps_sq=1.0) - 1) < 1e-6
     """
     run(f"""
@@ -189,7 +190,7 @@ LONG_CALLS = {
     "wide": lambda: cf.coding_rate(endless(256, 2**30), eps_sq=1),
     "batch": lambda: cf.coding_rate(endless(2**22, 400, 200), eps_sq=1),
     "lanes": lambda: cf.coding_rate(endless(2**28, 64, 16), eps_sq=1),
-    "classes": lambda: cf.class_rates(endless(2**20, 2**18), np.arange(2**20) % 999, eps_sq=1),
+    "classes": lambda: cf.class_rates(endless(2**20, 2**14), np.arange(2**20) % 999, eps_sq=1),
     "soft": lambda: cf.class_rates(endless(2**14, 128), membership=endless(2**14, 2**16), eps_sq=1),
     "moments": lambda: cf.ClassMoments(1).update(endless(2**22, 2048), np.zeros(2**22, int)),
     "logdet": lambda: cf.logdet(np.broadcast_to(np.eye(500, dtype="f"), (2**20, 500, 500))),

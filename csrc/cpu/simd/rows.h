@@ -28,6 +28,9 @@ CF_INLINE void load_contiguous_row(const From* __restrict from, Index cols, T* _
   } else {
     write(to + (cols - 1) / W * W, Vector<T>{});
     Index j = 0;
+    if constexpr (std::is_same_v<From, float>) {
+      for (; j + W <= cols; j += W) write(to + j, read_wide(from + j));
+    }
 #ifdef __F16C__
     if constexpr (std::is_same_v<From, Half>) {
       for (; j + 8 <= cols; j += 8) {
