@@ -22,9 +22,9 @@ constexpr int kSumBlock = 64;
 constexpr double kRoundoff = 0x1p-24;  // u
 
 // The relative error to expect of a float Gram that has not been measured. Products that differ
-// leave about u. Roundings add up where the products are all alike, as in sign matrices, or where
-// one loud row swallows many quiet ones. This is as much as `narrow_holds` can bear.
-constexpr double kWorstRounding = 42 * kRoundoff;
+// leave about u. Roundings add up where the products are all alike, as in sign matrices, and most
+// where one loud row swallows a block of quiet ones.
+constexpr double kWorstRounding = kSumBlock * kRoundoff;
 
 struct Conditioning {
   double trace;             // of αG
@@ -67,8 +67,9 @@ CF_SHARED bool narrow_may_hold(const Conditioning& c, double alpha) {
          c.trace >= kTinyTrace * alpha && condition(c) <= kLargestCondition;
 }
 
+// At rank one, the worst rounding costs the value kWorstRounding·t/log t, which is 1e-4 here.
 CF_SHARED bool narrow_holds(const Conditioning& c, double alpha) {
-  return narrow_may_hold(c, alpha) && condition(c) <= 200;
+  return narrow_may_hold(c, alpha) && condition(c) <= 120;
 }
 
 // A lower bound by Jensen's inequality, tight where the eigenvalues that are not zero are alike.

@@ -164,3 +164,13 @@ def test_logdet_tells_definite_from_indefinite_outside_rounding(place, rng, m):
     for sign, outcome in [(1, np.isfinite), (-1, np.isnan)]:
         A = scales * (X @ X.mT + sign * m * 1e-14 * np.eye(m)) * scales.mT
         assert outcome(place(cf.logdet, A)).all()
+
+
+@pytest.mark.parametrize("trace", [110, 190, 400, 1000])
+def test_a_loud_row_that_swallows_every_quiet_one(place, rng, trace):
+    Z = rng.choice(np.float32([-1, 1]), (64, 60))
+    Z[1:] *= 0.999 * 2.0**-12
+    eps_sq = 60 * 60 / (64 * trace)
+    assert_contract(
+        place(cf.coding_rate, Z, eps_sq=eps_sq, return_grad=True), oracle.rate(Z, eps_sq)
+    )

@@ -6,6 +6,7 @@ import pytest
 import ctrlfast as cf
 import svd_oracle as oracle
 from bench import hard_terms
+from ctrlfast._rates import native
 from svd_oracle import assert_close, assert_contract, low_rank, trained_like, unit_rows
 
 
@@ -69,3 +70,18 @@ def test_large_collapsed_classes_that_a_sample_finds(cpu_place, collapsed):
         Z[y == j] = low_rank(rng, 800, 100, 2, 1)
     found = cpu_place(cf.rate_reduction, Z, y, eps_sq=1e-3, return_grad=True)
     assert_contract(found, oracle.reduction(Z, y, 4, 1e-3))
+
+
+@pytest.mark.parametrize("eps_sq", np.geomspace(0.5, 1e-4, 9))
+@pytest.mark.parametrize(("size", "d", "rank"), [(17, 40, 3), (3, 4, 1), (30, 64, 12), (50, 40, 3)])
+def test_the_decoders_gradient_on_collapsed_classes(eps_sq, size, d, rank):
+    rng = np.random.default_rng(0)
+    codes = np.concatenate([low_rank(rng, size, d, rank, 1) for _ in range(3)])
+    labels = np.arange(3 * size) // size
+    # The loop's rows stay in their class's span, which is where the products cancel most.
+    encoder, decoder = np.eye(d), 0.5 * np.eye(d)
+    pull = oracle.distance(codes, codes @ decoder, labels, labels, 3, eps_sq)[1][1]
+    arrays = [np.float32(x) for x in (encoder, decoder, 0 * decoder, 0 * decoder)]
+    settings = {"eps_sq": eps_sq, "rate": 0.01, "steps_taken": 0, "steps": 1, "stiefel": False}
+    native.decoder_phase(codes, labels, 3, size, *arrays, **settings)
+    assert_close(arrays[2], 0.1 * pull.T @ codes, 1e-3)
