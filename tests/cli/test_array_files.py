@@ -136,6 +136,7 @@ def test_large_arrays_stream_along_any_axis(run, streaming, write, name):
         (lambda: mat(obj={"X": X.T, "cids": y}), "fit d.mat:obj d.mat:obj"),
         (lambda: mat(par={"n": 3}, labels=y, DAT=X.T), "fit d.mat --sample-axis=0"),
         (lambda: hdf5({"a": X[:9], "a_y": y[:9], "b c": X, "b_y": y, "id": range(40)}), "fit d.h5"),
+        (lambda: np.savez("d.npz", X_one=X, X_two=X, y_two=1 - y, y_one=y), "fit d.npz"),
         (lambda: np.savez("d.npz", a=X[:, :3].T[:, :9], b=X.T), "fit d.npz y.npy"),
     ],
 )

@@ -5,6 +5,7 @@ Nothing here decides what is read. It finds the command that an error suggests.
 
 import argparse
 import contextlib
+import difflib
 import math
 import shlex
 from typing import Any, NamedTuple
@@ -73,10 +74,14 @@ def search(
         for axis, n in enumerate(shape if len(shape) > 1 and 0 not in shape else ()):
             if width in (None, math.prod(shape) // n):
                 unlabelled = unlabelled or Layout(key, axis, None)
-                for label, count in counts.items():
-                    if count == n:
-                        return Layout(key, axis, label if needs_labels else None)
+                if fitting := [label for label, count in counts.items() if count == n]:
+                    return Layout(key, axis, _nearest(key, fitting) if needs_labels else None)
     return None if needs_labels else unlabelled
+
+
+def _nearest(name: str, others: list[str | None]) -> str | None:
+    """The most similar name, as y_train is to X_train."""
+    return max(others, key=lambda other: difflib.SequenceMatcher(a=name, b=other or "").ratio())
 
 
 def command(args: argparse.Namespace, file: ArrayFile, layout: Layout) -> str:

@@ -6,6 +6,7 @@ import functools
 import io
 import itertools
 import re
+import statistics
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -125,15 +126,20 @@ def _head(path: Path, dialect: Dialect) -> tuple[str, list[str], int]:
     if dialect.sep is None:
         # One column has no separator, and the sniffer finds none.
         with contextlib.suppress(csv.Error):
-            sep = csv.Sniffer().sniff("".join(filter(_has_content, lines)), usual).delimiter
+            sample = "".join(filter(_has_content, lines))
+            sep = csv.Sniffer().sniff(sample, usual.replace(dialect.decimal, "")).delimiter
     reader = csv.reader(lines, delimiter=sep, skipinitialspace=sep != " ")
     rows = [([cell.strip() for cell in row], start + reader.line_num) for row in reader]
     rows = [(row, line) for row, line in rows if any(row)]
     if not rows:
         raise Refusal("it holds no rows")
     filled = [sum(map(bool, row)) for row, _ in rows]
-    top = next(i for i, count in enumerate(filled) if 2 * count >= max(filled))
-    if top:
+    width = statistics.median_low(len(row) for row, _ in rows)
+    whole = (
+        2 * n >= max(filled) and len(row) >= width - 1
+        for n, (row, _) in zip(filled, rows, strict=True)
+    )
+    if top := next((i for i, is_whole in enumerate(whole) if is_whole), 0):
         raise Refusal(
             f"line {rows[0][1]} has {filled[0]} of the {max(filled)} cells of later lines: if it "
             f"is a title above the header, add --skip-rows {rows[top][1] - 1}"
