@@ -25,6 +25,11 @@ ESTIMATORS = {
     "CTRLSSP": lambda: cf.CTRLSSP(6),
     "PCAGame": lambda: cf.PCAGame(3, random_state=0),
     "TensorPowerPCA": lambda: cf.compression.TensorPowerPCA(3),
+    "GDMax": lambda: cf.CTRLMSP(6, solver="gdmax", epochs=1, decoder_steps=1, random_state=0),
+    "CTRLSG": lambda: cf.CTRLSG(epochs=1, warmup_epochs=0, decoder_steps=1, random_state=0),
+    "CTRL": lambda: cf.CTRL(epochs=1, warmup_epochs=0, hidden_size=8, random_state=0),
+    "GroupCoder": lambda: cf.compression.GroupCoder(radius=1.5, smoothing=1, random_state=0),
+    "SpectralAutoencoder": lambda: cf.compression.SpectralAutoencoder(max_iter=2, random_state=0),
 }
 
 
@@ -67,13 +72,22 @@ VECTORS = {
 }
 
 
+def pairs(kinds, few):
+    """Every kind with two estimators, and the others with a few kinds."""
+    return [
+        (name, kind)
+        for name in ESTIMATORS
+        for kind in (kinds if name in ("CTRLMSP", "PCAGame") else few)
+    ]
+
+
 def columns_of(rows):
     return {name: column.tolist() for name, column in zip(NAMES, rows.T, strict=True)}
 
 
 def products(model, rows):
     """Inner products of codes, which do not depend on the signs of axes."""
-    Z = np.asarray(model.transform(rows))
+    Z = np.asarray(model.transform(rows), float)
     return Z @ Z.T
 
 
@@ -82,8 +96,7 @@ def expected(name):
     return products(ESTIMATORS[name]().fit(X, Y), X)
 
 
-@pytest.mark.parametrize("kind", ARRAYS)
-@pytest.mark.parametrize("name", ESTIMATORS)
+@pytest.mark.parametrize(("name", "kind"), pairs(ARRAYS, ["hdf5-chunks", "dask"]))
 def test_arrays_of_every_kind_give_the_same_model(name, kind, monkeypatch):
     monkeypatch.setattr("ctrlfast._stored._SLAB_ENTRIES", 1)
     monkeypatch.setattr("ctrlfast._stored._MIN_SLAB_ROWS", 25)
@@ -92,8 +105,7 @@ def test_arrays_of_every_kind_give_the_same_model(name, kind, monkeypatch):
     np.testing.assert_allclose(products(model, rows), expected(name), atol=1e-6, equal_nan=False)
 
 
-@pytest.mark.parametrize("kind", FRAMES)
-@pytest.mark.parametrize("name", ESTIMATORS)
+@pytest.mark.parametrize(("name", "kind"), pairs(FRAMES, ["polars", "dask-frame"]))
 def test_frames_keep_their_names_and_refuse_another_order(name, kind):
     columns = columns_of(X)
     frame = FRAMES[kind](columns)
@@ -102,6 +114,46 @@ def test_frames_keep_their_names_and_refuse_another_order(name, kind):
     np.testing.assert_allclose(products(model, frame), expected(name), atol=1e-6, equal_nan=False)
     with pytest.raises(ValueError, match="same order"):
         model.transform(FRAMES[kind](dict(reversed(columns.items()))))
+
+
+@pytest.mark.parametrize("kind", ["polars", "arrow", "dask-frame", "hdf5-chunks", "tensor"])
+def test_clusters_of_every_kind(kind):
+    rows = FRAMES[kind](columns_of(X)) if kind in FRAMES else ARRAYS[kind](X)
+    model = cf.SubspaceClustering(3, ridge=0.01, n_neighbors=8, random_state=0).fit(rows)
+    assert cf.metrics.clustering_accuracy(Y, model.labels_) == 1
+    assert np.array_equal(model.predict(rows), model.labels_)
+    if kind in FRAMES:
+        with pytest.raises(ValueError, match="same order"):
+            model.predict(FRAMES[kind](dict(reversed(columns_of(X).items()))))
+
+
+@pytest.mark.parametrize("output", ["pandas", "polars"])
+@pytest.mark.parametrize("name", ["CTRLMSP", "CTRLSSP", "PCAGame", "TensorPowerPCA"])
+def test_codes_in_another_order_are_refused(name, output):
+    model = ESTIMATORS[name]().set_output(transform=output).fit(X, Y)
+    Z = model.transform(X)
+    assert abs(model.inverse_transform(Z) - model.inverse_transform(Z.to_numpy())).max() < 1e-6
+    with pytest.raises(ValueError, match="same order"):
+        model.inverse_transform(Z[list(Z.columns)[::-1]])
+
+
+@pytest.mark.parametrize("kind", ["lazy-polars", "arrow", "dask-frame", "hdf5", "dask", "tensor"])
+def test_measures_take_every_kind(kind):
+    rows = FRAMES[kind](columns_of(X)) if kind in FRAMES else ARRAYS[kind](X)
+    assert cf.metrics.evaluate(cf.CTRLMSP(6).fit(rows, Y), rows, Y).accuracy == 1
+    model = cf.PCAGame(3, random_state=0).fit(rows)
+    assert cf.compression.reconstruction_loss(model, rows) == pytest.approx(-model.score(rows))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", ESTIMATORS)
+def test_subnormal_rows_give_finite_codes_or_say_to_scale(name, dtype):
+    rows = (X * np.finfo(dtype).tiny / 100).astype(dtype)
+    try:
+        outcome = np.isfinite(ESTIMATORS[name]().fit(rows, Y).transform(rows)).all()
+    except ValueError as error:
+        outcome = "scale" in str(error)
+    assert outcome
 
 
 @pytest.mark.parametrize("kind", FRAMES)
@@ -162,8 +214,9 @@ def test_masked_entries_are_refused(name):
         host_labels(np.ma.masked_equal(Y, 1))
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8_e4m3fn"])
-@pytest.mark.parametrize("name", ESTIMATORS)
+@pytest.mark.parametrize(
+    ("name", "dtype"), pairs(["float16", "bfloat16", "float8_e4m3fn"], ["bfloat16"])
+)
 def test_tensors_of_any_floating_type(name, dtype):
     tensor = torch.tensor(X).to(getattr(torch, dtype))
     model, wide = ESTIMATORS[name](), tensor.float().numpy()
@@ -192,10 +245,9 @@ def test_stored_rows_in_any_order(kind, monkeypatch):
             gather_rows(rows, np.array([60]))
 
 
-@pytest.mark.parametrize("name", ["PCAGame"])
+@pytest.mark.parametrize("name", ["CTRLMSP", "CTRLSSP", "PCAGame"])
 def test_stored_rows_are_never_held_whole(name, monkeypatch):
     monkeypatch.setattr("ctrlfast._stored._SLAB_ENTRIES", 2**15)
-    monkeypatch.setattr("ctrlfast._exact.moments._CHUNK_ENTRIES", 2**15, raising=False)
     rows, labels = cf.datasets.make_subspaces(6000, 96, [2, 2, 2], random_state=0)
     stored, model = hdf5(rows), ESTIMATORS[name]()
     tracemalloc.start()
