@@ -53,29 +53,28 @@ class Named {
  public:
   Named(const abi::Frame& frame, const abi::Buffers& buffers, string_view list)
       : buffers_(buffers), list_(list) {
-    const auto& names = attribute<abi::String>(frame, list, abi::AttributeKind::string);
-    names_ = {names.data, names.size};
+    const auto& text = attribute<abi::String>(frame, list, abi::AttributeKind::string);
+    require(buffers.count <= kMostBuffers, list);
+    const char *start = text.data, *end = text.data + text.size;
+    for (Index i = 0; i < buffers.count && start < end; start += names_[i++].size() + 1) {
+      names_[i] = string_view(start, std::find(start, end, ' ') - start);
+    }
   }
 
   // Null if the call has no such buffer.
   const Buffer* take(string_view name) {
-    std::size_t start = 0;
-    for (Index i = 0; i < buffers_.count && start < names_.size(); ++i) {
-      const std::size_t end = std::min(names_.find(' ', start), names_.size());
-      if (names_.substr(start, end - start) == name) {
-        ++taken_;
-        return buffers_.buffers[i];
-      }
-      start = end + 1;
-    }
-    return nullptr;
+    const Index i = std::find(names_, names_ + buffers_.count, name) - names_;
+    if (i == buffers_.count) return nullptr;
+    ++taken_;
+    return buffers_.buffers[i];
   }
 
   void require_all_taken() const { require(taken_ == buffers_.count, list_); }
 
  private:
+  static constexpr Index kMostBuffers = 7;
   const abi::Buffers& buffers_;
-  string_view list_, names_;
+  string_view list_, names_[kMostBuffers];
   Index taken_ = 0;
 };
 

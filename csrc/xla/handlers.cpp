@@ -2,6 +2,9 @@
 #include <cfenv>
 #include <new>
 #include <stdexcept>
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
 
 #include "cpu/backend.h"
 #include "cuda/backend.h"
@@ -22,6 +25,16 @@ void check(abi::Error* error) {
 // XLA flushes denormals to zero, and a pool thread that started here would do so for good.
 class DefaultRounding {
  public:
+#ifdef __x86_64__
+  // <cfenv> would also save the x87 unit, which takes as long as a tiny job.
+  DefaultRounding() : outer_(_mm_getcsr()) {
+    _mm_setcsr(_MM_MASK_MASK | (outer_ & _MM_EXCEPT_MASK));
+  }
+  ~DefaultRounding() { _mm_setcsr(outer_); }
+
+ private:
+  unsigned outer_;
+#else
   DefaultRounding() {
     std::fegetenv(&outer_);
     std::fesetenv(FE_DFL_ENV);
@@ -30,6 +43,7 @@ class DefaultRounding {
 
  private:
   std::fenv_t outer_;
+#endif
 };
 
 template <class Job>

@@ -1,4 +1,4 @@
-"""Forward mode and higher derivatives in JAX, against finite differences and plain slogdet."""
+"""Forward mode and higher derivatives in JAX, against finite differences."""
 
 import functools
 
@@ -29,9 +29,10 @@ def assert_right_tangents(function):
     assert_close(tangents, slopes, 1e-6)
 
 
-@pytest.mark.parametrize("rate", RATES.values(), ids=RATES)
-def test_tangents_of_each_rate_and_its_gradient(rate):
-    assert_right_tangents(jax.value_and_grad(squared(rate, "native"), (0, 1, 2, 3)))
+# The Hessian's test covers the rate reduction.
+@pytest.mark.parametrize("name", [name for name in RATES if name != "rate_reduction"])
+def test_tangents_of_each_rate_and_its_gradient(name):
+    assert_right_tangents(jax.value_and_grad(squared(RATES[name], "native"), (0, 1, 2, 3)))
 
 
 def test_tangents_of_the_losses_whose_parts_are_constants():
@@ -47,54 +48,57 @@ def test_tangents_of_the_losses_whose_parts_are_constants():
     assert not jit(parts)(ARRAYS[0]).any()
 
 
-def plain_rate(Z, weights):
-    n, d = weights.sum(), Z.shape[-1]
-    return jnp.linalg.slogdet(jnp.eye(d) + d / (n * 0.5) * (Z.T * weights) @ Z)[1] / 2
+def slope(function, Z, V, step=1e-6):
+    return (np.asarray(function(Z + step * V)) - np.asarray(function(Z - step * V))) / (2 * step)
 
 
-def test_the_hessian_of_a_loss_is_that_of_slogdet():
-    def plain(Z):
-        classes = [(j == Y).astype(float) for j in np.unique(Y)]
-        return sum(w.mean() * plain_rate(Z, w) for w in classes) - 2 * plain_rate(Z, np.ones(7))
-
-    ours = functools.partial(mcr2_loss, y=Y, eps_sq=0.5, expansion_weight=2.0)
-    assert_close(*(jit(jax.hessian(f))(ARRAYS[0][0]) for f in (ours, plain)), 1e-10)
+def reduction_gradient(Z, **options):
+    return cf.rate_reduction(Z, return_grad=True, backend="reference", **options)[1]
 
 
-def test_reverse_mode_through_layers_unrolled_by_scan():
-    """One rate does not depend on the loop, so scan moves it out."""
+def test_the_hessian_of_a_loss():
+    Z = ARRAYS[0][0]
+    hessian = jit(jax.hessian(functools.partial(mcr2_loss, y=Y, eps_sq=0.5)))(Z)
+    gradient = functools.partial(reduction_gradient, y=Y, eps_sq=0.5)
+    columns = slope(gradient, Z, np.eye(Z.size).reshape(-1, *Z.shape))
+    assert_close(hessian, -columns.reshape(hessian.shape), 1e-7)
 
-    def unrolled(rate, start):
-        def layer(Z, step):
-            return Z + step * jax.grad(rate)(Z), rate(start * step) + rate(start)
 
-        return jax.lax.scan(layer, start, jnp.array([0.3, 0.2]))
+def assert_right_penalty_gradient(function):
+    Z, V = ARRAYS[0][0], DIRECTIONS[0][0]
+    penalty = jit(jax.value_and_grad(lambda Z: (jax.grad(function)(Z) ** 2).sum()))
+    assert_close(np.vdot(penalty(Z)[1], V), slope(lambda Z: penalty(Z)[0], Z, V), 1e-6)
 
-    def penalty(rate, Z):
-        return (jax.grad(lambda Z: sum(map(jnp.sum, unrolled(rate, Z))))(Z) ** 2).sum()
 
-    rates = functools.partial(cf.coding_rate, eps_sq=0.5), lambda Z: plain_rate(Z, np.ones(7))
-    found = [jit(jax.grad(functools.partial(penalty, rate)))(ARRAYS[0][0]) for rate in rates]
-    assert_close(*found, 1e-9)
+def test_a_gradient_penalty_through_scan():
+    """The rows change in the loop and ε² does not, so scan splits the call's inputs."""
+    steps = jnp.array([0.3, 2.0])
+    assert_right_penalty_gradient(
+        lambda Z: jax.lax.map(lambda step: cf.coding_rate(Z * step, eps_sq=0.5), steps).sum()
+    )
+
+
+def test_a_third_derivative():
+    """A penalty on a layer that is itself a gradient step."""
+    assert_right_penalty_gradient(
+        lambda Z: ((Z + cf.coding_rate(Z, eps_sq=0.5, return_grad=True)[1]) ** 3).sum()
+    )
 
 
 @pytest.mark.parametrize("wide", [False, True])
-def test_curvature_is_finite_on_collapsed_rows(wide):
-    """Rank one at three scales, and zero. One soft class is empty, and so is one hard class."""
+def test_float32_curvature_is_finite_on_collapsed_rows(wide):
+    """Rank one at three scales, and zero. One class is empty, whether hard or soft."""
     Z = low_rank(np.random.default_rng(0), 7, 12 if wide else 3, 1, 1)
     Z = np.float32([0, 1, 1e2, 1e5])[:, None, None] * Z
-    M, V = np.eye(K, dtype=np.float32)[Y], np.random.default_rng(1).normal(size=Z.shape)
-
-    def curvature(Z):
-        options = {"n_classes": K, "eps_sq": 0.01, "return_grad": True}
-        classes = {"y": Y} if wide else {"membership": M}
-        rate = functools.partial(cf.rate_reduction, **classes, **options)
-        return jax.tree.leaves(jax.jvp(rate, (Z,), (V.astype(Z.dtype),))[1][1])
-
+    V, y = np.random.default_rng(1).normal(size=Z.shape), Y % 2
+    classes = {"y": y} if wide else {"membership": np.eye(3)[y]}
+    rate = functools.partial(cf.rate_reduction, **classes, n_classes=3, eps_sq=0.01)
     with jax.enable_x64(False):
-        found = jit(curvature)(Z)
-    assert all(np.isfinite(x).all() for x in found)
-    assert_close(found[0][1], jit(curvature)(Z.astype(float))[0][1], 1e-3)
+        gradients = jax.grad(lambda Z: rate(Z).sum())
+        found = jit(lambda Z, V: jax.jvp(gradients, (Z,), (V,))[1])(Z, V)
+    assert np.isfinite(found).all()
+    gradient = functools.partial(reduction_gradient, y=y, eps_sq=0.01)
+    assert_close(found[1], slope(gradient, Z[1].astype(float), V[1]), 1e-3)
 
 
 def test_first_order_calls_are_one_kernel_call():
