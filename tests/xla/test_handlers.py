@@ -155,12 +155,12 @@ def test_export_with_symbolic_sizes_and_its_gradient():
         hard = cf.rate_reduction(Z, y, n_classes=K, eps_sq=0.5)
         return (hard[:, None] * cf.class_rates(Z, membership=M, eps_sq=0.5)).sum()
 
-    Z, _, M, _ = ARRAYS
-    types = jax.export.symbolic_args_specs((Z, Y, M), ("b, n, d", "n", "n, k"))
+    Z, y, M = map(jnp.asarray, (ARRAYS[0], Y, ARRAYS[2]))
+    types = jax.export.symbolic_args_specs((Z, y, M), ("b, n, d", "n", "n, k"))
     exported = jax.export.export(jax.jit(loss), platforms=["cpu", "cuda"])(*types)
     loaded = jax.export.deserialize(exported.serialize(vjp_order=1))
-    found = jit(jax.value_and_grad(loaded.call, (0, 2)))(Z, Y, M)
-    assert_close(found, jit(jax.value_and_grad(loss, (0, 2)))(Z, Y, M), 1e-5)
+    found = jit(jax.value_and_grad(loaded.call, (0, 2)))(Z, y, M)
+    assert_close(found, jit(jax.value_and_grad(loss, (0, 2)))(Z, y, M), 1e-5)
 
 
 def test_another_process_runs_an_export_and_reads_the_persistent_cache(tmp_path):

@@ -7,8 +7,10 @@ import pytest
 from jax_cases import ARRAYS, DIRECTIONS, RATES, K, Y, jax, jit, jnp, squared
 
 import ctrlfast as cf
+from ctrlfast._rates import derivatives
 from svd_oracle import assert_close, low_rank
 
+from ctrlfast._rates.jax import rules  # isort: skip
 from ctrlfast.jax import ctrl_loss, mcr2_loss, total_coding_rate_loss  # isort: skip
 
 
@@ -86,8 +88,9 @@ def test_a_third_derivative():
 
 
 @pytest.mark.parametrize("wide", [False, True])
-def test_float32_curvature_is_finite_on_collapsed_rows(wide):
-    """Rank one at three scales, and zero. One class is empty, whether hard or soft."""
+def test_float32_curvature_is_finite_on_collapsed_rows(wide, monkeypatch):
+    """Rank one at three scales, and zero. One class is empty, and soft ones go two at a time."""
+    monkeypatch.setattr(derivatives, "_BLOCK_ENTRIES", 2 * 4 * (7 + 3) * 3)
     Z = low_rank(np.random.default_rng(0), 7, 12 if wide else 3, 1, 1)
     Z = np.float32([0, 1, 1e2, 1e5])[:, None, None] * Z
     V, y = np.random.default_rng(1).normal(size=Z.shape), Y % 2
@@ -99,6 +102,19 @@ def test_float32_curvature_is_finite_on_collapsed_rows(wide):
     assert np.isfinite(found).all()
     gradient = functools.partial(reduction_gradient, y=y, eps_sq=0.01)
     assert_close(found[1], slope(gradient, Z[1].astype(float), V[1]), 1e-3)
+
+
+def test_soft_class_rates_go_back_a_few_classes_at_a_time(monkeypatch):
+    Z, V = ARRAYS[0][0], DIRECTIONS[0][0]
+    M = np.random.default_rng(0).uniform(size=(7, 5))
+    monkeypatch.setattr(rules, "_BLOCK_ENTRIES", 2 * Z.size)
+
+    def weighted(Z):
+        return cf.class_rates(Z, membership=M, eps_sq=0.5) @ np.arange(5.0)
+
+    step = jit(jax.grad(weighted)).lower(Z)
+    assert "5x7x3" not in step.as_text()
+    assert_close(np.vdot(step.compile()(Z), V), slope(weighted, Z, V), 1e-7)
 
 
 def test_first_order_calls_are_one_kernel_call():
