@@ -163,6 +163,12 @@ def test_export_with_symbolic_sizes_and_its_gradient():
     assert_close(found, jit(jax.value_and_grad(loss, (0, 2)))(Z, y, M), 1e-5)
 
 
+def test_export_for_a_platform_without_kernels_is_refused():
+    rate = jax.jit(functools.partial(cf.coding_rate, eps_sq=0.5))
+    with pytest.raises((NotImplementedError, ValueError), match=r"callback|tpu"):
+        jax.export.export(rate, platforms=["tpu"])(jnp.ones((7, 3)))
+
+
 def test_another_process_runs_an_export_and_reads_the_persistent_cache(tmp_path):
     """Also that it needs only `import ctrlfast.jax`."""
     Z = ARRAYS[0].astype(np.float32)

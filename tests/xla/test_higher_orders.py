@@ -107,13 +107,14 @@ def test_float32_curvature_is_finite_on_collapsed_rows(wide, monkeypatch):
 def test_soft_class_rates_go_back_a_few_classes_at_a_time(monkeypatch):
     Z, V = ARRAYS[0][0], DIRECTIONS[0][0]
     M = np.random.default_rng(0).uniform(size=(7, 5))
-    monkeypatch.setattr(rules, "_BLOCK_ENTRIES", 2 * Z.size)
+    monkeypatch.setitem(rules._BLOCK_ENTRIES, jax.default_backend(), 2 * Z.size)
 
     def weighted(Z):
         return cf.class_rates(Z, membership=M, eps_sq=0.5) @ np.arange(5.0)
 
     step = jit(jax.grad(weighted)).lower(Z)
-    assert "5x7x3" not in step.as_text()
+    assert "<2x7x3" in step.as_text()
+    assert "<5x7x3" not in step.as_text()
     assert_close(np.vdot(step.compile()(Z), V), slope(weighted, Z, V), 1e-7)
 
 

@@ -107,8 +107,9 @@ def test_bad_input_names_its_cause():
         cf.class_rates(Z, membership=-jnp.abs(Z), eps_sq=0.5)
     with pytest.raises(ValueError, match="eps_sq must be positive"):
         cf.coding_rate(Z, eps_sq=jnp.array(0.0))
-    with pytest.raises(TypeError, match="real numbers"):
-        cf.coding_rate(Z + 1j, eps_sq=0.5)
+    for unreal in (Z + 1j, jax.random.split(jax.random.key(0), (3, 2))):
+        with pytest.raises(TypeError, match="real numbers"):
+            cf.coding_rate(unreal, eps_sq=0.5)
 
 
 def test_a_long_call_leaves_the_thread_that_waits_for_ctrl_c():
@@ -150,6 +151,17 @@ def test_the_losses_and_their_parts():
     assert_close(total[0], -rate.mean() * (3 + 7) / (3 * 7), 1e-4)
     assert_close(ctrl[0], -cf.ctrl_objective(Z, W, Y, eps_sq=0.5).mean(), 1e-4)
     assert_close(ctrl[1]["distance"], cf.rate_distance(Z, W, Y, eps_sq=0.5), 1e-4)
+
+
+def test_strict_promotion_and_numpy_constants():
+    def loss(W, eps_sq):
+        value, parts = ctrl_loss(W, 2 * W, Y, eps_sq=eps_sq, return_parts=True)
+        return value + cf.rate_distance(ARRAYS[0], W, eps_sq=eps_sq).sum(), parts["distance"]
+
+    step = jax.grad(loss, (0, 1), has_aux=True)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        found = jit(step)(jnp.asarray(ARRAYS[1], jnp.bfloat16), 0.5)
+    assert_close(found, jit(step)(ARRAYS[1], 0.5), 2e-2)
 
 
 def test_a_device_with_no_kernels_uses_the_reference(monkeypatch):

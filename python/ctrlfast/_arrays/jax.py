@@ -17,6 +17,10 @@ def is_concrete(x: Any) -> bool:
     return not isinstance(x, jax.core.Tracer)
 
 
+def _is_real(x: Array) -> bool:
+    return any(jnp.issubdtype(x.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool))
+
+
 class Jax(Library):
     @property
     def xp(self) -> ModuleType:
@@ -27,7 +31,7 @@ class Jax(Library):
             x = jnp.asarray(NUMPY.floats(x, name))
         if x.dtype in _FLOATS:
             return x
-        if jnp.iscomplexobj(x):
+        if not _is_real(x):
             raise TypeError(f"{name} must hold real numbers, not {x.dtype}; convert it to a float")
         # `float` is float64 where JAX allows it.
         return x.astype(jnp.float32 if jnp.issubdtype(x.dtype, jnp.floating) else float)
@@ -40,7 +44,7 @@ class Jax(Library):
                 return jnp.asarray(y)
         if y.dtype in (jnp.int32, jnp.int64):
             return y
-        if jnp.iscomplexobj(y):
+        if not _is_real(y):
             raise TypeError(f"{name} must hold integer labels, not {y.dtype}; use astype(int)")
         if jnp.issubdtype(y.dtype, jnp.floating):
             y = jnp.where(y % 1 == 0, y, -1)

@@ -163,7 +163,7 @@ def _hard_terms(ops: Operations, request: Request) -> Array:
     total, t = 0, 0
     for family, Z in zip((terms.pooled1, terms.pooled2), rows, strict=False):
         if family.alpha_scale:
-            W = _scaled(request, family, Z) / Z.shape[-2] ** 0.5
+            W = _scaled(request, family, Z) / (1.0 * Z.shape[-2]) ** 0.5
             weight = family.constant * (1 if factors is None else factors[..., t])
             total, t = total + weight * _half_logdet(ops, W.mT if _is_wide(W) else W), t + 1
     if request.membership is not None:

@@ -103,14 +103,15 @@ def _is_long(job: Job, arrays: Arrays) -> bool:
     return type(entries * passes) is int and entries * passes * min(Z.shape[-2:]) > _LONG_WORK
 
 
-def call(job: Job, arrays: Arrays) -> list[Array]:
-    """The job's results, in order."""
+def call(job: Job, arrays: Arrays, platform: str | None) -> list[Array]:
+    """The job's results, in order. `platform` is None for one that has no handler."""
     Z = arrays["rows1"]
     results = [jax.ShapeDtypeStruct(shape, result_dtype(Z)) for shape in result_shapes(job, arrays)]
-    if job.backend is not None:
-        return jax.pure_callback(functools.partial(_on_host, job, job.backend), results, arrays)
+    if job.backend is not None or platform is None:
+        on_host = functools.partial(_on_host, job, job.backend or "native")
+        return jax.pure_callback(on_host, results, arrays)
 
-    if _is_long(job, arrays) and jax.default_backend() == "cpu":
+    if platform == "cpu" and _is_long(job, arrays):
         arrays = arrays | {"ballast": jnp.square(Z.ravel()[:_BALLAST])}
     operands = [
         jnp.broadcast_to(x, (*Z.shape[:-2], x.shape[-1])) if "labels" in name and x.ndim > 1 else x

@@ -31,7 +31,8 @@ def _check_on_host(arrays: Arrays, k: int) -> None:
     if JAX.stream(arrays["rows1"]) is not None:
         return
     for name, x in arrays.items():
-        if name.startswith("rows") or not isinstance(x, Array) or not is_concrete(x):
+        is_readable = isinstance(x, Array) and is_concrete(x) and x.is_fully_addressable
+        if name.startswith("rows") or not is_readable:
             continue
         if name == "eps_sq":
             checks.check_eps_sq(NUMPY, np.asarray(x), None)
@@ -73,11 +74,10 @@ def factors(
 
 
 def class_sizes(request: Request) -> Array:
-    """Each class's rows or mass."""
+    """Each class's rows or mass, with shape (..., k)."""
     Z, y, k = request.rows1, request.labels1, request.n_classes
     dtype = ffi.result_dtype(Z)
     if request.membership is not None:
         return jax.lax.stop_gradient(primitive.unsharded(request.membership)).sum(-2, dtype=dtype)
-    if y is None:
-        return jnp.full(1, Z.shape[-2], dtype)
-    return plain.count(primitive.unsharded(y), k).astype(dtype)
+    sizes = Z.shape[-2] if y is None else plain.count(primitive.unsharded(y), k)
+    return jnp.full((*Z.shape[:-2], k), sizes, dtype)

@@ -4,6 +4,7 @@
 the second derivative of an unrolled network.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -44,8 +45,8 @@ def bind(job: Job, arrays: Arrays) -> Arrays:
     return dict(zip(job.results(), results, strict=True))
 
 
-def _evaluate(*operands: Array, job: Job, names: tuple[str, ...]) -> list[Array]:
-    return ffi.call(job, dict(zip(names, operands, strict=True)))
+def _lowered(platform: str | None, *operands: Array, job: Job, names: tuple[str, ...]) -> list:
+    return ffi.call(job, dict(zip(names, operands, strict=True)), platform)
 
 
 def _types(*operands: Any, job: Job, names: tuple[str, ...]) -> list[Any]:
@@ -85,7 +86,10 @@ def _over_axis(
     return [result[name] for name in job.results()], [0] * len(result)
 
 
-PRIMITIVE.def_impl(_evaluate)
+# Only `jax.disable_jit` runs the primitive by itself, and then `ffi_call` picks the platform.
+PRIMITIVE.def_impl(functools.partial(_lowered, "any"))
 PRIMITIVE.def_abstract_eval(_types)
-mlir.register_lowering(PRIMITIVE, mlir.lower_fun(_evaluate))
+for _platform in ("cpu", "cuda", None):
+    _rule = mlir.lower_fun(functools.partial(_lowered, _platform))
+    mlir.register_lowering(PRIMITIVE, _rule, platform=_platform)
 batching.primitive_batchers[PRIMITIVE] = _over_axis

@@ -18,8 +18,9 @@ from ctrlfast._rates.jax.plain import OPERATIONS
 from ctrlfast._rates.jax.primitive import bind
 from ctrlfast._rates.terms import CLASS_RATES, Request
 
-# Soft classes are taken a few at a time, so that their gradients hold about this many numbers.
-_BLOCK_ENTRIES = 2**20
+# To save launches, a GPU takes as many soft classes at once as have this many gradient entries.
+# A CPU takes one, whose gradient then stays in its cache.
+_BLOCK_ENTRIES = {"gpu": 2**22}
 
 
 def with_tangents(
@@ -99,9 +100,10 @@ def _soft_slopes(job: Job, arrays: Arrays, directions: Arrays) -> Array:
         result = _with_gradients(one_class, arrays | column[0], directions)
         return _along(result, directions | column[1], (-2, -1))
 
-    entries = arrays["rows1"].size
-    block = _BLOCK_ENTRIES // entries if type(entries) is int and entries else 0
-    size = min(block, job.n_classes) if block > 1 else None
+    entries, k = arrays["rows1"].size, job.n_classes
+    room = _BLOCK_ENTRIES.get(jax.default_backend(), 0)
+    block = min(room // max(entries, 1), k) if type(entries * k) is int else 1
+    size = block if block > 1 else None
     slopes = jax.lax.map(slope, (columns(arrays), columns(directions)), batch_size=size)
     return jnp.moveaxis(slopes, 0, -1)
 
