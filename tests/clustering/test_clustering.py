@@ -140,7 +140,7 @@ def test_coding_length_is_its_formula(planted):
     for j, share in enumerate(np.bincount(y) / len(y)):
         scaled = np.eye(30) + 30 / 0.2 * np.cov(rows[y == j].T, bias=True)
         expected += share * (np.linalg.slogdet(scaled)[1] / 2 - np.log(share))
-    assert coding.Coder(sample.coordinates(rows), 0.2, "native").length(y) == pytest.approx(
+    assert coding.Coder(sample.coordinates(rows), "native").length(y, 0.2) == pytest.approx(
         expected
     )
 

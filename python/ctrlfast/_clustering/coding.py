@@ -1,63 +1,109 @@
-"""The coding length of a partition, and moving rows to shorten it. Both run on the kernels."""
+"""The coding length of a partition, and ways to shorten it. All run on the kernels."""
 
 import numpy as np
+from scipy.special import xlogy
 
 from ctrlfast._clustering.sample import Coordinates, unit_rows
 from ctrlfast._rates.api import class_rates, logdet
+from ctrlfast._rows import class_members
 
 _MOST_DIRECTIONS = 128
-# The median principal variance stands for the noise. Directions count from this multiple of it.
+# Directions count from this multiple of the noise variance.
 _ABOVE_NOISE = 5
 _MOST_MOVES = 50
 # In units of the noise: what keeps the covariance of an exact subspace invertible.
 _LEAST_VARIANCE = 1e-4
+_PARTNERS = 6
 
 
 class Coder:
     """Codes rows by their leading principal coordinates, with a Gaussian for each cluster."""
 
-    def __init__(self, Z: Coordinates, eps_sq: float | None, backend: str) -> None:
-        self.rows, self.backend = unit_rows(Z.rows[:, :_MOST_DIRECTIONS]), backend
-        self.whole = Z.rows.shape[1] <= _MOST_DIRECTIONS
-        width = self.rows.shape[1]
-        self.eps_sq = eps_sq or _ABOVE_NOISE * width * float(np.median(Z.variances))
-        self.noise = self.eps_sq / (_ABOVE_NOISE * width)
+    def __init__(self, Z: Coordinates, backend: str) -> None:
+        self.Z, self.backend = Z, backend
+        self.rows = unit_rows(Z.rows[:, :_MOST_DIRECTIONS])
+        self.width = self.rows.shape[1]
 
-    def length(self, labels: np.ndarray) -> float:
-        """Nats per row, Σⱼ πⱼ(R(Zⱼ) - log πⱼ), for labels that leave no cluster empty."""
+    def precision(self, noise: float) -> float:
+        """The ε² that ignores noise of this variance in each direction."""
+        return _ABOVE_NOISE * self.width * noise
+
+    def length(self, labels: np.ndarray, eps_sq: float) -> float:
+        """Nats per row, Σⱼ πⱼ(R(Zⱼ) - log πⱼ), with each cluster taken about its mean."""
         shares = np.bincount(labels) / len(labels)
-        centred = self.rows - _means(self.rows, labels)[labels]
-        rates = class_rates(centred, labels, eps_sq=self.eps_sq, backend=self.backend)
-        return float(shares @ (rates - np.log(shares)))
+        centred = np.empty_like(self.rows)
+        for _, members in class_members(labels):
+            own = self.rows[members]
+            centred[members] = own - own.mean(axis=0)
+        rates = class_rates(centred, labels, eps_sq=eps_sq, backend=self.backend)
+        return float(shares @ rates - xlogy(shares, shares).sum())
 
     def refine(self, labels: np.ndarray) -> np.ndarray:
-        """Move each row to the cluster that codes its direction best, until none moves.
+        """Move each row to the cluster that codes it best, until none moves.
 
         This mends what a graph gets wrong where subspaces intersect. It needs clusters with more
         rows than there are directions: in a smaller one every row explains itself.
         """
-        rows, k = self.rows, labels.max() + 1
-        n, width = rows.shape
-        if not self.whole or n <= k * width:
+        k = labels.max() + 1
+        if self.width < self.Z.rows.shape[1] or len(labels) <= k * self.width:
             return labels
-        ridge = np.eye(width) * self.noise * _LEAST_VARIANCE
         for _ in range(_MOST_MOVES):
-            means = _means(rows, labels)
-            centred = (rows[labels == j] - means[j] for j in range(k))
-            moments = np.stack([own.T @ own / len(own) + ridge for own in centred])
-            volumes, inverses = logdet(moments, return_grad=True, backend=self.backend)
-            costs = np.empty((k, n))
-            for j, (mean, inverse) in enumerate(zip(means, inverses, strict=True)):
-                offsets = rows - mean
-                distances = np.einsum("ij,ij->i", offsets @ inverse, offsets)
-                costs[j] = volumes[j] + (width + 1) * np.log1p(distances)
-            moved = costs.argmin(axis=0)
+            moved = self._row_costs(labels, self.Z.noise * _LEAST_VARIANCE).argmin(axis=1)
             if (moved == labels).all() or len(np.unique(moved)) < k:
                 break
             labels = moved
         return labels
 
+    def regroup(self, labels: np.ndarray, eps_sq: float) -> np.ndarray:
+        """Move rows once, at this precision. A cluster of other clusters' strays may vanish."""
+        costs = self._row_costs(labels, eps_sq / self.width) - np.log(np.bincount(labels))
+        return np.unique_inverse(costs.argmin(axis=1)).inverse_indices
 
-def _means(rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    members = labels == np.arange(labels.max() + 1)[:, None]
-    return members @ rows / members.sum(axis=1, keepdims=True)
+    def _row_costs(self, labels: np.ndarray, ridge: float) -> np.ndarray:
+        """(n, k): each row's nats, but for a constant, under a heavy-tailed law per cluster."""
+        clusters = [self.rows[members] for _, members in class_members(labels)]
+        moments = [np.cov(own.T, bias=True) + ridge * np.eye(self.width) for own in clusters]
+        volumes, inverses = logdet(np.stack(moments), return_grad=True, backend=self.backend)
+        distances = np.empty((len(labels), len(clusters)))
+        for j, own in enumerate(clusters):
+            offsets = self.rows - own.mean(axis=0)
+            distances[:, j] = np.einsum("ij,ij->i", offsets @ inverses[j], offsets)
+        return (volumes + (self.width + 1) * np.log1p(distances)) / 2
+
+    def merge(self, labels: np.ndarray, eps_sq: float, least: int, saving: float) -> np.ndarray:
+        """Join the pair that saves most, until `least` are left or none saves `saving` nats."""
+        pieces = [self.rows[members] for _, members in class_members(labels)]
+        grams = np.stack([own.T @ own for own in pieces])
+        counts, labels = np.bincount(labels), labels.copy()
+        costs = self._costs(grams, counts, eps_sq)
+        savings = np.full((len(counts),) * 2, -np.inf)
+
+        def compare(a: int) -> None:
+            # Only the few clusters with the most similar moments can lie in the same subspace.
+            others = np.setdiff1d(np.flatnonzero(counts), a)
+            likeness = np.tensordot(grams, grams[a])[others] / counts[others]
+            near = others[np.argsort(-likeness)[:_PARTNERS]]
+            joined = self._costs(grams[near] + grams[a], counts[near] + counts[a], eps_sq)
+            savings[a, near] = savings[near, a] = costs[a] + costs[near] - joined
+
+        for a in range(len(counts)):
+            compare(a)
+        for left in range(len(counts) - 1, least - 1, -1):
+            a, b = np.unravel_index(savings.argmax(), savings.shape)
+            if savings[a, b] <= saving:
+                break
+            labels[labels == b] = a
+            grams[a] += grams[b]
+            counts[a], counts[b] = counts[a] + counts[b], 0
+            costs[a] = self._costs(grams[[a]], counts[[a]], eps_sq)[0]
+            savings[[a, b]] = savings[:, [a, b]] = -np.inf
+            if left > 1:
+                compare(int(a))
+        return np.unique_inverse(labels).inverse_indices
+
+    def _costs(self, grams: np.ndarray, counts: np.ndarray, eps_sq: float) -> np.ndarray:
+        """The nats for each cluster's rows, about the origin, and for the directions it uses."""
+        scaled = np.eye(self.width) + grams * (self.width / eps_sq / counts)[:, None, None]
+        volumes, inverses = logdet(scaled, return_grad=True, backend=self.backend)
+        directions = self.width - np.trace(inverses, axis1=1, axis2=2)
+        return counts * (volumes / 2 - np.log(counts)) + directions * self.width / 2

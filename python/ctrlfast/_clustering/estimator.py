@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from tqdm.auto import tqdm
 
 from ctrlfast._arrays import Array, to_host
-from ctrlfast._clustering import mixture, sample, search
+from ctrlfast._clustering import mixture, sample, search, spectral
 from ctrlfast._clustering.coding import Coder
 from ctrlfast._clustering.mixture import Mixture
 from ctrlfast._clustering.sample import Sample
@@ -43,10 +43,11 @@ _QUIET_SECONDS = 2
 
 
 class _Found(NamedTuple):
-    """A sample's candidates, best first, and the density that the best one gives."""
+    """A sample, its best graph, the settings that came closest, and its clusters' density."""
 
     sample: Sample
-    candidates: list[search.Candidate]
+    graph: search.Graph
+    finalists: list[search.Setting]
     mixture: Mixture
     eps_sq: float
 
@@ -62,7 +63,7 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
 
     Parameters
     ----------
-    n_clusters : the number of subspaces. "auto" finds it, between 2 and `max_clusters`.
+    n_clusters : the number of subspaces. "auto" finds it, up to `max_clusters`.
     max_clusters : the most that "auto" considers.
     ridge : what the regression adds to the second moment of the unit rows, whose trace is 1.
     n_neighbors : the weights that each row keeps.
@@ -206,35 +207,43 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
             worst = sample.lowest_first(X, screened, partial(mixture.score, mixture=found.mixture))
             drawn = sample.draw(X, worst, int(_MISFIT_SHARE * searched), drawn)
         if len(drawn.indices) > searched:
-            found = self._search(drawn, found.candidates[:_FINALISTS], rng, bar)
+            found = self._search(drawn, found.finalists, rng, bar)
         return found
 
     def _search(
         self,
         drawn: Sample,
-        finalists: Sequence[search.Candidate],
+        finalists: Sequence[search.Setting],
         rng: np.random.Generator,
         bar: tqdm,
     ) -> _Found:
         """Try the settings of `finalists` on a sample or, with none, all that are open."""
         Z, k = sample.coordinates(drawn.rows), self._given("n_clusters")
-        coder = Coder(Z, self._given("eps_sq"), self.backend)
-        tried = sorted(candidate.setting for candidate in finalists) or search.settings(
+        tried = sorted(finalists) or search.settings(
             Z, k, *map(self._given, ("ridge", "signed", "n_neighbors"))
         )
-        bar.total += len(tried)
-        with warnings.catch_warnings():
-            # k-means may find too few clusters in a graph that is then passed over.
-            warnings.simplefilter("ignore", ConvergenceWarning)
-            found = search.candidates(Z, coder, tried, k, self.max_clusters, rng, bar.update)
-            ranked = sorted(found, key=lambda candidate: -candidate.merit)
-        labels = coder.refine(ranked[0].labels)
-        density = mixture.fit(drawn.rows, Z.rows, labels, coder.noise, self._given("rank"))
-        return _Found(drawn, ranked, density, coder.eps_sq)
+        bar.total += 2 * len(tried)
+        graphs = []
+        for graph in search.graphs(Z, tried, 2 * k if k else self.max_clusters + 1, rng):
+            graphs.append(graph)
+            bar.update()
+        count = k or spectral.count_clusters([each.spectrum for each in graphs], self.max_clusters)
+        coder = Coder(Z, self.backend)
+        eps_sq = float(self._given("eps_sq") or coder.precision(Z.noise))
+        judged = []
+        for graph in graphs:
+            judged.append(search.judge(graph, count, coder, eps_sq, rng))
+            bar.update()
+        ranked = [partition for _, partition in sorted(judged, key=lambda pair: -pair[0])]
+        best = ranked[0]._replace(labels=coder.refine(ranked[0].labels))
+        best = search.reassemble(best, graphs, coder, k, self._given("eps_sq"))
+        closest = dict.fromkeys(partition.graph.setting for partition in [best, *ranked])
+        density = mixture.fit(drawn.rows, Z, best.labels, self._given("rank"))
+        return _Found(drawn, best.graph, list(closest)[:_FINALISTS], density, eps_sq)
 
     def _keep(self, found: _Found, labels: np.ndarray) -> None:
         """Set the attributes, with the clusters that hold rows numbered from the largest."""
-        best, sizes = found.candidates[0], np.bincount(labels + 1)[1:]
+        best, sizes = found.graph, np.bincount(labels + 1)[1:]
         order = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]
         if len(order) < (self._given("n_clusters") or 0):
             warnings.warn(
@@ -247,7 +256,7 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
         names[order] = np.arange(len(order))
         self.labels_, self.n_clusters_ = names[labels], len(order)
         self.ridge_, self.signed_, self.n_neighbors_ = best.setting
-        self.eigengap_, self.eps_sq_ = best.gap, found.eps_sq
+        self.eigengap_, self.eps_sq_ = best.spectrum.gap(len(order)), found.eps_sq
         place = np.argsort(found.sample.indices)
         self.sample_indices_ = found.sample.indices[place]
         self.affinity_matrix_ = best.affinity[place][:, place].sorted_indices()

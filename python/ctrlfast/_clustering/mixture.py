@@ -11,18 +11,15 @@ import numpy as np
 from scipy import sparse
 
 from ctrlfast._arrays import Array, namespace
-from ctrlfast._clustering.sample import gram, row_entries, unit_rows
+from ctrlfast._clustering import shape
+from ctrlfast._clustering.sample import Coordinates, row_entries, unit_rows
 from ctrlfast._rows import class_members, spans, stack_rows
 from ctrlfast._validation import beside
 
 _DEGREES = 4
 _SPECTRUM_KEPT = 128
-_MOST_RANK_WITHOUT_GAP = 48
-# A subspace ends where its variances fall by this factor, with at most this share of them to come.
-_LEAST_DROP = 3
-_MOST_NOISE = 0.25
+_MOST_RANK_WITHOUT_EDGE = 48
 _THINNEST = 1e-4
-_OUTLYING = 4
 _ENTRIES_AT_ONCE = 2**19
 _LEAST_ROWS_AT_ONCE = 64
 
@@ -53,64 +50,31 @@ class Mixture(NamedTuple):
         )
 
 
-def fit(rows: Any, Z: np.ndarray, labels: np.ndarray, noise: float, rank: int | None) -> Mixture:
-    """Fit to unit `rows`, whose principal coordinates are Z and whose noise is about `noise`."""
-    width = rows.shape[1]
+def fit(rows: Any, Z: Coordinates, labels: np.ndarray, rank: int | None) -> Mixture:
+    """Fit to unit `rows`, whose principal coordinates are Z."""
+    width, spanned = rows.shape[1], Z.rows.shape[1]
     parts = []
-    for _, members in class_members(labels):
-        weight, members = len(members) / len(labels), members[_typical(Z[members], noise)]
-        own, count = Z[members], len(members)
-        squares, left = _principal(own - own.mean(axis=0))
-        variances = squares / count
-        edge = _edge(variances, own.shape, noise)
-        above = int(np.clip((variances > noise).sum(), 1, _MOST_RANK_WITHOUT_GAP))
-        kept = min(rank or edge or above, len(variances))
-        # Only a subspace with a clear edge is trusted to be thinner than the noise of all rows.
-        floor = noise * Z.shape[1] / width * (_THINNEST if edge else 1)
+    for _, everyone in class_members(labels):
+        members, variances, left, edge = shape.describe(Z, everyone)
+        above = int(np.clip((variances > Z.noise).sum(), 1, _MOST_RANK_WITHOUT_EDGE))
+        kept, count = min(rank or edge or above, len(variances)), len(members)
         # The same sums of the rows themselves give the directions among the features.
         sums = np.column_stack([np.full(count, 1 / count), left[:, :kept]]).astype(np.float32)
         mean, *directions = (sums.T @ rows[members]).astype(np.float64)
         components = np.linalg.qr(np.transpose(directions))[0].T
-        beyond = variances[kept:].sum() + max(1 - (own**2).sum() / count, 0)
+        beyond = variances[kept:].sum() + max(1 - (Z.rows[members] ** 2).sum() / count, 0)
+        # Only a subspace with a clear edge is trusted to be thinner than the noise of all rows.
+        floor = Z.noise * spanned / width * (_THINNEST if edge else 1)
         level = max(beyond / max(width - kept, 1), floor)
-        spectrum = np.zeros(min(_SPECTRUM_KEPT, Z.shape[1]))
-        spectrum[: len(variances)] = variances[: len(spectrum)] ** 0.5
-        parts.append(
-            (weight, mean, kept, components, np.maximum(variances[:kept], level), level, spectrum)
-        )
-    weights, means, ranks, bases, along, levels, spectra = zip(*parts, strict=True)
+        spectrum = np.pad(variances, (0, spanned))[: min(_SPECTRUM_KEPT, width, spanned + 1)] ** 0.5
+        along = np.maximum(variances[:kept], level)
+        parts.append((len(everyone) / len(labels), mean, kept, components, along, level, spectrum))
+    weights, means, ranks, bases, alongs, levels, spectra = zip(*parts, strict=True)
     return Mixture(
         *map(np.array, (weights, means, ranks)),
-        *map(np.concatenate, (bases, along)),
+        *map(np.concatenate, (bases, alongs)),
         *map(np.array, (levels, spectra)),
     )
-
-
-def _principal(centred: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The squared singular values, largest first, and the left singular vectors."""
-    tall = len(centred) > centred.shape[1]
-    squares, vectors = np.linalg.eigh(gram(centred.T if tall else centred))
-    squares, vectors = np.maximum(squares[::-1], 0), vectors[:, ::-1]
-    return squares, unit_rows((centred @ vectors).T).T if tall else vectors
-
-
-def _typical(own: np.ndarray, noise: float) -> np.ndarray:
-    """Which rows are no outliers, by their Mahalanobis distance from the other rows."""
-    squares, left = _principal(own)
-    leverage = left**2 @ (squares / (squares + len(own) * noise))
-    distances = leverage / np.maximum(1 - leverage, 1e-12)
-    return distances <= _OUTLYING * np.median(distances)
-
-
-def _edge(variances: np.ndarray, shape: tuple[int, ...], noise: float) -> int | None:
-    """The rank of a cluster of this shape, if its spectrum drops sharply and then lies flat."""
-    levels = variances[: shape[0] - 1] + noise / 30
-    rest, left = np.cumsum(levels[::-1])[::-1], np.arange(len(levels), 0, -1)
-    # Twice the largest variance that noise alone would give, by the Marchenko-Pastur law.
-    flat = levels <= 2 * (1 + np.sqrt(left / (left + max(shape) - len(levels)))) ** 2 * rest / left
-    small = rest - left * noise / 30 <= _MOST_NOISE * variances.sum()
-    ends = np.flatnonzero((levels[:-1] >= _LEAST_DROP * levels[1:]) & (flat & small)[1:])
-    return int(ends[-1]) + 1 if len(ends) else None
 
 
 class Scorer:

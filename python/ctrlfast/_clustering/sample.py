@@ -33,6 +33,13 @@ class Coordinates(NamedTuple):
 
     rows: np.ndarray
     variances: np.ndarray
+    # Whether the rows span less than their number and their width would allow.
+    thin: bool
+
+    @property
+    def noise(self) -> float:
+        """The median variance, which is that of the noise unless subspaces fill the space."""
+        return float(np.median(self.variances))
 
 
 def unit_rows(X: Array) -> Array:
@@ -142,5 +149,6 @@ def coordinates(rows: Any) -> Coordinates:
     n, width = rows.shape
     squares, vectors = np.linalg.eigh(gram(rows if n < width else rows.T))
     kept = np.flatnonzero(squares > _LEAST_VARIANCE * squares[-1])[::-1][:_MOST_DIRECTIONS]
+    thin = len(kept) < min(n, width, _MOST_DIRECTIONS)
     squares, vectors = squares[kept], vectors[:, kept]
-    return Coordinates(vectors * squares**0.5 if n < width else rows @ vectors, squares / n)
+    return Coordinates(vectors * squares**0.5 if n < width else rows @ vectors, squares / n, thin)

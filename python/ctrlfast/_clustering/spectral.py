@@ -1,11 +1,14 @@
 """The least eigenpairs of a graph's normalised Laplacian, and the clusters that they show."""
 
 import math
+import warnings
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg, sparse
 from sklearn.cluster import KMeans
+from sklearn.exceptions import ConvergenceWarning
 
 from ctrlfast._clustering.sample import unit_rows
 
@@ -35,13 +38,15 @@ class Spectrum(NamedTuple):
         mean = self.values[:k].mean()
         return float((self.values[k] - mean) / (mean + _GAP_FLOOR))
 
-    def likely_counts(self, most: int) -> list[int]:
-        """The numbers of clusters, from 2 to `most`, after which the eigenvalues jump furthest."""
-        before, after = self.values[1:-1][: most - 1], self.values[2:][: most - 1]
-        if not len(before):
-            return [1]
-        jumps = after / (before + _GAP_FLOOR), after / (before + 30 * _GAP_FLOOR)
-        return sorted({int(jump.argmax()) + 2 for jump in jumps})
+
+def count_clusters(spectra: Sequence[Spectrum], most: int) -> int:
+    """The k from 2 to `most` after which some graph's eigenvalues jump furthest.
+
+    The early eigenvalues of any graph lie far apart in ratio, so a jump is weighted by √k.
+    """
+    values = np.array([spectrum.values[1 : most + 1] for spectrum in spectra])
+    jumps = (np.diff(values) / (values[:, :-1] + 3 * _GAP_FLOOR)).max(axis=0)
+    return int((jumps * np.sqrt(np.arange(len(jumps)) + 2)).argmax()) + 2 if len(jumps) else 2
 
 
 def least_eigenpairs(affinity: sparse.csr_array, count: int, rng: np.random.Generator) -> Spectrum:
@@ -85,18 +90,29 @@ def _filter(walk: sparse.csr_array, block: np.ndarray, edge: float) -> np.ndarra
     return current.astype(np.float64)
 
 
-def cuts(spectrum: Spectrum, k: int, rng: np.random.Generator) -> list[np.ndarray]:
-    """Two partitions into k clusters, each by k-means on the directions of embedded rows.
+def cut(spectrum: Spectrum, k: int) -> np.ndarray:
+    """k-means on the rows' directions among k eigenvectors.
 
-    The first takes k eigenvectors, and starts from the rows that a pivoted QR picks (Damle, Minden
-    and Ying, 2019), which finds small clusters. The second takes 2k, scaled as for commute times:
-    where the gap is narrow, the later ones still tell clusters apart.
+    It starts from the rows that a pivoted QR picks (Damle, Minden and Ying, 2019), which finds
+    small clusters.
     """
-    if k in (1, len(spectrum.vectors)):
-        return [np.arange(len(spectrum.vectors)) % k]
+    vectors = spectrum.vectors[:, :k]
+    pivots = linalg.qr(vectors.T, mode="r", pivoting=True, check_finite=False)[1][:k]
+    points = unit_rows(vectors)
+    return _clusters(KMeans(k, init=points[pivots], random_state=0), points)
+
+
+def commute_cut(spectrum: Spectrum, k: int, rng: np.random.Generator) -> np.ndarray:
+    """k-means among 2k eigenvectors, scaled as for commute times.
+
+    Where the gap is narrow, the later ones still tell clusters apart.
+    """
     values, vectors = spectrum.values[: 2 * k], spectrum.vectors[:, : 2 * k]
-    pivots = linalg.qr(vectors[:, :k].T, mode="r", pivoting=True, check_finite=False)[1][:k]
-    points = unit_rows(vectors[:, :k])
-    commuting = unit_rows(vectors / np.sqrt(values + values[:k].mean() / 2 + _ROUNDING))
-    restarted = KMeans(k, n_init=_RESTARTS, random_state=rng.integers(2**31))
-    return [KMeans(k, init=points[pivots]).fit_predict(points), restarted.fit_predict(commuting)]
+    points = unit_rows(vectors / np.sqrt(values + values[:k].mean() / 2 + _ROUNDING))
+    return _clusters(KMeans(k, n_init=_RESTARTS, random_state=rng.integers(2**31)), points)
+
+
+def _clusters(model: KMeans, points: np.ndarray) -> np.ndarray:
+    # k-means may find too few clusters, in a graph that is then passed over.
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        return np.unique_inverse(model.fit_predict(points)).inverse_indices
