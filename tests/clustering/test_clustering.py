@@ -1,5 +1,7 @@
 """SubspaceClustering finds planted subspaces, and behaves as a scikit-learn clusterer."""
 
+import re
+
 import numpy as np
 import pytest
 from scipy import sparse, stats
@@ -7,6 +9,7 @@ from sklearn.datasets import load_digits
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import ctrlfast as cf
+from ctrlfast._cli import demo
 from ctrlfast._clustering import coding, graph, sample, spectral
 from ctrlfast.datasets import make_subspaces
 from ctrlfast.metrics import clustering_accuracy
@@ -152,3 +155,29 @@ def test_the_eigensolver_finds_every_piece_of_a_graph():
     expected = np.linalg.eigvalsh(sparse.csgraph.laplacian(A.toarray(), normed=True))
     values = spectral.least_eigenpairs(A - sparse.diags_array(A.diagonal()), 10, rng).values
     assert values == pytest.approx(expected[:10], rel=0.02, abs=1e-5)
+
+
+def test_the_demo_goes_from_unlabelled_rows_to_orthogonal_codes():
+    text, pictures = demo._without_labels(np.asarray)
+    assert "match 100.0%" in text
+    before, after = map(float, re.search(r"from (0\.\d+) to (0\.\d+)", text).groups())
+    assert after < 0.02 < before
+    assert list(pictures) == ["unlabelled-clusters", "unlabelled-report"]
+
+
+@pytest.mark.parametrize("k", [13, "auto"])
+def test_planes_among_subspaces_that_fill_the_space(k):
+    ranks = [2, 10, 9, 2, 8, 3, 10, 2, 7, 9, 4, 10, 6]
+    X, y = make_subspaces([150, 60] * 6 + [100], 30, ranks, noise=0.01, random_state=0)
+    assert clustering_accuracy(y, fit(X, k).labels_) >= 0.99
+
+
+@pytest.mark.parametrize("noise", [0, 0.01])
+def test_one_subspace_is_one_cluster(noise):
+    m = fit(make_subspaces(300, 20, 3, noise=noise, random_state=0)[0])
+    assert (m.n_clusters_, m.ranks_.tolist()) == (1, [3])
+
+
+def test_auto_joins_the_pieces_of_close_subspaces():
+    X, y = make_subspaces(150, 15, [4] * 5, noise=0.01, random_state=1)
+    assert clustering_accuracy(y, fit(X).labels_) >= 0.99

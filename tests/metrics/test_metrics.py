@@ -157,3 +157,10 @@ def test_blank_pixels_do_not_pass_for_a_subspace():
     assert model.ranks_.min() > 40
     assert max(report.ranks.values()) < 25
     assert np.median(report.residuals) > 0.01
+
+
+def test_measures_take_dask_arrays():
+    X, y = cf.datasets.make_subspaces(20, 12, [2, 3], random_state=0)
+    lazy = pytest.importorskip("dask.array").from_array(X, chunks=(7, 12))
+    assert metrics.cross_class_cosine(lazy, y) == pytest.approx(metrics.cross_class_cosine(X, y))
+    assert metrics.class_spectra(lazy, y)[1] == pytest.approx(metrics.class_spectra(X, y)[1])

@@ -1,16 +1,21 @@
-"""`ctrlfast demo`: the paper's Figure 1 by both solvers, and real digits."""
+"""`ctrlfast demo`: the paper's Figure 1 by both solvers, real digits, and rows with no labels."""
 
 import argparse
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
+from sklearn.utils import shuffle
 
 import ctrlfast
+from ctrlfast import metrics, plots
+from ctrlfast._arrays import Array
 from ctrlfast._cli import files, reports
 from ctrlfast._reproduce.experiments import MSP_RANKS, Split, subspace_data
+from ctrlfast.datasets import make_subspaces
 
 
 def run(args: argparse.Namespace) -> None:
@@ -21,12 +26,10 @@ def run(args: argparse.Namespace) -> None:
     X_train, X_test, y_train, y_test = train_test_split(X / 16, y, stratify=y, random_state=0)
     digits = Split(X_train, y_train), Split(X_test, y_test)
     gdmax, exact = ({"n_components": 40, "solver": solver} for solver in ("gdmax", "exact"))
-    # Digits lie on no subspaces. Naming the default ridge accepts that without a warning.
-    ridged = {"ridge": 1.0}
     fits: list[tuple[str, str, dict[str, Any], Split, Split, tuple[int, ...]]] = [
         ("figure-1-gdmax", "Figure 1 by the paper's GDMax", gdmax, subspaces, subspaces, ()),
         ("figure-1-exact", "Figure 1 by the exact solver", exact, subspaces, subspaces, ()),
-        ("digits", "Held-out 8x8 digits by the exact solver", ridged, digits[0], digits[1], (8, 8)),
+        ("digits", "Held-out 8x8 digits by the exact solver", {}, digits[0], digits[1], (8, 8)),
     ]
 
     info = ctrlfast.info()
@@ -44,4 +47,29 @@ def run(args: argparse.Namespace) -> None:
         parts.append(f"## {title}: fitted in {seconds:.2g} s\n\n{text}")
         print(f"\n{parts[-1]}", flush=True)
         pictures |= {f"{name}-{kind}": draw for kind, draw in drawn.items()}
-    print("\n" + reports.write_report(args.out, "\n\n".join(parts), pictures))
+    text, drawn = _without_labels(place)
+    print(f"\n{text}", flush=True)
+    print("\n" + reports.write_report(args.out, "\n\n".join([*parts, text]), pictures | drawn))
+
+
+def _without_labels(place: Callable[[np.ndarray], Array]) -> tuple[str, reports.Pictures]:
+    """Cluster shuffled rows, then play the game on the clusters. The classes only judge it."""
+    X, y = make_subspaces([400, 250, 150, 80], 50, [3, 8, 5, 4], noise=0.001, random_state=0)
+    X, y = shuffle(X, y, random_state=0)
+    rows, start = place(X), time.perf_counter()
+    clusters = ctrlfast.SubspaceClustering(backend="native", random_state=0).fit(rows)
+    model = ctrlfast.CTRLMSP(40, backend="native", random_state=0).fit(rows, clusters.labels_)
+    seconds = time.perf_counter() - start
+    report = metrics.evaluate(model, rows, clusters.labels_)
+    before, after = (metrics.cross_class_cosine(Z, y) for Z in (rows, model.transform(rows)))
+    parts = [
+        f"## From unlabelled rows to orthogonal codes: fitted in {seconds:.2g} s",
+        clusters.summary(),
+        f"The clusters match {metrics.clustering_accuracy(y, clusters.labels_):.1%} of the hidden "
+        f"labels. CTRLMSP on them takes the mean |cos| between classes from {before:.3f} to "
+        f"{after:.3f}.",
+    ]
+    return "\n\n".join(parts), {
+        "unlabelled-clusters": lambda: plots.clusters(clusters),
+        "unlabelled-report": lambda: plots.report(report),
+    }

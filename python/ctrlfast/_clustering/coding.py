@@ -70,40 +70,56 @@ class Coder:
             distances[:, j] = np.einsum("ij,ij->i", offsets @ inverses[j], offsets)
         return (volumes + (self.width + 1) * np.log1p(distances)) / 2
 
-    def merge(self, labels: np.ndarray, eps_sq: float, least: int, saving: float) -> np.ndarray:
-        """Join the pair that saves most, until `least` are left or none saves `saving` nats."""
-        pieces = [self.rows[members] for _, members in class_members(labels)]
-        grams = np.stack([own.T @ own for own in pieces])
-        counts, labels = np.bincount(labels), labels.copy()
-        costs = self._costs(grams, counts, eps_sq)
+    def merge(self, labels: np.ndarray, eps_sq: float, least: int, most: int) -> np.ndarray:
+        """Join the pair that saves most, again and again, and return the cheapest stage.
+
+        Only stages with `least` to `most` clusters count. A join that costs may open the way to
+        others that save, as among the caps of one sphere.
+        """
+        grams, counts, labels = self._grams(labels), np.bincount(labels), labels.copy()
+        costs, inverses = self._costs(grams, counts, eps_sq)
         savings = np.full((len(counts),) * 2, -np.inf)
 
         def compare(a: int) -> None:
-            # Only the few clusters with the most similar moments can lie in the same subspace.
+            # Only the few clusters that stray least from this one's subspace are worth a logdet.
             others = np.setdiff1d(np.flatnonzero(counts), a)
-            likeness = np.tensordot(grams, grams[a])[others] / counts[others]
-            near = others[np.argsort(-likeness)[:_PARTNERS]]
-            joined = self._costs(grams[near] + grams[a], counts[near] + counts[a], eps_sq)
+            distances = np.tensordot(grams, inverses[a])[others] / counts[others]
+            near = others[np.argsort(distances)[:_PARTNERS]]
+            joined = self._costs(grams[near] + grams[a], counts[near] + counts[a], eps_sq)[0]
             savings[a, near] = savings[near, a] = costs[a] + costs[near] - joined
 
-        for a in range(len(counts)):
+        for a in range(len(counts) if len(counts) > least else 0):
             compare(a)
+        cheapest, best = costs.sum() if len(counts) <= most else np.inf, labels.copy()
         for left in range(len(counts) - 1, least - 1, -1):
-            a, b = np.unravel_index(savings.argmax(), savings.shape)
-            if savings[a, b] <= saving:
-                break
+            a, b = divmod(int(savings.argmax()), len(savings))
             labels[labels == b] = a
             grams[a] += grams[b]
             counts[a], counts[b] = counts[a] + counts[b], 0
-            costs[a] = self._costs(grams[[a]], counts[[a]], eps_sq)[0]
+            costs[[a]], inverses[[a]] = self._costs(grams[[a]], counts[[a]], eps_sq)
+            costs[b] = 0
+            if left <= most and costs.sum() < cheapest:
+                cheapest, best = costs.sum(), labels.copy()
             savings[[a, b]] = savings[:, [a, b]] = -np.inf
             if left > 1:
-                compare(int(a))
-        return np.unique_inverse(labels).inverse_indices
+                compare(a)
+        return np.unique_inverse(best).inverse_indices
 
-    def _costs(self, grams: np.ndarray, counts: np.ndarray, eps_sq: float) -> np.ndarray:
-        """The nats for each cluster's rows, about the origin, and for the directions it uses."""
+    def cost(self, labels: np.ndarray, eps_sq: float) -> float:
+        """What `merge` lowers. Unlike `length`, it compares different numbers of clusters."""
+        return float(self._costs(self._grams(labels), np.bincount(labels), eps_sq)[0].sum())
+
+    def _grams(self, labels: np.ndarray) -> np.ndarray:
+        clusters = (self.rows[members] for _, members in class_members(labels))
+        return np.stack([own.T @ own for own in clusters])
+
+    def _costs(
+        self, grams: np.ndarray, counts: np.ndarray, eps_sq: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each cluster's nats, for its rows about the origin and its directions; its inverse."""
         scaled = np.eye(self.width) + grams * (self.width / eps_sq / counts)[:, None, None]
         volumes, inverses = logdet(scaled, return_grad=True, backend=self.backend)
         directions = self.width - np.trace(inverses, axis1=1, axis2=2)
-        return counts * (volumes / 2 - np.log(counts)) + directions * self.width / 2
+        # What fitting gains by chance: within those directions, and by tilting them to the noise.
+        chance = directions * (directions + 1 + self.width / _ABOVE_NOISE) / 2
+        return counts * (volumes / 2 - np.log(counts)) + chance, inverses

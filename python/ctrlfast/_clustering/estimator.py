@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from tqdm.auto import tqdm
 
 from ctrlfast._arrays import Array, to_host
-from ctrlfast._clustering import mixture, sample, search, spectral
+from ctrlfast._clustering import mixture, pieces, sample, search, spectral
 from ctrlfast._clustering.coding import Coder
 from ctrlfast._clustering.mixture import Mixture
 from ctrlfast._clustering.sample import Sample
@@ -236,7 +236,7 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
             bar.update()
         ranked = [partition for _, partition in sorted(judged, key=lambda pair: -pair[0])]
         best = ranked[0]._replace(labels=coder.refine(ranked[0].labels))
-        best = search.reassemble(best, graphs, coder, k, self._given("eps_sq"))
+        best = pieces.reassemble(best, graphs, coder, k, self._given("eps_sq"))
         closest = dict.fromkeys(partition.graph.setting for partition in [best, *ranked])
         density = mixture.fit(drawn.rows, Z, best.labels, self._given("rank"))
         return _Found(drawn, best.graph, list(closest)[:_FINALISTS], density, eps_sq)
@@ -267,7 +267,7 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
         check_is_fitted(self)
         density = Mixture(*(getattr(self, f"{name}_") for name in Mixture._fields))
         X = check_rows(self, X, reset=False, large=True)
-        return apply_to_rows(partial(map_slabs, function), X, density)
+        return apply_to_rows(function, X, density)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

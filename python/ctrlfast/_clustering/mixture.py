@@ -13,7 +13,7 @@ from scipy import sparse
 from ctrlfast._arrays import Array, namespace
 from ctrlfast._clustering import shape
 from ctrlfast._clustering.sample import Coordinates, row_entries, unit_rows
-from ctrlfast._rows import class_members, spans, stack_rows
+from ctrlfast._rows import spans, stack_rows
 from ctrlfast._validation import beside
 
 _DEGREES = 4
@@ -51,11 +51,11 @@ class Mixture(NamedTuple):
 
 
 def fit(rows: Any, Z: Coordinates, labels: np.ndarray, rank: int | None) -> Mixture:
-    """Fit to unit `rows`, whose principal coordinates are Z."""
+    """Fit to unit `rows`, whose principal coordinates are Z. The label -1 is left out."""
     width, spanned = rows.shape[1], Z.rows.shape[1]
     parts = []
-    for _, everyone in class_members(labels):
-        members, variances, left, edge = shape.describe(Z, everyone)
+    for j, weight in enumerate(np.bincount(labels[labels >= 0]) / (labels >= 0).sum()):
+        members, variances, left, edge = shape.describe(Z, np.flatnonzero(labels == j))
         above = int(np.clip((variances > Z.noise).sum(), 1, _MOST_RANK_WITHOUT_EDGE))
         kept, count = min(rank or edge or above, len(variances)), len(members)
         # The same sums of the rows themselves give the directions among the features.
@@ -68,7 +68,7 @@ def fit(rows: Any, Z: Coordinates, labels: np.ndarray, rank: int | None) -> Mixt
         level = max(beyond / max(width - kept, 1), floor)
         spectrum = np.pad(variances, (0, spanned))[: min(_SPECTRUM_KEPT, width, spanned + 1)] ** 0.5
         along = np.maximum(variances[:kept], level)
-        parts.append((len(everyone) / len(labels), mean, kept, components, along, level, spectrum))
+        parts.append((weight, mean, kept, components, along, level, spectrum))
     weights, means, ranks, bases, alongs, levels, spectra = zip(*parts, strict=True)
     return Mixture(
         *map(np.array, (weights, means, ranks)),

@@ -8,10 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from ctrlfast._clustering import graph, shape, spectral
+from ctrlfast._clustering import graph, spectral
 from ctrlfast._clustering.coding import Coder
 from ctrlfast._clustering.sample import Coordinates
-from ctrlfast._rows import class_members
 
 _NEIGHBOURS = (6, 14, 32)
 _MOST_RIDGES = 7
@@ -23,13 +22,6 @@ _BELOW_NOISE = 30
 _GUESSED_CLUSTERS = 8
 # A nat per row of coding length counts as much as this many e-folds of the eigengap.
 _LENGTH_WEIGHT = 0.5
-_ROWS_PER_PIECE = 20
-# The shares of rows that must lie in clusters with a clear rank, before and after merging.
-_CLEAR_PIECES = 0.5
-_CLEAR_CLUSTERS = 0.8
-# In units of the noise of all rows: the precision that compares fine cuts, and the finest of all.
-_FINE = 0.1
-_FINEST = 1e-3
 
 
 class Setting(NamedTuple):
@@ -47,6 +39,8 @@ class Graph(NamedTuple):
 
 
 class Partition(NamedTuple):
+    """A cluster for each of a graph's rows, or -1 for an outlier."""
+
     graph: Graph
     labels: np.ndarray
 
@@ -91,44 +85,3 @@ def judge(
     lengths = [coder.length(labels, eps_sq) for labels in cuts]
     merit = math.log(built.spectrum.gap(k) + 1e-12) - _LENGTH_WEIGHT * min(lengths)
     return merit, Partition(built, cuts[np.argmin(lengths)])
-
-
-def reassemble(
-    best: Partition, built: Sequence[Graph], coder: Coder, k: int | None, eps_sq: float | None
-) -> Partition:
-    """`best`, unless cutting a graph finely and merging the pieces gives better subspaces.
-
-    A subspace of low rank is a long, thin part of a graph, and may be cheaper to cut in two than
-    two of high rank are to part. The pieces also show the noise where the subspaces fill the space,
-    so that the spectrum of all rows does not. Rows that form no clear subspaces are left alone.
-    """
-    Z = coder.Z
-    count = min(len(best.graph.spectrum.values) - (not k), len(Z.rows) // _ROWS_PER_PIECE)
-    if count <= best.labels.max() + 1:
-        return best
-    fine = min(
-        (Partition(each, spectral.cut(each.spectrum, count)) for each in built),
-        key=lambda partition: coder.length(partition.labels, coder.precision(_FINE * Z.noise)),
-    )
-    share, levels = _noise_levels(Z, fine.labels)
-    if share < _CLEAR_PIECES:
-        return best
-    eps_sq = eps_sq or coder.precision(max(np.quantile(levels, 0.9), _FINEST * Z.noise))
-    labels = coder.regroup(coder.merge(fine.labels, eps_sq, k or 1, 0), eps_sq)
-    labels = coder.refine(coder.merge(labels, eps_sq, k or 1, -np.inf if k else 0))
-    if k and (
-        labels.max() + 1 != k or coder.length(labels, eps_sq) >= coder.length(best.labels, eps_sq)
-    ):
-        return best
-    return Partition(fine.graph, labels) if _noise_levels(Z, labels)[0] >= _CLEAR_CLUSTERS else best
-
-
-def _noise_levels(Z: Coordinates, labels: np.ndarray) -> tuple[float, list[float]]:
-    """The share of rows in clusters with a clear rank, and the noise variance of each of those."""
-    rows, levels = 0, []
-    for _, members in class_members(labels):
-        own = shape.describe(Z, members)
-        if own.edge and 2 * own.edge < len(own.members):
-            rows += len(members)
-            levels.append(own.variances[own.edge :].sum() / max(Z.rows.shape[1] - own.edge, 1))
-    return rows / len(labels), levels

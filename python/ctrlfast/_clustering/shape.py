@@ -24,13 +24,18 @@ class Shape(NamedTuple):
     edge: int | None
 
 
-def describe(Z: Coordinates, members: np.ndarray) -> Shape:
-    """The shape of `members` about their mean, with outliers left out."""
+def typical(Z: Coordinates, members: np.ndarray, noise: float) -> np.ndarray:
+    """Those of a cluster's rows that are no outliers, at this variance of the noise."""
     squares, left = _principal(Z.rows[members])
-    leverage = left**2 @ (squares / (squares + len(members) * Z.noise))
+    leverage = left**2 @ (squares / (squares + len(members) * noise))
     # Each row's distance from a Gaussian that is fitted without it.
     distances = leverage / np.maximum(1 - leverage, 1e-12)
-    members = members[distances <= _OUTLYING * np.median(distances)]
+    return members[distances <= _OUTLYING * np.median(distances)]
+
+
+def describe(Z: Coordinates, members: np.ndarray) -> Shape:
+    """The shape of `members` about their mean, with outliers left out."""
+    members = typical(Z, members, Z.noise)
     own = Z.rows[members]
     squares, left = _principal(own - own.mean(axis=0))
     variances = squares / len(own)

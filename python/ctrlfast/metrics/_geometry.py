@@ -7,8 +7,8 @@ import numpy as np
 
 from ctrlfast._arrays import Array, to_host
 from ctrlfast._memory import check_memory
-from ctrlfast._rows import row_blocks, split_classes, take_rows
-from ctrlfast._validation import check_integer, check_matrix, is_dask
+from ctrlfast._rows import local, row_blocks, split_classes, take_rows
+from ctrlfast._validation import check_integer, check_matrix
 
 _SAMPLE_ENTRIES = 2**26
 _ENERGY_KEPT = 0.95
@@ -32,9 +32,7 @@ class Directions(NamedTuple):
 
 
 def check_input(X: Any, name: str) -> Array:
-    if is_dask(X):
-        raise TypeError(f"{name} is a Dask array: pass some of its rows, as {name}[:n].compute()")
-    return check_matrix(X, name=name, large=True)
+    return local(check_matrix(X, name=name, large=True))
 
 
 def host_rows(X: Array, rows: np.ndarray | slice, name: str) -> np.ndarray:
