@@ -1,8 +1,8 @@
 // The gradient stage: αZ(I + αZᵀZ)⁻¹, or α(I + αZZᵀ)⁻¹Z, a panel of Z at a time.
 //
-// Products go straight to the caller's rows. Where the operator's type is not the output's they go
-// through a panel first, since partial sums can be λmax times the result and must not be rounded.
-// Threads take whole panels.
+// Products go straight to the caller's rows. Where the operator's type is not the output's, long
+// ones go through a panel first, since partial sums can be λmax times the result and must not be
+// rounded. Threads take whole panels.
 #include <utility>
 
 #include "cpu/term.h"
@@ -12,15 +12,18 @@ namespace {
 
 template <class T>
 void multiply_into(Product<T> job, const Rows& out, Scratch& scratch) {
-  if (out.dtype == kDtypeOf<T>) {
-    job.c = static_cast<T*>(const_cast<void*>(out.data));
-    job.ldc = out.row_stride;
-    job.cold_c = out.cold_end > 0;
-    if (out.index) {
-      job.c_index = out.index + out.first;
+  const bool narrows = out.dtype == Dtype::f32 && sizeof(T) == 8 && job.depth <= kProductDepth;
+  if (out.dtype == kDtypeOf<T> || narrows) {
+    void* const data = const_cast<void*>(out.data);
+    const Index offset = out.index ? 0 : out.first * out.row_stride;
+    if (narrows) {
+      job.narrow_c = static_cast<float*>(data) + offset;
     } else {
-      job.c += out.first * out.row_stride;
+      job.c = static_cast<T*>(data) + offset;
     }
+    job.ldc = out.row_stride;
+    job.c_index = out.index ? out.index + out.first : nullptr;
+    job.cold_c = out.cold_end > 0;
     return kernels<T>().product(job);
   }
   const Panel<T> result = scratch.panel<T>(job.rows, job.cols);

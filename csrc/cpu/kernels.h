@@ -46,6 +46,9 @@ struct Product {
   const std::int32_t* c_index = nullptr;
   bool cold_c = false;  // C is not in the cache
   const Upcoming* upcoming = nullptr;
+  // Stands for `c` where T is double and C is float. The depth is then at most kProductDepth, so
+  // that no partial sum is rounded.
+  float* narrow_c = nullptr;
 };
 
 struct Norms {

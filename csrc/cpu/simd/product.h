@@ -45,13 +45,24 @@ CF_OUTLINE void tile(const Product<T>& p, Index row, Index col, Index from, Inde
   const bool accumulate = p.accumulate || from > 0;
   const Index rows = p.rows - row, last = p.cols - col - (V - 1) * W, ldc = p.ldc;
   const std::int32_t* const index = p.c_index;
-  T* const base = p.c + col;
+  T* const base = p.c;
+  [[maybe_unused]] float* const narrow_c = p.narrow_c;
   const T scale = p.scale;
   CF_UNROLL
   for (int r = 0; r < R; ++r) {
     if (r >= rows) break;
-    T* c = base + (index ? index[row + r] : row + r) * ldc;
+    const Index at = (index ? index[row + r] : row + r) * ldc + col;
     if constexpr (Half) sums[r][V - 1] = widen(halves[r]);
+    if constexpr (sizeof(T) == 8) {
+      if (narrow_c) {
+        CF_UNROLL
+        for (int v = 0; v < V; ++v) {
+          write_narrow(narrow_c + at + v * W, sums[r][v] * scale, v < V - 1 ? W : last, accumulate);
+        }
+        continue;
+      }
+    }
+    T* c = base + at;
     CF_UNROLL
     for (int v = 0; v < V; ++v, c += W) {
       const Vector<T> part = sums[r][v] * scale;
@@ -83,9 +94,11 @@ CF_INLINE void tile_of(Index vectors, const Product<T>& p, Index row, Index col,
 template <class T>
 CF_INLINE void prefetch(const Product<T>& p, Index row, Index bottom, Index col, Index vectors) {
   for (Index r = row; r < least(bottom, row + kTileRows); ++r) {
-    const T* c = p.c + (p.c_index ? p.c_index[r] : r) * p.ldc + col;
-    for (Index v = 0; v <= vectors; v += kLine / kVectorBytes)
-      __builtin_prefetch(c + v * kLanes<T>, 1, kIntoL2);
+    const Index at = (p.c_index ? p.c_index[r] : r) * p.ldc + col;
+    const char* c =
+        p.narrow_c ? reinterpret_cast<char*>(p.narrow_c + at) : reinterpret_cast<char*>(p.c + at);
+    const Index bytes = vectors * kVectorBytes / (p.narrow_c ? 2 : 1);
+    for (Index i = 0; i <= bytes; i += kLine) __builtin_prefetch(c + i, 1, kIntoL2);
   }
 }
 

@@ -135,6 +135,18 @@ CF_INLINE void write_first(T* to, Vector<T> v, Index count) {
 #endif
 }
 
+// Rounds to float, and writes or adds the first `count` lanes, or all of them.
+CF_INLINE void write_narrow(float* to, Vector<double> v, Index count, bool accumulate) {
+  HalfVector<float> narrow = __builtin_convertvector(v, HalfVector<float>), old = {};
+  if (count >= kLanes<double>) {
+    if (accumulate) __builtin_memcpy(&old, to, sizeof old);
+    narrow += old;
+    __builtin_memcpy(to, &narrow, sizeof narrow);
+  } else {
+    for (Index i = 0; i < count; ++i) to[i] = accumulate ? to[i] + narrow[i] : narrow[i];
+  }
+}
+
 #ifdef __AVX512F__
 // The half that a register shares with its narrower name. The empty asm hides where the vector came
 // from, or a broadcast would be made twice, and by shuffles.
