@@ -83,7 +83,7 @@ CF_SHARED double logdet_error(const Conditioning& c, const Details& d) {
   // The trace vouches for the rest of G only where many directions carry the value.
   const double unseen = (3 + 220 / (4 + fmax(d.logdet, 0.0))) * kRoundoff;
   const double scaling_and_sweep = 2 * kRoundoff;
-  const double rounding = d.rounding == kWorstRounding ? d.rounding : d.rounding + unseen;
+  const double rounding = fmax(d.rounding, fmin(kWorstRounding, d.rounding + unseen));
   return (rounding + scaling_and_sweep) * c.trace * c.inverse_diagonal;
 }
 

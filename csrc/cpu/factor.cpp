@@ -47,7 +47,7 @@ Solved attempt(const Term& term, const KnownGrams* known, double alpha, bool che
   const Swept swept = sweep(matrix, norms, true, invert, threads);
   if (!std::isfinite(swept.logdet)) return {NAN, {}};
 
-  bool stands = !checked || holds<T>(swept.conditioning, alpha);
+  bool stands = !checked || holds<T>(swept.conditioning, alpha, swept.logdet, term.length());
   if constexpr (sizeof(T) == 4) {
     if (!stands) {
       Details details = details_of(matrix, swept, use);
@@ -56,7 +56,7 @@ Solved attempt(const Term& term, const KnownGrams* known, double alpha, bool che
         return narrow_holds_closely(swept.conditioning, alpha, details, use);
       };
       // The rows are read again only if that can change the verdict.
-      stands = holds_with(kWorstRounding) ||
+      stands = holds_with(worst_rounding(term.length())) ||
                (holds_with(0) && holds_with(std::abs(squares_of(term, rows, loaded) / trace - 1)));
     }
   }

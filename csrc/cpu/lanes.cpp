@@ -43,20 +43,21 @@ Group run_group(const Rates& job, const Index* group, Index count) {
   k.lane_terms({n, d, entries.data, entries.ld, scratch.take<T>((2 * entries.ld + m * m) * lanes),
                 static_cast<T>(alpha), job.gradient[0] ? scale : nullptr, excess, &sums});
 
+  const Index length = std::max(n, d);
+  const Use use = job.gradient[0] ? Use::rows : Use::nothing;
   Group left;
   for (Index lane = 0; lane < count; ++lane) {
     const Index entry = group[lane];
     const double logdet = sum_log1p(excess + lane, m, lanes), value = logdet / 2;
     const Conditioning c{sums.trace[lane], sums.squares[lane], sums.smallest_excess[lane],
                          sums.inverse_diagonal[lane]};
+    const Details details{logdet, sums.inverse_trace[lane], sums.inverse_squares[lane],
+                          worst_rounding(length)};
     const auto holds_closely = [&] {
-      return job.precision == Precision::narrow ||
-             narrow_holds_closely(c, alpha,
-                                  {logdet, sums.inverse_trace[lane], sums.inverse_squares[lane]},
-                                  job.gradient[0] ? Use::rows : Use::nothing);
+      return job.precision == Precision::narrow || narrow_holds_closely(c, alpha, details, use);
     };
     if (!(alpha > 0 && std::isfinite(value) &&
-          (holds<T>(c, alpha) || (sizeof(T) == 4 && holds_closely())))) {
+          (holds<T>(c, alpha, logdet, length) || (sizeof(T) == 4 && holds_closely())))) {
       left.entries[left.count++] = entry;
       continue;
     }

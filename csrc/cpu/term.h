@@ -102,6 +102,19 @@ bool holds(const Conditioning& conditioning, double alpha) {
   return sizeof(T) == 4 ? narrow_holds(conditioning, alpha) : wide_holds(conditioning);
 }
 
+// For a Gram of this many products. A loud row can swallow the quiet blocks after it, as well as
+// the quiet rows of its own.
+inline double worst_rounding(Index length) {
+  return kWorstRounding + std::min((length - 1) / kSumBlock, kBlocksPerFlush) * kRoundoff;
+}
+
+// `holds`, for a term whose value is wanted. Near rank one, that must survive the worst rounding.
+template <class T>
+bool holds(const Conditioning& c, double alpha, double logdet, Index length) {
+  return holds<T>(c, alpha) &&
+         (sizeof(T) == 8 || worst_rounding(length) * c.trace * c.inverse_diagonal <= 1e-4 * logdet);
+}
+
 struct Swept {
   double logdet;  // not finite unless the matrix is positive definite
   Conditioning conditioning;

@@ -85,3 +85,13 @@ def test_the_decoders_gradient_on_collapsed_classes(eps_sq, size, d, rank):
     settings = {"eps_sq": eps_sq, "rate": 0.01, "steps_taken": 0, "steps": 1, "stiefel": False}
     native.decoder_phase(codes, labels, 3, size, *arrays, **settings)
     assert_close(arrays[2], 0.1 * pull.T @ codes, 1e-3)
+
+
+@pytest.mark.parametrize("trace", [70, 110, 125, 200, 1000])
+@pytest.mark.parametrize("shape", [(1, 2048, 8), (1, 2048, 100), (8, 256, 4)])
+def test_a_loud_row_that_swallows_quiet_blocks(cpu_place, shape, trace):
+    Z = np.random.default_rng(0).choice(np.float32([-1, 1]), shape)
+    Z[:, 1:64] *= 0.999 * 2.0**-12
+    Z[:, 64:] *= 0.999 * 2.0**-15
+    eps_sq = shape[2] ** 2 / (shape[1] * trace)
+    assert_close(cpu_place(cf.coding_rate, Z, eps_sq=eps_sq), oracle.rate(Z, eps_sq)[0], 1e-4)
