@@ -10,14 +10,10 @@
 namespace ctrlfast::cuda {
 
 struct Launch {
-  // Negative asks only for a workspace size that serves every device. Not for DecoderPhase.
   int device = 0;
   void* stream = nullptr;
   void* workspace = nullptr;  // from the caller's allocator, uninitialised, 256-byte aligned
   std::size_t workspace_bytes = 0;
-  // Set where the size was asked for every device and cannot be asked again. If settings have
-  // since changed to need more, the job runs with the default ones.
-  bool fixed_workspace = false;
 };
 
 bool built();

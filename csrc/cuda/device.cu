@@ -100,13 +100,6 @@ Device device_numbered(int number) {
   return record_of(number).device;
 }
 
-std::vector<Device> known_devices() {
-  const std::lock_guard lock(records_mutex);
-  std::vector<Device> found;
-  for (const auto& numbered : records) found.push_back(numbered.second.device);
-  return found;
-}
-
 void allow_all_shared_memory(int number, const void* kernel) {
   const std::lock_guard lock(records_mutex);
   Record& record = record_of(number);

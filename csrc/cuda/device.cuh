@@ -1,8 +1,6 @@
 // What is kept about each device, so that only the first call has to ask.
 #pragma once
 
-#include <vector>
-
 #include "cuda/backend.h"
 #include "cuda/tuning.h"
 
@@ -16,9 +14,6 @@ struct Device {
 
 // A copy, so that a job is planned and launched under one set of settings.
 Device device_numbered(int number);
-
-// Those that have been used or set so far.
-std::vector<Device> known_devices();
 
 // Lets a kernel use all of the current device's shared memory. Always all: another thread may be
 // launching the same kernel with more.

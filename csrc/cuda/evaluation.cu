@@ -18,39 +18,13 @@ Bounds bounds_of(const Problem& problem, std::optional<Index> largest_class) {
   return {smaller(rows, problem.cols()), std::max(rows, problem.cols())};
 }
 
-// Routes and splits depend on the device, and a larger device does not always need more.
-std::size_t bytes_on_any_device(const Problem& problem, const OtherArrays& other) {
-  constexpr int kMostProcessors = 512, kSharedKibibytes[] = {64, 99, 163, 227};
-  std::vector<Device> devices = known_devices();
-  for (int processors = 1; processors <= kMostProcessors; ++processors) {
-    for (const int shared : kSharedKibibytes) devices.push_back({processors, shared << 10, {}});
-  }
-  std::size_t most = 0;
-  for (const Device& device : devices) {
-    Workspace workspace({});
-    const Evaluation evaluation(problem, other, Queue(device), workspace);
-    most = std::max(most, workspace.needed());
-  }
-  return most;
-}
-
-std::size_t run_on(const Device& device, const Problem& problem, const OtherArrays& other,
-                   const Launch& launch) {
-  const Queue queue(launch, device);
+std::size_t run(const Problem& problem, const OtherArrays& other, const Launch& launch) {
+  if (problem.job.batch.size == 0) return 0;
+  const Queue queue(launch);
   Workspace workspace(launch);
   const Evaluation evaluation(problem, other, queue, workspace);
   if (workspace.fits()) evaluation.sort_and_evaluate(queue);
   return workspace.needed();
-}
-
-std::size_t run(const Problem& problem, const OtherArrays& other, const Launch& launch) {
-  if (problem.job.batch.size == 0) return 0;
-  if (launch.device < 0) return bytes_on_any_device(problem, other);
-  Device device = device_numbered(launch.device);
-  const std::size_t needed = run_on(device, problem, other, launch);
-  if (needed <= launch.workspace_bytes || !launch.fixed_workspace) return needed;
-  device.settings = {};
-  return run_on(device, problem, other, launch);
 }
 
 // One term per class, in double, with no factor stage.

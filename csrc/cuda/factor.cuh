@@ -168,11 +168,16 @@ template <class T, class Inverse>
 __device__ __forceinline__ Outcome judge_planned(const Plan& plan, const Planned& term,
                                                  const Evidence<T>& evidence, const void* diagonal,
                                                  double scale, double* sums, Inverse inverse) {
-  return judge(evidence, term, plan.matrix, plan.pass, [&](const auto& found) {
-    const bool measurable = term.length + term.shared_rows <= plan.measured_length;
+  const Index length = term.length + term.shared_rows;
+  const Index blocks =
+      plan.goal == Goal::factors ? 1 : ceil_div(smaller(length, plan.split), kSumBlock);
+  const int added =
+      static_cast<int>(blocks + (term.assembly == Assembly::in_factor ? term.splits - 1 : 0));
+  return judge(evidence, term, plan.matrix, plan.pass, added, [&](const auto& found, float worst) {
+    const bool measurable = length <= plan.measured_length;
     return plan.second_look &&
            holds_closely(
-               found.conditioning(), found.details(inverse()), term.alpha,
+               found.conditioning(), found.details(inverse(), worst), term.alpha,
                use_of(term, plan.matrix, plan.gradient), plan.value,
                {all_rows(term), plan.cols,
                 measurable ? static_cast<const float*>(diagonal) : nullptr, term.order, scale},

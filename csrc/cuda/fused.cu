@@ -192,13 +192,15 @@ __global__ void __launch_bounds__(S::kThreads, kResidentBlocks<T, S>)
     const auto& gradient = targets.gradient[term.kind];
     const bool wanted =
         term.kind == kJoint ? targets.any(kJoint) : gradient[term.source] != nullptr;
-    const Outcome outcome = judge(evidence, term, Matrix::gram, pass, [&](const auto& found) {
-      const Details details = found.details(matrix.measure_inverse(team, order, shared.scratch));
-      return holds_closely(found.conditioning(), details, term.alpha,
+    const auto second_look = [&](const auto& found, float worst) {
+      const auto inverse = matrix.measure_inverse(team, order, shared.scratch);
+      return holds_closely(found.conditioning(), found.details(inverse, worst), term.alpha,
                            use_of(term, Matrix::gram, wanted), problem.value_wanted(),
                            {term.rows, problem.cols(), shared.verdict.diagonal, order, 1},
                            shared.verdict.sums);
-    });
+    };
+    const int sums = ceil_div(static_cast<int>(term.length), kSumBlock);
+    const Outcome outcome = judge(evidence, term, Matrix::gram, pass, sums, second_look);
     if (team.thread == 0) {
       problem.outcomes[task] = outcome;
       if (shortcuts.final && job.total)

@@ -27,17 +27,14 @@ CF_SHARED constexpr T smaller(T a, std::common_type_t<T> b) {
 // The caller's stream. Its device is current while the queue lives.
 class Queue {
  public:
-  explicit Queue(const Launch& launch) : Queue(launch, device_numbered(launch.device)) {}
-
-  Queue(const Launch& launch, const Device& device)
-      : device_(device), stream_(static_cast<cudaStream_t>(launch.stream)), number_(launch.device) {
+  explicit Queue(const Launch& launch)
+      : device_(device_numbered(launch.device)),
+        stream_(static_cast<cudaStream_t>(launch.stream)),
+        number_(launch.device) {
     // A lone device is always current.
     if (device_count() > 1) check(cudaGetDevice(&previous_));
     if (number_ != previous_) check(cudaSetDevice(number_));
   }
-
-  // Only to size a workspace, for a device that may be imagined.
-  explicit Queue(const Device& device) : device_(device) {}
 
   ~Queue() {
     if (number_ != previous_) cudaSetDevice(previous_);
@@ -68,8 +65,8 @@ class Queue {
 
  private:
   Device device_;
-  cudaStream_t stream_ = nullptr;
-  int number_ = 0, previous_ = 0;
+  cudaStream_t stream_;
+  int number_, previous_ = 0;
 };
 
 }  // namespace ctrlfast::cuda

@@ -92,8 +92,8 @@ struct Evidence {
   }
 
   // `inverse` has gathered the elements of A⁻¹.
-  __device__ Details details(const Evidence& inverse) const {
-    return {logdet, inverse.trace, inverse.squares};
+  __device__ Details details(const Evidence& inverse, double rounding = kWorstRounding) const {
+    return {logdet, inverse.trace, inverse.squares, rounding};
   }
 };
 

@@ -16,6 +16,12 @@ struct VerdictScratch {
   float diagonal[S::kOrder];  // of the Gram
 };
 
+// The most that a float Gram can be off, relatively, if one accumulator adds this many sums of
+// kSumBlock products. Each addition can lose a unit, as when a loud row swallows the rest.
+__device__ inline float worst_rounding(int sums) {
+  return static_cast<float>(kWorstRounding) + (sums - 1) * static_cast<float>(kRoundoff);
+}
+
 // Where the rounding of a Gram can be measured: its diagonal should add up to `scale` times the
 // squares of the rows.
 struct Witness {
@@ -97,16 +103,17 @@ __device__ __noinline__ inline bool closer_test(Conditioning conditioning, Detai
   return *verdict != 0;
 }
 
-// Out of line, to keep it from the registers of the usual path.
+// `details` comes with the worst rounding. Out of line, to keep it from the usual path's registers.
 __device__ __noinline__ inline bool holds_closely(Conditioning conditioning, Details details,
                                                   double alpha, Use use, bool value_wanted,
                                                   const Witness& witness, double* sums) {
+  const double worst = details.rounding;
   const auto holds_with = [&](double rounding) {
     details.rounding = rounding;
     return closer_test(conditioning, details, alpha, use, value_wanted, sums);
   };
   // A moment comes from the caller, so no sum has rounded it.
-  if (use != Use::inverse && holds_with(kWorstRounding)) return true;
+  if (use != Use::inverse && holds_with(worst)) return true;
   if (!holds_with(0)) return false;
   return use == Use::inverse || (witness.diagonal && holds_with(measure_rounding(witness, sums)));
 }
@@ -117,14 +124,22 @@ __device__ inline Use use_of(const Term& term, Matrix matrix, bool gradient) {
   return term.rows.weights.present() ? Use::weighted_rows : Use::rows;
 }
 
-// Every thread of the block must call this, with the same evidence.
+// Every thread of the block must call this, with the same evidence. `sums` is for `worst_rounding`.
 template <class T, class SecondLook>
 __device__ __forceinline__ Outcome judge(const Evidence<T>& evidence, const Term& term,
-                                         Matrix matrix, Pass pass, SecondLook second_look) {
+                                         Matrix matrix, Pass pass, int sums,
+                                         SecondLook second_look) {
   bool holds = evidence.holds(matrix, term.alpha, pass == Pass::first);
   if constexpr (sizeof(T) == 4) {
-    if (!holds && pass == Pass::first && evidence.may_hold(matrix, term.alpha))
-      holds = second_look(evidence);
+    if (pass == Pass::first) {
+      // The first test allows for one sum. With more, a value of nearly rank one can be too far
+      // off.
+      constexpr float kValueTolerance = 1e-4f;
+      const float worst = worst_rounding(sums);
+      const float error = worst * evidence.trace * evidence.inverse_diagonal;
+      if (sums > 1 && error > kValueTolerance * evidence.logdet) holds = false;
+      if (!holds && evidence.may_hold(matrix, term.alpha)) holds = second_look(evidence, worst);
+    }
   }
   const double value = matrix == Matrix::plain ? evidence.logdet : 0.5 * evidence.logdet;
   return {holds ? value : NAN, term.weight, !holds && pass == Pass::first};

@@ -67,14 +67,14 @@ def test_a_bad_eps_sq_on_the_device_makes_everything_nan(device, shape, eps_sq):
     assert_only_entry_is_nan(device.rates(request), 0)
 
 
-def workspace_bytes(device, n, d, k, terms=RATE_REDUCTION, soft=False, number=0):
+def workspace_bytes(device, n, d, k, terms=RATE_REDUCTION, soft=False):
     """Asks for the size alone, with addresses that nothing may touch."""
     rows, weights = (256, 2, (n, d), (d, 1)), (256, 2, (n, k), (k, 1)) if soft else None
     labels = None if soft else (256, 5, (n,), (1,))
     gate = SimpleNamespace(view=lambda view: view, address=lambda view: view[0])
     request = Request(terms=terms, rows1=rows, labels1=labels, membership=weights, n_classes=k)
     result = Result(total=rows, gradient1=rows, gradient_membership=weights)
-    return device.module.rates(gate, (number, 0, lambda size: None), request, result)
+    return device.module.rates(gate, (0, 0, lambda size: None), request, result)
 
 
 @on("h100", "sm_75", GPU)
@@ -85,12 +85,6 @@ def test_workspace_is_linear_in_the_input_and_the_factors(device):
     assert workspace_bytes(device, 1024, 128, 1024, soft=True) < 1.5 * 1024 * 128 * 128 * 8
     assert workspace_bytes(device, 10**6, 2, 10**6) < 1000 * 10**6
     assert workspace_bytes(device, 16384, 16384, 1, CODING_RATE) < 2.1 * 16384**2 * 4
-
-
-@on("h100", "crowded", "sm_75", "sm_86", GPU)
-@pytest.mark.parametrize("shape", [(51, 40, 3), (120, 128, 2), (1000, 128, 10), (2000, 500, 100)])
-def test_the_workspace_for_any_device_is_enough_for_this_one(device, shape):
-    assert 0 < workspace_bytes(device, *shape) <= workspace_bytes(device, *shape, number=-1)
 
 
 @on("h100")

@@ -11,7 +11,7 @@ from bench import hard_terms
 from ctrlfast._rates.terms import CLASS_RATES, CODING_RATE, RATE_DISTANCE, RATE_REDUCTION, Wanted
 from cuda_devices import GPU, check_rates, on, request_of, seeded_rows
 from places import enter
-from svd_oracle import trained_like
+from svd_oracle import assert_contract, rate, trained_like
 
 STAGED = {"fused_work": 0, "fused_batch_percent": 10**9}
 FUSED = {"fused_work": 10**12, "warp_terms": 10**9}
@@ -84,6 +84,19 @@ def test_a_gram_that_was_rounded_one_way_is_redone(device, route, d):
     Z[::64] *= 8
     Z[np.arange(640) % 64 > 0] = np.repeat(Z[::64], 63, axis=0) * 1.5e-4
     assert not stays_in_float32(device, request_of(CODING_RATE, Z, eps_sq=eps_sq))
+
+
+@on("crowded", GPU)
+@pytest.mark.parametrize("route", ["warp", "block", "staged"])
+@pytest.mark.parametrize("trace", [60, 110])
+def test_a_loud_row_that_swallows_whole_blocks_of_quiet_ones(device, route, trace):
+    device.set(**ROUTES[route], split_items=1)
+    Z = np.random.default_rng(0).choice(np.float32([-1, 1]), (4096, 8))
+    Z[1:64] *= 0.999 * 2.0**-12
+    Z[64:] *= 0.999 * 2.0**-15
+    eps_sq = 8 * 8 / (4096 * trace)
+    value, _, gradient, *_ = device.rates(request_of(CODING_RATE, Z, eps_sq=eps_sq))
+    assert_contract((value, gradient), rate(Z, eps_sq))
 
 
 @on("h100", GPU)

@@ -136,6 +136,14 @@ def test_the_papers_decoder_loop_is_one_launch(device, dtype, sizes):
     assert device.launches() == before + 1
 
 
+@on("h100")
+def test_a_setting_sends_a_small_decoder_through_the_general_loop(device):
+    device.set(resident_decoder=0)
+    with device.recording() as launches:
+        check_steps(device, decoder_problem((6, 9), 10, 8, np.float32), 1)
+    assert len(launches) > 1
+
+
 @everywhere
 @pytest.mark.parametrize("sizes", [(6, 9), (34, 3)])
 def test_a_decoder_phase_can_be_cut_anywhere(device, sizes):
