@@ -61,7 +61,7 @@ __device__ __forceinline__ void for_each_chunk(const Team<S>& team, const Term& 
     }
 #pragma unroll 1
     for (; staged < (fits ? chunks : smaller(chunks, chunk + 2)); ++staged) {
-      stage<L::kChunk>(team, buffer(staged), term.rows, {0, order}, columns(staged),
+      stage<L::kChunk>(team, buffer(staged), term.rows, Range{0, order}, columns(staged),
                        !term.row_side);
     }
     __pipeline_commit();

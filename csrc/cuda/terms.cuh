@@ -124,7 +124,6 @@ CF_SHARED void describe(const Problem& problem, Index entry, Index t, Term& term
   const double eps_sq = job.eps_sq.get();
   bool valid = eps_sq > 0 && std::isfinite(eps_sq);
   Index count = 0, pair = 0;
-#pragma unroll
   for (int s = 0; s < 2; ++s) {
     const Buckets& buckets = problem.buckets[s];
     if (buckets.summary && buckets.summary[entry].bad_label) valid = false;
