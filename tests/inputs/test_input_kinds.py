@@ -121,7 +121,7 @@ def test_clusters_of_every_kind(kind):
     rows = FRAMES[kind](columns_of(X)) if kind in FRAMES else ARRAYS[kind](X)
     model = cf.SubspaceClustering(3, ridge=0.01, n_neighbors=8, random_state=0).fit(rows)
     assert cf.metrics.clustering_accuracy(Y, model.labels_) == 1
-    assert np.array_equal(model.predict(rows), model.labels_)
+    assert np.array_equal(np.asarray(model.predict(rows)), model.labels_)
     if kind in FRAMES:
         with pytest.raises(ValueError, match="same order"):
             model.predict(FRAMES[kind](dict(reversed(columns_of(X).items()))))
