@@ -1,6 +1,7 @@
 """What the rates need from an array library."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
 from types import ModuleType
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
@@ -25,6 +26,9 @@ DTYPE_CODES = {"float16": 0, "bfloat16": 1, "float32": 2, "float64": 3, "int32":
 
 class Library(ABC, Generic[A]):
     """One array library, whose arrays are of type A. `like` is always the call's first input."""
+
+    # All that the checks of an array depend on. It may raise for any other kind of object.
+    describe: Callable[[Any], Hashable]
 
     @property
     @abstractmethod
@@ -66,6 +70,10 @@ class Library(ABC, Generic[A]):
     def missing_kernels(self, like: A) -> str | None:
         """Why the kernels cannot reach this array's memory, if they cannot."""
         return None
+
+    def is_plain(self, x: A) -> bool:
+        """Whether nothing of the library's has to see an operation on `x`."""
+        return True
 
     def is_eager(self) -> bool:
         """Whether operations run as they are called, with nothing to record or transform them."""

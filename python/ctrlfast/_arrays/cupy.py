@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Hashable
 from types import ModuleType
 from typing import Any
 
@@ -24,6 +25,9 @@ class CuPy(Library):
     @property
     def xp(self) -> ModuleType:
         return sys.modules["cupy"]
+
+    def describe(self, x: Array) -> Hashable:
+        return type(x), x.dtype, x.shape, x.device.id, self.xp.cuda.Device().id
 
     def _check_device(self, x: Array, name: str) -> None:
         current = self.xp.cuda.Device().id

@@ -1,5 +1,6 @@
 """NumPy arrays, and whatever converts to one: lists, DataFrames, memory maps."""
 
+from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
@@ -26,6 +27,8 @@ def _on_host(x: Any, name: str) -> np.ndarray:
 
 
 class NumPy(Library[np.ndarray]):
+    describe = attrgetter("__class__", "dtype", "shape", "flags.aligned")
+
     @property
     def xp(self) -> ModuleType:
         return np

@@ -1,5 +1,6 @@
 """PyTorch tensors. Work goes on the current stream, and memory comes from PyTorch's allocator."""
 
+from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
@@ -75,6 +76,8 @@ def _is_certain(condition: Any) -> bool:
 
 
 class Torch(Library[Tensor]):
+    describe = attrgetter("__class__", "dtype", "shape", "device", "layout")
+
     @property
     def xp(self) -> ModuleType:
         return torch
@@ -148,6 +151,9 @@ class Torch(Library[Tensor]):
             return None
         return f"there are no kernels for {'ROCm' if like.is_cuda else like.device.type} tensors"
 
+    def is_plain(self, x: Tensor) -> bool:
+        return type(x) in PLAIN and not x.is_meta
+
     def is_eager(self) -> bool:
         if is_compiling() or dispatch_modes() or is_transformed() or is_tracing():
             return False
@@ -172,8 +178,8 @@ class Torch(Library[Tensor]):
         if is_compiling() or (y.is_cuda and is_capturing(y)):
             raise ValueError(problem)
         try:
-            if type(y) is Tensor and y.ndim == 1 and y.numel() <= _FEW_LABELS and self.is_eager():
-                return max([0, *y.tolist()]) + 1
+            if type(y) is Tensor and y.ndim == 1 and 0 < y.numel() <= _FEW_LABELS and not (is_transformed() or dispatch_modes()):
+                return max(*y.tolist(), 0) + 1
             return max(int(y.max()) + 1, 1) if y.numel() else 1
         except RuntimeError as error:
             if self.is_eager() and not y.is_meta:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ctrlfast._arrays import Array, is_tensor, library_of, needs_jax
 from ctrlfast._arrays.numpy import NUMPY
-from ctrlfast._rates import checks, execute, terms
+from ctrlfast._rates import checks, execute, native, terms
 from ctrlfast._rates.terms import Request, Wanted
 
 
@@ -39,7 +39,7 @@ def _evaluate(request: Request, return_grad: bool) -> Any:
     operator = _operator(request.rows1, request)
     if operator is None:
         library = library_of(request.rows1)
-        result = execute.rates(library, checks.check(library, request), wanted)
+        result = execute.rates(library, native.checked(library, request)[0], wanted)
     else:
         result = operator.rates(request, wanted)
     value: Array = result.values if per_class else result.total

@@ -1,13 +1,21 @@
-"""Allocate the outputs of a job, and hand it to the kernels."""
+"""Allocate the outputs of a job, and hand it to the kernels.
+
+A call whose arrays passed the checks as they were is remembered, and the next one like it skips them.
+"""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from ctrlfast import _native, _tuning
 from ctrlfast._arrays import Library, library_of
 from ctrlfast._arrays.base import A
 from ctrlfast._arrays.numpy import NUMPY
-from ctrlfast._rates.terms import Request, Result, Wanted
+from ctrlfast._rates import checks
+from ctrlfast._rates.terms import ARRAYS, Request, Result, Wanted
+
+_REMEMBERED_CALLS = 1024
+# For each call, its checked n_classes, or None if they are counted each time, and its eps_sq.
+_usual: dict[Hashable, tuple[int | None, float]] = {}
 
 
 @functools.cache
@@ -28,6 +36,55 @@ def missing_kernels(library: Library[A], like: A) -> str | None:
     if library is NUMPY:
         return None
     return library.missing_kernels(like) or (library.stream(like) and _missing_cuda()) or None
+
+
+def checked(library: Library[A], given: Request) -> tuple[Request[A], bool]:
+    """`checks.check`, once for each distinct eager call, and whether it was spared this time."""
+    k, eps_sq, y1, y2 = given.n_classes, given.eps_sq, given.labels1, given.labels2
+    describe, Z2, soft = library.describe, given.rows2, given.membership
+    try:
+        call = (
+            describe(given.rows1),
+            None if Z2 is None else describe(Z2),
+            None if y1 is None else describe(y1),
+            None if y2 is None else describe(y2),
+            None if soft is None else describe(soft),
+            given.terms.joint.alpha_scale, given.precision, given.backend,
+            k, type(k), eps_sq, type(eps_sq),
+        )  # fmt: skip
+        known = _usual.get(call)
+    except (AttributeError, TypeError, RuntimeError):
+        return checks.check(library, given), False
+    if known is None:
+        return _first(library, given, call), False
+    classes, number = known
+    if classes is None:
+        assert y1 is not None
+        classes = library.count_classes(y1)
+        if y2 is not None and y2 is not y1:
+            classes = max(classes, library.count_classes(y2))
+        if classes > checks.MAX_CLASSES:
+            checks.check_class_count(classes)
+    if classes != k or type(eps_sq) is not float:
+        given = given._replace(n_classes=classes, eps_sq=number)
+    return given, True
+
+
+def _first(library: Library[A], given: Request, call: Hashable) -> Request[A]:
+    request = checks.check(library, given)
+    arrays = [(getattr(request, name), getattr(given, name)) for name in ARRAYS[:-1]]
+    if (
+        all(x is before and (x is None or library.is_plain(x)) for x, before in arrays)
+        and type(given.eps_sq) in (float, int)
+        and type(given.n_classes) in (int, type(None))
+        and given.backend != "reference"
+        and missing_kernels(library, request.rows1) is None
+    ):
+        if len(_usual) >= _REMEMBERED_CALLS:
+            _usual.clear()
+        is_counted = given.n_classes is None and given.labels1 is not None
+        _usual[call] = None if is_counted else request.n_classes, float(given.eps_sq)
+    return request
 
 
 def _place(

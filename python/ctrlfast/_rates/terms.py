@@ -68,6 +68,12 @@ class Wanted(NamedTuple):
 TOTAL_ALONE = Wanted()
 
 
+# The fields of a request that may hold arrays. The differentiable ones are in the order of their
+# gradients.
+DIFFERENTIABLE = ("rows1", "rows2", "membership")
+ARRAYS = (*DIFFERENTIABLE, "labels1", "labels2", "term_weights", "eps_sq")
+
+
 class Request(NamedTuple, Generic[A]):
     """One call: first the user's arguments, which `checks.check` then makes as typed here."""
 

@@ -7,13 +7,10 @@ import torch
 from torch import Tensor
 
 from ctrlfast._rates import checks
-from ctrlfast._rates.terms import Family, Request, Terms, Wanted
+from ctrlfast._rates.terms import ARRAYS, Family, Request, Terms, Wanted
 
 Tensors = Sequence[Tensor | None]
 
-# The differentiable inputs come first, in the order of their gradients.
-DIFFERENTIABLE = ("rows1", "rows2", "membership")
-ARRAYS = (*DIFFERENTIABLE, "labels1", "labels2", "term_weights", "eps_sq")
 SCHEMA = (
     "Tensor rows1, Tensor? rows2, Tensor? membership, Tensor? labels1, Tensor? labels2, "
     "Tensor? term_weights, Tensor? eps_tensor, float? eps_number, float[] terms, "

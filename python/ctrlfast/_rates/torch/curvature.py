@@ -13,9 +13,9 @@ from torch import Tensor
 
 from ctrlfast._arrays.torch_private import forward_mode
 from ctrlfast._rates import derivatives
-from ctrlfast._rates.terms import TOTAL_ALONE, Request
+from ctrlfast._rates.terms import ARRAYS, DIFFERENTIABLE, TOTAL_ALONE, Request
 from ctrlfast._rates.torch import arguments, passes
-from ctrlfast._rates.torch.arguments import ARRAYS, COUNT, DIFFERENTIABLE, Tensors
+from ctrlfast._rates.torch.arguments import COUNT, Tensors
 
 
 def count(y: Tensor, k: int) -> Tensor:

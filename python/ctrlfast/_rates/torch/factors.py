@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ctrlfast._arrays.torch import PLAIN, TORCH
-from ctrlfast._arrays.torch_private import dispatch_modes, forward_mode
+from ctrlfast._arrays.torch import TORCH
+from ctrlfast._arrays.torch_private import bare_apply, dispatch_modes, forward_mode
 from ctrlfast._rates import checks, execute
 from ctrlfast._rates.derivatives import matrix_curvature
 from ctrlfast._rates.torch import arguments, passes
@@ -74,22 +74,12 @@ torch.library.register_fake(_NAME, _allocate)
 torch.library.register_autograd(_NAME, _backward, setup_context=_setup_context)
 
 
-class _Eager(torch.autograd.Function):
-    """A Function whose forward takes `ctx` costs half as much to call."""
-
-    @staticmethod
-    def forward(ctx: Any, *flat: Any) -> Outputs:
-        outputs = _compute(*flat)
-        _setup_context(ctx, flat, outputs)
-        return outputs
-
-    backward = staticmethod(_backward)
-
-
 @passes.compilable
 class Factors(torch.autograd.Function):
     @staticmethod
     def forward(*flat: Any) -> tuple[Any, ...]:
+        if TORCH.is_eager() and all(TORCH.is_plain(x) for x in flat[:2] if x is not None):
+            return _compute(*flat)
         return passes.dispatch(torch.ops.ctrlfast.factors, *flat)
 
     setup_context = staticmethod(_setup_context)
@@ -104,6 +94,9 @@ class Factors(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, axes: Sequence[Any], *flat: Any) -> Any:
         return arguments.over_axis(Factors, info.batch_size, axes, flat, eps_sq=1, labels=())
+
+
+_eagerly = bare_apply(Factors)
 
 
 def factors(
@@ -121,10 +114,10 @@ def factors(
     flat = A, *arguments.split_eps_sq(eps_sq), precision, backend, with_gradient or varies
     if passes.is_recording():
         value, gradient = torch.ops.ctrlfast.factors(*flat)
-    elif not TORCH.is_eager() or type(A) not in PLAIN or A.is_meta:
+    elif not TORCH.is_eager():
         value, gradient = passes.apply("Factors", *flat)
     else:
-        value, gradient = _Eager.apply(*flat) if varies else _compute(*flat)
+        value, gradient = _eagerly(*flat) if varies else Factors.forward(*flat)
     if not with_gradient:
         return value, None
     if one is not None:

@@ -15,47 +15,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ctrlfast._arrays.torch import PLAIN, TORCH, is_plain_autograd
+from ctrlfast._arrays.torch import TORCH, is_plain_autograd
 from ctrlfast._arrays.torch_private import bare_apply, forward_mode, keeps_graph, version
 from ctrlfast._rates import checks, execute, native
-from ctrlfast._rates.terms import CLASS_RATES, Request, Result, Wanted
+from ctrlfast._rates.terms import ARRAYS, CLASS_RATES, DIFFERENTIABLE, Request, Result, Wanted
 from ctrlfast._rates.torch import arguments, curvature, passes
-from ctrlfast._rates.torch.arguments import DIFFERENTIABLE, Tensors, each, flatten, unflatten
+from ctrlfast._rates.torch.arguments import Tensors, each, flatten, unflatten
 from ctrlfast._rates.torch.factors import factors as factors
 
-_arrays_of = attrgetter(*arguments.ARRAYS)
-_REMEMBERED_CALLS = 1024
-# Calls whose tensors the kernels took as they were, with their checked n_classes and eps_sq.
-_usual: dict[tuple[object, ...], tuple[int | None, float]] = {}
+_arrays_of = attrgetter(*ARRAYS)
 
 
 def rates(request: Request, wanted: Wanted) -> Result[Tensor]:
     """`execute.rates` for a request that is not checked yet, differentiable to any order."""
     if not TORCH.is_eager():
         return _unusual(checks.check(TORCH, request), wanted)
-    k, eps_sq = request.n_classes, request.eps_sq
+    request, is_usual = native.checked(TORCH, request)
+    if not is_usual:
+        return _unusual(request, wanted)
     Z1, Z2, soft = request.rows1, request.rows2, request.membership
-    y1, y2, is_paired = request.labels1, request.labels2, request.terms.joint.alpha_scale != 0
-    call: Any = (
-        is_paired, Z2 is None, soft is None, y1 is None, k, type(k), eps_sq, type(eps_sq),
-        request.precision, request.backend,
-    )  # fmt: skip
-    try:
-        for x in (Z1, Z2, soft, y1, y2):
-            if x is not None:
-                call += (type(x), x.dtype, x.device, x.layout, x.shape)
-        k, eps_sq = _usual[call]
-    except (KeyError, AttributeError, TypeError, RuntimeError):
-        return _first(call, request, wanted)
-    if k is None:
-        assert y1 is not None
-        k = TORCH.count_classes(y1)
-        k = k if y2 is None or y2 is y1 else max(k, TORCH.count_classes(y2))
-        if k > checks.MAX_CLASSES:
-            checks.check_class_count(k)
-    if k is not request.n_classes or type(request.eps_sq) is not float:
-        request = request._replace(n_classes=k, eps_sq=eps_sq)
-
     needs1 = Z1.requires_grad
     needs2, needs3 = Z2 is not None and Z2.requires_grad, soft is not None and soft.requires_grad
     if not (needs1 or needs2 or needs3) or not torch.is_grad_enabled():
@@ -64,28 +42,6 @@ def rates(request: Request, wanted: Wanted) -> Result[Tensor]:
         return _unusual(request, wanted)
     result = native.rates(TORCH, request, Wanted(wanted.values, needs1, needs2, needs3))
     return Result(_attach(Z1, Z2, soft, (request, result)), result.values)
-
-
-def _first(call: tuple[object, ...], given: Request, wanted: Wanted) -> Result[Tensor]:
-    """Check a call, and remember it if the next one like it can go straight to the kernels."""
-    request = checks.check(TORCH, given)
-    if (
-        all(getattr(request, name) is getattr(given, name) for name in arguments.ARRAYS[:-1])
-        and _is_plain(request)
-        and type(given.eps_sq) in (float, int)
-        and type(given.n_classes) in (int, type(None))
-        and execute.choose(TORCH, request.rows1, request.backend) is native
-    ):
-        if len(_usual) >= _REMEMBERED_CALLS:
-            _usual.clear()
-        counted = given.n_classes is None and given.labels1 is not None
-        _usual[call] = None if counted else request.n_classes, float(given.eps_sq)
-    return _unusual(request, wanted)
-
-
-def _is_plain(request: Request[Tensor]) -> bool:
-    tensors = [x for x in request if isinstance(x, Tensor)]
-    return PLAIN.issuperset(map(type, tensors)) and not request.rows1.is_meta
 
 
 def _unusual(request: Request[Tensor], wanted: Wanted) -> Result[Tensor]:
@@ -124,7 +80,7 @@ def _inputs(request: Request[Tensor]) -> Tensors:
 def _apply(request: Request[Tensor], wanted: Wanted) -> Sequence[Any]:
     if passes.is_recording():
         return torch.ops.ctrlfast.rates(*flatten(request, wanted))
-    if not TORCH.is_eager() or not _is_plain(request):
+    if not TORCH.is_eager() or not all(TORCH.is_plain(x) for x in request if isinstance(x, Tensor)):
         return passes.apply("Rates", *flatten(request, wanted))
     with torch.no_grad():
         result = Result(*passes.run(_job(wanted), request, request.rows1))
