@@ -1,12 +1,12 @@
 // Translates Python's arguments into the jobs of common/problem.h. ctrlfast._rates has checked them
 // and allocated the outputs; _native.pyi has the signatures.
-#include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <stdexcept>
-#include <vector>
+#include <algorithm>
+#include <limits>
 
+#include "bindings_gate.h"
 #include "cpu/backend.h"
 #include "cuda/backend.h"
 
@@ -14,148 +14,8 @@
 #define CTRLFAST_MODULE _native
 #endif
 
-namespace py = pybind11;
-
 namespace ctrlfast {
 namespace {
-
-py::handle item(py::handle tuple, Py_ssize_t i) {
-  PyObject* found = PyTuple_GetItem(tuple.ptr(), i);
-  if (!found) throw py::error_already_set();
-  return found;
-}
-
-py::object owned(PyObject* result) {
-  if (!result) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(result);
-}
-
-// A Python string, made once for each place that names it.
-#define CF_NAME(name)                                                \
-  [] {                                                               \
-    static PyObject* const text = PyUnicode_InternFromString(#name); \
-    return text;                                                     \
-  }()
-#define CF_FIELD(object, name) owned(PyObject_GetAttr((object).ptr(), CF_NAME(name)))
-
-void* address(py::handle number) { return reinterpret_cast<void*>(number.cast<std::uintptr_t>()); }
-
-// A NumPy array, what `Library.view` returns, or None.
-struct View {
-  static constexpr std::size_t kMaxRank = kMaxBatchRank + 3;
-
-  void* data = nullptr;
-  Dtype dtype = Dtype::f32;
-  int rank = 0;
-  Index shape[kMaxRank], strides[kMaxRank];
-
-  explicit View(py::handle object) {
-    if (object.is_none()) return;
-    if (PyTuple_Check(object.ptr())) {
-      data = address(item(object, 0));
-      dtype = static_cast<Dtype>(item(object, 1).cast<int>());
-      set_rank(py::len(item(object, 2)));
-      for (int axis = 0; axis < rank; ++axis) {
-        shape[axis] = item(item(object, 2), axis).cast<Index>();
-        strides[axis] = item(item(object, 3), axis).cast<Index>();
-      }
-      return;
-    }
-    if (!py::isinstance<py::array>(object)) throw py::type_error("expected an array or a view");
-    const auto array = py::reinterpret_borrow<py::array>(object);
-    const Index size = array.itemsize();
-    data = const_cast<void*>(array.data());
-    if (array.dtype().kind() == 'f') {
-      dtype = size == 2 ? Dtype::f16 : size == 4 ? Dtype::f32 : Dtype::f64;
-    } else {
-      dtype = size == 4 ? Dtype::i32 : Dtype::i64;
-    }
-    set_rank(array.ndim());
-    for (int axis = 0; axis < rank; ++axis) {
-      shape[axis] = array.shape()[axis];
-      strides[axis] = array.strides()[axis] / size;
-    }
-  }
-
-  void set_rank(std::size_t axes) {
-    if (axes > kMaxRank) throw py::value_error("too many axes");
-    rank = static_cast<int>(axes);
-  }
-
-  // The axes before the last two.
-  Batch batch() const {
-    if (rank - 2 > kMaxBatchRank) throw py::value_error("too many batch axes");
-    Batch batch;
-    for (; batch.rank < rank - 2; ++batch.rank)
-      batch.size *= batch.shape[batch.rank] = shape[batch.rank];
-    return batch;
-  }
-
-  // As matrices (inner = 2) or vectors (inner = 1), broadcast over `batch`.
-  Strided strided(const Batch& batch, int inner) const {
-    if (rank < inner) return {};
-    const int outer = rank - inner;
-    if (outer > batch.rank) throw py::value_error("too many batch axes");
-    Strided array{data, dtype, shape[outer], 1, strides[outer], 1};
-    if (inner == 2) {
-      array.cols = shape[outer + 1];
-      array.col_stride = strides[outer + 1];
-    }
-    for (int axis = 0; axis < outer; ++axis) {
-      array.batch_strides[batch.rank - outer + axis] = shape[axis] == 1 ? 0 : strides[axis];
-    }
-    return array;
-  }
-
-  // The data of an array that must be rows × cols, of this type, and in C order.
-  void* matrix(Index rows, Index cols, Dtype type) const {
-    if (rank != 2 || dtype != type || shape[0] != rows || shape[1] != cols ||
-        (rows > 1 && strides[0] != cols) || (cols > 1 && strides[1] != 1)) {
-      throw py::value_error(
-          "the decoder phase needs C-ordered arrays of one dtype and matching shapes");
-    }
-    return data;
-  }
-};
-
-// The one way from Python's arrays to pointers. It keeps any copy that the library makes alive.
-class Gate {
- public:
-  explicit Gate(py::handle library) : library_(library) {}
-
-  View input(py::handle array) {
-    if (array.is_none() || library_.is_none()) return View(array);
-    return View(views_.emplace_back(call(CF_NAME(view), array)));
-  }
-
-  template <class T = void>
-  T* output(py::handle array) const {
-    if (array.is_none() || library_.is_none()) return static_cast<T*>(View(array).data);
-    return static_cast<T*>(address(call(CF_NAME(address), array)));
-  }
-
-  EpsSq eps_sq(py::handle object) {
-    if (PyFloat_Check(object.ptr())) return {PyFloat_AS_DOUBLE(object.ptr())};
-    const View view = input(object);
-    return {1, view.data, view.dtype};
-  }
-
-  // The rows also give the job its `batch`.
-  Source source(py::handle rows, py::handle labels, py::handle membership, Batch& batch) {
-    const View view = input(rows);
-    batch = view.batch();
-    return {view.strided(batch, 2), input(labels).strided(batch, 1),
-            input(membership).strided(batch, 2)};
-  }
-
- private:
-  py::object call(PyObject* method, py::handle array) const {
-    return owned(PyObject_CallMethodOneArg(library_.ptr(), method, array.ptr()));
-  }
-
-  py::handle library_;
-  std::vector<py::object> views_;
-};
 
 Precision precision_of(py::handle name) {
   const auto is = [&](const char* text) {
@@ -275,6 +135,26 @@ std::size_t products(py::handle library, py::handle launch, py::handle rows, py:
   return job.batch.size ? submit(job, gate, launch) : 0;
 }
 
+// One more than the largest label, for labels in the host's memory.
+Index count_classes(py::handle library, py::handle labels) {
+  Gate gate(library);
+  const View view = gate.input(labels);
+  const Batch batch = view.batch(1);
+  const Strided y = view.strided(batch, 1);
+  Index largest = 0;
+  const auto search = [&](const auto* start) {
+    for (Index i = 0; i < y.rows; ++i) largest = std::max<Index>(largest, start[i * y.row_stride]);
+  };
+  for (Index entry = 0; entry < batch.size; ++entry) {
+    if (y.dtype == Dtype::i32) {
+      search(static_cast<const std::int32_t*>(y.data) + batch.offset(y, entry));
+    } else {
+      search(static_cast<const std::int64_t*>(y.data) + batch.offset(y, entry));
+    }
+  }
+  return std::min(largest, std::numeric_limits<Index>::max() - 1) + 1;
+}
+
 std::size_t decoder_phase(py::handle library, py::handle launch, py::handle code_rows,
                           py::handle code_labels, Index classes, Index largest_class,
                           py::handle encoder_matrix, py::handle decoder, py::handle first_moment,
@@ -335,6 +215,7 @@ PYBIND11_MODULE(CTRLFAST_MODULE, module) {
   module.def("decoder_phase", decoder_phase, "gate"_a, "launch"_a, "codes"_a, "labels"_a,
              "n_classes"_a, "largest_class"_a, "encoder"_a, "decoder"_a, "first_moment"_a,
              "second_moment"_a, "eps_sq"_a, "rate"_a, "steps_taken"_a, "steps"_a, "stiefel"_a);
+  module.def("count_classes", count_classes);
   module.def("set_thread_hook", [](py::function hook) { thread_hook = hook.release(); });
   module.def("cuda_built", cuda::built);
   module.def("cuda_device_count", cuda::device_count);

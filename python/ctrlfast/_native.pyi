@@ -6,7 +6,7 @@ from typing import TypeAlias
 from ctrlfast._arrays.base import A, Library
 from ctrlfast._rates.terms import Request, Result
 
-# Every input goes through its `view`, and every output through its `address`. None is for NumPy.
+# The arrays' library, for the gate in csrc/bindings_gate.h. None is for NumPy.
 _Gate: TypeAlias = Library[A] | None
 # None for the CPU. Otherwise the device, the stream, and a function that gives a workspace of so
 # many bytes. If that gives None, the job does not run.
@@ -59,6 +59,7 @@ def decoder_phase(
     steps: int,
     stiefel: bool,
 ) -> int: ...
+def count_classes(gate: _Gate[A], labels: A, /) -> int: ...
 def set_thread_hook(hook: Callable[[], None], /) -> None: ...
 def cuda_built() -> bool: ...
 def cuda_device_count() -> int: ...

@@ -8,6 +8,7 @@ import ctrlfast as cf
 torch = pytest.importorskip("torch")
 
 import loss_oracle as oracle  # noqa: E402
+from ctrlfast import _native  # noqa: E402
 from ctrlfast._arrays.torch import TORCH  # noqa: E402
 from ctrlfast._rates import execute, native, terms  # noqa: E402
 from ctrlfast._rates.torch import arguments, operator, passes  # noqa: E402
@@ -73,12 +74,17 @@ def test_tensors_give_what_numpy_gives(rate):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
 def test_the_kernels_read_the_callers_memory_and_run_once(dtype, monkeypatch):
-    views, real = [], TORCH.view
-    monkeypatch.setattr(TORCH, "view", lambda x: views.append(real(x)) or views[-1])
+    calls, real = [], _native.rates
+    monkeypatch.setattr(_native, "rates", lambda *a: calls.append(a[2]) or real(*a))
+    # Without `view`, the gate has no way to make a copy.
+    monkeypatch.setattr(TORCH, "view", None)
     Z = randn(9, 14, dtype=dtype).T[::2].requires_grad_()
-    (2 * cf.rate_reduction(Z, Y, eps_sq=0.5)).backward()
-    rows, labels = views
-    assert (rows[0], rows[3], labels[0]) == (Z.data_ptr(), Z.stride(), Y.data_ptr())
+    value = cf.rate_reduction(Z, Y, eps_sq=0.5)
+    (2 * value).backward()
+    (request,) = calls
+    assert request.rows1 is Z
+    assert request.labels1 is Y
+    assert_near(value, oracle.reduction(Z.double(), Y, K, 0.5), 1e-4)
     assert Z.grad.dtype == dtype
 
 

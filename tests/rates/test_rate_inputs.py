@@ -202,3 +202,15 @@ def test_what_a_captured_call_allocates_never_returns_to_the_pool(monkeypatch, r
     assert survivors() == len(made) == 5
     with pytest.raises(ValueError, match="pass n_classes"):
         cf.class_rates(rows, y, eps_sq=0.5)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_a_repeated_call_counts_its_classes_afresh(dtype):
+    batch, y = np.stack([Z, Z]), np.zeros((24, 4), dtype).T[::-2]
+    for k in (1, 5, 3):
+        y[1, -1] = k - 1
+        assert cf.class_rates(batch, y, eps_sq=0.5).shape == (2, k)
+        assert cf.rate_distance(batch, batch, 0 * y, y, eps_sq=0.5)[1] >= 0
+    y[0, 0] = np.iinfo(dtype).max
+    with pytest.raises(ValueError, match="classes"):
+        cf.class_rates(batch, y, eps_sq=0.5)

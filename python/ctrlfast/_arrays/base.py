@@ -29,6 +29,8 @@ class Library(ABC, Generic[A]):
 
     # All that the checks of an array depend on. It may raise for any other kind of object.
     describe: Callable[[Any], Hashable]
+    # The type that the bindings may read through DLPack's C exchange table, without `view`.
+    exchanged_type: type | None = None
 
     @property
     @abstractmethod
@@ -60,7 +62,7 @@ class Library(ABC, Generic[A]):
         """The CUDA device's number and the caller's stream on it, or None on the host."""
 
     def view(self, x: A) -> View:
-        """The gate: the bindings call this for every input. They read NumPy's arrays unaided."""
+        """For each input that the gate in csrc/bindings_gate.h cannot read by itself."""
         raise NotImplementedError
 
     def address(self, x: A) -> int:

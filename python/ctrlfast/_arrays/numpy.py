@@ -80,10 +80,6 @@ class NumPy(Library[np.ndarray]):
     def stream(self, like: np.ndarray) -> None:
         return None
 
-    def count_classes(self, y: np.ndarray) -> int:
-        # On few labels, argmax takes a quarter of the time of max.
-        return max(int(y.item(y.argmax())) + 1, 1) if y.size else 1
-
 
 NUMPY = NumPy()
 

@@ -18,8 +18,6 @@ from ctrlfast._arrays.torch_private import DUAL_LEVEL, dispatch_modes, is_transf
 _CODES = {getattr(torch, name): code for name, code in DTYPE_CODES.items()}
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _WIDE = (torch.float32, torch.float64)
-# Up to this many labels, a list is searched sooner than a reduction starts.
-_FEW_LABELS = 128
 # Any other subclass may wrap its data, or have none.
 PLAIN = frozenset({Tensor, torch.nn.Parameter})
 
@@ -77,6 +75,7 @@ def _is_certain(condition: Any) -> bool:
 
 class Torch(Library[Tensor]):
     describe = attrgetter("__class__", "dtype", "shape", "device", "layout")
+    exchanged_type = Tensor
 
     @property
     def xp(self) -> ModuleType:
@@ -138,7 +137,8 @@ class Torch(Library[Tensor]):
             address = x.data_ptr()
         return address, _CODES[x.dtype], x.shape, x.stride(), x
 
-    address: Any = staticmethod(Tensor.data_ptr)
+    def address(self, x: Tensor) -> int:
+        return x.data_ptr()
 
     def stream(self, like: Tensor) -> tuple[int, int] | None:
         if not like.is_cuda:
@@ -175,11 +175,9 @@ class Torch(Library[Tensor]):
 
     def count_classes(self, y: Tensor) -> int:
         problem = "pass n_classes: under compile, vmap or graph capture they cannot be counted"
-        if is_compiling() or (y.is_cuda and is_capturing(y)):
+        if is_compiling() or is_capturing(y):
             raise ValueError(problem)
         try:
-            if type(y) is Tensor and y.ndim == 1 and 0 < y.numel() <= _FEW_LABELS and not (is_transformed() or dispatch_modes()):
-                return max(*y.tolist(), 0) + 1
             return max(int(y.max()) + 1, 1) if y.numel() else 1
         except RuntimeError as error:
             if self.is_eager() and not y.is_meta:

@@ -1,10 +1,11 @@
 """Allocate the outputs of a job, and hand it to the kernels.
 
-A call whose arrays passed the checks as they were is remembered, and the next one like it skips them.
+A call whose arrays passed the checks as they were is remembered, so that its repeats skip them.
 """
 
 import functools
 from collections.abc import Callable, Hashable
+from typing import Any
 
 from ctrlfast import _native, _tuning
 from ctrlfast._arrays import Library, library_of
@@ -13,6 +14,7 @@ from ctrlfast._arrays.numpy import NUMPY
 from ctrlfast._rates import checks
 from ctrlfast._rates.terms import ARRAYS, Request, Result, Wanted
 
+_CLASSES, _EPS_SQ = map(Request._fields.index, ("n_classes", "eps_sq"))
 _REMEMBERED_CALLS = 1024
 # For each call, its checked n_classes, or None if they are counted each time, and its eps_sq.
 _usual: dict[Hashable, tuple[int | None, float]] = {}
@@ -60,14 +62,23 @@ def checked(library: Library[A], given: Request) -> tuple[Request[A], bool]:
     classes, number = known
     if classes is None:
         assert y1 is not None
-        classes = library.count_classes(y1)
+        classes = _count(library, y1)
         if y2 is not None and y2 is not y1:
-            classes = max(classes, library.count_classes(y2))
+            classes = max(classes, _count(library, y2))
         if classes > checks.MAX_CLASSES:
             checks.check_class_count(classes)
     if classes != k or type(eps_sq) is not float:
-        given = given._replace(n_classes=classes, eps_sq=number)
+        # `_replace` takes twice as long.
+        fields: list[Any] = list(given)
+        fields[_CLASSES], fields[_EPS_SQ] = classes, number
+        given = Request._make(fields)
     return given, True
+
+
+def _count(library: Library[A], y: A) -> int:
+    if library.stream(y):
+        return library.count_classes(y)
+    return _native.count_classes(None if library is NUMPY else library, y)
 
 
 def _first(library: Library[A], given: Request, call: Hashable) -> Request[A]:

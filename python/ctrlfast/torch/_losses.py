@@ -20,12 +20,12 @@ def _known_terms(build: Callable[..., Terms], *weights: float) -> Terms:
 
 def _terms(build: Callable[..., Terms], *weights: float) -> Terms:
     """`build(*weights)`, once for each set of weights."""
-    if torch.compiler.is_compiling():
-        return build(*weights)
-    try:
-        return _known_terms(build, *weights)
-    except TypeError:
-        return build(*weights)
+    if not torch.compiler.is_compiling():
+        try:
+            return _known_terms(build, *weights)
+        except TypeError:
+            pass  # A weight that has no hash is named below.
+    return build(*weights)
 
 
 class _Loss(torch.nn.Module):
