@@ -71,7 +71,9 @@ def workspace_bytes(device, n, d, k, terms=RATE_REDUCTION, soft=False):
     """Asks for the size alone, with addresses that nothing may touch."""
     rows, weights = (256, 2, (n, d), (d, 1)), (256, 2, (n, k), (k, 1)) if soft else None
     labels = None if soft else (256, 5, (n,), (1,))
-    gate = SimpleNamespace(exchanged_type=None, view=lambda view: view, address=lambda view: view[0])
+    gate = SimpleNamespace(
+        exchanged_type=None, view=lambda view: view, address=lambda view: view[0]
+    )
     request = Request(terms=terms, rows1=rows, labels1=labels, membership=weights, n_classes=k)
     result = Result(total=rows, gradient1=rows, gradient_membership=weights)
     return device.module.rates(gate, (0, 0, lambda size: None), request, result)

@@ -1,7 +1,7 @@
 """What the rates need from an array library."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
@@ -28,7 +28,7 @@ class Library(ABC, Generic[A]):
     """One array library, whose arrays are of type A. `like` is always the call's first input."""
 
     # All that the checks of an array depend on. It may raise for any other kind of object.
-    describe: Callable[[Any], Hashable]
+    describe: Callable[[Any], object]
     # The type that the bindings may read through DLPack's C exchange table, without `view`.
     exchanged_type: type | None = None
 

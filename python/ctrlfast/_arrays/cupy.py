@@ -2,7 +2,6 @@
 
 import functools
 import sys
-from collections.abc import Hashable
 from types import ModuleType
 from typing import Any
 
@@ -26,7 +25,7 @@ class CuPy(Library):
     def xp(self) -> ModuleType:
         return sys.modules["cupy"]
 
-    def describe(self, x: Array) -> Hashable:
+    def describe(self, x: Array) -> object:
         return type(x), x.dtype, x.shape, x.device.id, self.xp.cuda.Device().id
 
     def _check_device(self, x: Array, name: str) -> None:

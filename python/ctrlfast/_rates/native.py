@@ -4,7 +4,7 @@ A call whose arrays passed the checks as they were is remembered, so that its re
 """
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 from ctrlfast import _native, _tuning
@@ -17,7 +17,7 @@ from ctrlfast._rates.terms import ARRAYS, Request, Result, Wanted
 _CLASSES, _EPS_SQ = map(Request._fields.index, ("n_classes", "eps_sq"))
 _REMEMBERED_CALLS = 1024
 # For each call, its checked n_classes, or None if they are counted each time, and its eps_sq.
-_usual: dict[Hashable, tuple[int | None, float]] = {}
+_usual: dict[object, tuple[int | None, float]] = {}
 
 
 @functools.cache
@@ -81,7 +81,7 @@ def _count(library: Library[A], y: A) -> int:
     return _native.count_classes(None if library is NUMPY else library, y)
 
 
-def _first(library: Library[A], given: Request, call: Hashable) -> Request[A]:
+def _first(library: Library[A], given: Request, call: object) -> Request[A]:
     request = checks.check(library, given)
     arrays = [(getattr(request, name), getattr(given, name)) for name in ARRAYS[:-1]]
     if (
