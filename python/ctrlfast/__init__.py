@@ -19,6 +19,10 @@ from ctrlfast._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from ctrlfast import compression, datasets, metrics, plots, projections
+    from ctrlfast._clustering.estimator import SubspaceClustering
+    from ctrlfast._diagnostics.bench import bench
+    from ctrlfast._diagnostics.check import check
+    from ctrlfast._diagnostics.tune import tune
     from ctrlfast._games.msp import CTRLMSP
     from ctrlfast._games.pca import PCAGame
     from ctrlfast._games.ssp import CTRLSSP

@@ -128,7 +128,7 @@ def test_clusters_of_every_kind(kind):
 
 
 @pytest.mark.parametrize("output", ["pandas", "polars"])
-@pytest.mark.parametrize("name", ["CTRLMSP", "CTRLSSP", "PCAGame", "TensorPowerPCA"])
+@pytest.mark.parametrize("name", ["CTRLMSP", "CTRLSSP", "CTRLSG", "PCAGame", "TensorPowerPCA"])
 def test_codes_in_another_order_are_refused(name, output):
     model = ESTIMATORS[name]().set_output(transform=output).fit(X, Y)
     Z = model.transform(X)

@@ -206,3 +206,15 @@ def test_modules_that_work_in_place_spoil_nothing():
     before = X.copy()
     assert_close(fit(True).transform(X), fit(False).transform(X))
     assert_close(X, before, 0)
+
+
+def test_the_subspace_rule_is_the_nearest_subspace():
+    settings = {"epochs": 2, "warmup_epochs": 9, "batch_size": 25, "random_state": 0}
+    model = cf.CTRLSG(5, eps_sq=0.3, classifier="subspace", **settings).fit(X, y)
+    fresh = np.random.default_rng(0).standard_normal((200, 12))
+    Z, new = model.transform(X), model.transform(fresh)
+    costs = [
+        (new * np.linalg.solve(np.eye(5) + 5 / 0.3 * Z[y == j].T @ Z[y == j] / 20, new.T).T).sum(1)
+        for j in range(3)
+    ]
+    assert model.predict(fresh).tolist() == np.argmin(costs, axis=0).tolist()

@@ -32,12 +32,9 @@ def test_probabilities_match_the_accuracy_on_new_rows(game):
     assert np.median(model.score_samples(stray)) < np.median(model.score_samples(rows))
 
 
-def test_the_released_rule_can_be_chosen_and_is_that_of_old_files():
-    rows = np.random.default_rng(0).standard_normal((200, 12))
-    model = cf.CTRLSG(**QUICK, classifier="subspace").fit(X, y)
-    assert np.array_equal(model.predict(rows), nearest_subspace(model, rows))
+def test_a_file_of_format_1_keeps_its_rule():
     old = cf.load(Path(__file__).parents[1] / "saved_models" / "first-release" / "CTRLSG.ctrl")
-    rows = rows[:, : old.n_features_in_]
+    rows = np.random.default_rng(0).standard_normal((200, old.n_features_in_))
     assert np.array_equal(old.predict(rows), nearest_subspace(old, rows))
     assert np.array_equal(old.classes_[old.predict_proba(rows).argmax(1)], old.predict(rows))
 

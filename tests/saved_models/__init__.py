@@ -19,6 +19,7 @@ SETTINGS = {
     "CTRLSG": {"n_components": 3, "hidden_size": 5, "epochs": 2, "decoder_steps": 2},
     "CTRLSSP": {"n_components": 4},
     "PCAGame": {"n_components": 2},
+    "SubspaceClustering": {"n_clusters": 2},
     "GroupCoder": {"radius": 1.0, "sampling_rate": 0.7, "width": 3, "smoothing": 1.0},
     "SpectralAutoencoder": {"n_components": 3, "pre_components": 4, "max_iter": 5},
     "TensorPowerPCA": {"n_components": 5},
@@ -37,8 +38,13 @@ def make_model(name):
 
 
 def outputs(model, rows):
-    codes = np.asarray(model.transform(rows))
-    results = {"codes": codes, "decoded": model.inverse_transform(codes)}
+    results = {}
+    if hasattr(model, "transform"):
+        codes = np.asarray(model.transform(rows))
+        results = {"codes": codes, "decoded": model.inverse_transform(codes)}
+    for method in ("predict_proba", "score_samples"):
+        if hasattr(model, method):
+            results[method] = getattr(model, method)(rows)
     if hasattr(model, "predict"):
         results["labels"] = model.predict(rows).astype(str)
     return results

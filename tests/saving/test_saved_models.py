@@ -22,7 +22,7 @@ def test_earlier_file_gives_its_earlier_outputs(path):
     with np.load(path.with_suffix(".npz")) as archive:
         expected = dict(archive)
     results = outputs(cf.load(path), expected.pop("rows"))
-    assert results.keys() == expected.keys()
-    assert np.array_equal(results.pop("labels", []), expected.get("labels", []))
-    for name, result in results.items():
-        np.testing.assert_allclose(result, expected[name], atol=1e-6, equal_nan=False)
+    assert expected
+    assert np.array_equal(results.get("labels", []), expected.pop("labels", []))
+    for name, values in expected.items():
+        np.testing.assert_allclose(results[name], values, atol=1e-6, equal_nan=False)

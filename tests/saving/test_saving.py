@@ -52,12 +52,14 @@ def test_round_trip_keeps_names_labels_and_generators(name, path):
     model = make_model(name)
     if "random_state" in model.get_params():
         model.set_params(random_state=np.random.RandomState(3))
-    model.set_output(transform="pandas").fit(frame, pandas.Series(LABELS))
+    if transforms := hasattr(model, "transform"):
+        model.set_output(transform="pandas")
+    model.fit(frame, pandas.Series(LABELS))
     cf.save(model, path)
     loaded = cf.load(path)
     assert type(loaded) is type(model)
     assert_same(loaded.feature_names_in_, model.feature_names_in_)
-    assert loaded.transform(frame).equals(model.transform(frame))
+    assert not transforms or loaded.transform(frame).equals(model.transform(frame))
     assert_same(outputs(loaded, frame), outputs(model, frame))
     assert_same(*(outputs(m.fit(frame, LABELS), frame) for m in (loaded, model)))
 
@@ -68,12 +70,13 @@ def test_model_fitted_on_the_device_serves_both_sides(name, path, cupy):
     if "device" in model.get_params():
         model.set_params(device="cpu")
     model.fit(cupy.asarray(X), LABELS)
-    expected = model.transform(cupy.asarray(X)).get()
+    method = "transform" if hasattr(model, "transform") else "score_samples"
+    expected = getattr(model, method)(cupy.asarray(X)).get()
     cf.save(model, path)
     loaded = cf.load(path)
     assert not any(isinstance(value, cupy.ndarray) for value in vars(loaded).values())
-    assert abs(loaded.transform(X) - expected).max() < 1e-6
-    assert abs(loaded.transform(cupy.asarray(X)).get() - expected).max() < 1e-6
+    assert abs(getattr(loaded, method)(X) - expected).max() < 1e-6
+    assert abs(getattr(loaded, method)(cupy.asarray(X)).get() - expected).max() < 1e-6
 
 
 def test_a_stream_goes_on_after_loading(path):

@@ -30,7 +30,7 @@ from ctrlfast._validation import (
     check_choice,
     check_finite,
     check_integer,
-    check_matrix,
+    check_codes,
     check_positive,
     check_rows,
     encode_labels,
@@ -206,11 +206,7 @@ class NetworkEstimator(
     def inverse_transform(self, Z: Any) -> Array:
         """Decode features: X̂ = g(Z)."""
         check_is_fitted(self)
-        codes = check_matrix(Z, name="Z", large=True)
-        if codes.shape[1] != self.n_components_:
-            raise ValueError(
-                f"Z has {codes.shape[1]} columns, but the encoder produces {self.n_components_}"
-            )
+        codes = check_codes(self, Z, large=True)
         return _tensor_if(Z, self._apply(self.decoder_, codes, self.n_features_in_, "Z"))
 
     def _map_codes(self, X: Any, function: Callable[..., Array], *arguments: Any) -> Array:

@@ -1,0 +1,20 @@
+"""ctrlfast alone on the standard shapes, under pytest-benchmark, to compare two commits.
+
+pytest bench/kernels --benchmark-autosave --benchmark-compare
+"""
+
+import pytest
+
+from ctrlfast._diagnostics import cases, contenders, frameworks
+
+
+@pytest.mark.parametrize("name", frameworks.present("cpu"))
+@pytest.mark.parametrize("case", cases.STANDARD, ids=lambda case: case.name)
+def test_speed(benchmark, case, name):
+    if case.features and name != "NumPy":
+        pytest.skip("the decoder's loop takes NumPy arrays")
+    problem, library = cases.Problem(case), frameworks.framework(name, "cpu")
+    ours = contenders.ours(problem, library)
+    errors = ours.errors(problem, library, (ours.checked_call or ours.call)())
+    assert errors.within(cases.LIMITS[case.dtype])
+    benchmark(library.eager_lap(ours.call))
