@@ -25,6 +25,7 @@ PATH=$folder/fresh/bin ctrlfast check
 PATH=$folder/fresh/bin ctrlfast demo
 
 fresh/bin/python - <<'PYTHON'
+import ctypes
 import os
 from importlib import import_module
 from importlib.resources import files
@@ -35,6 +36,7 @@ import ctrlfast as cf
 from ctrlfast import *
 
 assert cf.info()["cuda_built"] == ("EXPECT_CUDA" in os.environ)
+assert hasattr(ctypes.CDLL(cf._native.__file__), "ctrlfast_rates_cpu"), "no XLA handlers"
 assert all((files(cf) / name).is_file() for name in ("py.typed", "_native.pyi"))
 
 features = [

@@ -28,9 +28,9 @@ from ctrlfast._saving import fitted_attributes
 from ctrlfast._validation import (
     all_or_nothing,
     check_choice,
+    check_codes,
     check_finite,
     check_integer,
-    check_codes,
     check_positive,
     check_rows,
     encode_labels,
