@@ -28,6 +28,7 @@ class GramSum {
   }
 
   void add_gram(const T* gram) {
+    note_work(20.0 * out_.rows * out_.ld);
     kernels<T>().combine(out_.rows * out_.ld, make_room(1), out_.data, 1, gram);
   }
 

@@ -5,17 +5,10 @@
 #include <string>
 
 #include "common/half.h"
-#include "cpu/progress.h"
 #include "cpu/tuning.h"
 
 namespace ctrlfast::cpu {
 namespace {
-
-// For a pass over up to 2³⁰ labels or weights.
-void note_row(Index i) {
-  constexpr Index kRows = 1 << 16;
-  if (i % kRows == kRows - 1) note_work(100.0 * kRows);
-}
 
 Index label_at(const Rows& labels, Index i) {
   const Index at = i * labels.row_stride;
@@ -49,7 +42,7 @@ Buckets::Buckets(const Batch& batch, const Source& source, Index entry, Index cl
   // Labels are read once: the caller's other threads may be running.
   std::int32_t* checked = scratch.take<std::int32_t>(n);
   for (Index i = 0; i < n; ++i) {
-    note_row(i);
+    note_row(i, 1);
     const Index label = label_at(labels, i);
     if (label < 0 || label >= classes) {
       throw std::invalid_argument("y holds the label " + std::to_string(label) + " at row " +
@@ -67,7 +60,7 @@ Buckets::Buckets(const Batch& batch, const Source& source, Index entry, Index cl
       start += sizes_[j];
     }
   }
-  for (std::int32_t i = 0; i < n; ++i) note_row(i), order_[ends_[checked[i]]++] = i;
+  for (std::int32_t i = 0; i < n; ++i) note_row(i, 1), order_[ends_[checked[i]]++] = i;
 }
 
 Rows Buckets::of(Index j) const {
@@ -86,7 +79,7 @@ Rows Buckets::short_rows() const {
 double read_weights(const Rows& membership, Index j, double* weights) {
   double mass = 0;
   for (Index i = 0; i < membership.count; ++i) {
-    note_row(i);
+    note_row(i, 1);
     const Index row = membership.first + i;
     weights[i] = weight_at(membership, row, j);
     if (!(weights[i] >= 0 && std::isfinite(weights[i]))) {

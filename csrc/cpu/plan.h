@@ -1,6 +1,7 @@
 // One batch entry's inputs and outputs, and which rows belong to which class.
 #pragma once
 
+#include "cpu/progress.h"
 #include "cpu/scratch.h"
 
 namespace ctrlfast::cpu {
@@ -40,7 +41,12 @@ struct Output {
     if (!data) return;
     with_type(wide, [&](auto tag) {
       using T = decltype(tag);
-      std::fill_n(static_cast<T*>(data) + first, count, static_cast<T>(value));
+      constexpr Index kRun = 1 << 14;
+      for (Index i = 0; i < count; i += kRun) {
+        note_row(i / kRun, kRun);
+        std::fill_n(static_cast<T*>(data) + first + i, std::min(kRun, count - i),
+                    static_cast<T>(value));
+      }
     });
   }
   void set(Index i, double value) const { fill(i, 1, value); }

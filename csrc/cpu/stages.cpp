@@ -73,7 +73,7 @@ void run_stage(const Grams& job, int threads) {
           if (soft) mass = read_weights(entry_rows(job.batch, source.membership, entry), j, roots);
           for (Index i = 0; soft && i < rows.count; ++i) roots[i] = std::sqrt(roots[i]);
           job.masses[entry * k + j] = mass;
-          if (rows.count == 0) return void(std::fill_n(out, d * d, 0.0));
+          if (rows.count == 0) return Output(out, Dtype::f64, 0).fill(0, d * d, 0);
 
           const Term term = Term::by_columns(rows, d, roots);
           const Panel<double> sum = scratch.panel<double>(d, d);
@@ -81,7 +81,7 @@ void run_stage(const Grams& job, int threads) {
           gram(term, nullptr, sum, panel, threads);
           prepare(sum, 1);
           kernels<double>().mirror(sum.data, d, sum.ld);
-          for (Index i = 0; i < d; ++i) std::copy_n(sum.row(i), d, out + i * d);
+          for (Index i = 0; i < d; ++i) note_row(i, d), std::copy_n(sum.row(i), d, out + i * d);
         });
       });
 }

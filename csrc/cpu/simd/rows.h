@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/half.h"
+#include "cpu/progress.h"
 #include "cpu/simd/fetch.h"
 #include "cpu/simd/vector.h"
 
@@ -50,6 +51,7 @@ void load_from(const Rows rows, Index col, Index cols, T* panel, Index ld) {
   const From* data = static_cast<const From*>(rows.data) + col * rows.col_stride;
   if (rows.col_stride == 1) {
     for (Index i = 0; i < rows.count; ++i) {
+      note_row(i, cols);
       load_contiguous_row(data + row_offset(rows, i), cols, panel + i * ld);
     }
     return;
@@ -58,6 +60,7 @@ void load_from(const Rows rows, Index col, Index cols, T* panel, Index ld) {
   constexpr Index kGroup = 16;
   for (Index first = 0; first < rows.count; first += kGroup) {
     const Index count = least(kGroup, rows.count - first);
+    note_row(first, cols);
     const From* from[kGroup];
     T* to = panel + first * ld;
     for (Index i = 0; i < count; ++i) {
@@ -96,6 +99,7 @@ void load(const Rows& rows, Index col, Index cols, const double* scales, T* pane
 template <class T, class To>
 void store_to(const T* panel, Index ld, Index cols, T scale, bool accumulate, const Rows out) {
   for (Index i = 0; i < out.count; ++i) {
+    note_row(i, cols);
     const T* __restrict from = panel + i * ld;
     To* __restrict to = static_cast<To*>(const_cast<void*>(out.data)) + row_offset(out, i);
     if (accumulate) {

@@ -22,6 +22,7 @@ Norms prepare(T* a, Index order, Index ld, T alpha) {
   for (Index first = 0; first < order; first += W) {
     const Index count = least(W, order - first);
     T* rows = a + first * ld;
+    note_row(first, order);
     for (Index r = 0; r < W && first > 0; ++r) {
       Vector<T> squares{};
       for (T *at = rows + r * ld, *end = at + first; at < end; at += W) {
@@ -164,6 +165,7 @@ void eliminate(T* a, Index order, Index ld, Index first, Index count, T shift, b
 template <class T>
 void mirror(T* a, Index order, Index ld) {
   for (Index row = kLanes<T>; row < order; row += kLanes<T>) {
+    note_row(row, order);
     for (Index col = 0; col < row; col += kLanes<T>) {
       copy_transposed(a + row * ld + col, ld, a + col * ld + row, ld);
     }
