@@ -59,6 +59,8 @@ def test_classes_that_differ_only_in_amplitude(ratio):
     model = cf.CTRLMSP().fit(X, y)
     assert model.choice_["pooling"] < 1
     assert model.score(X_test, y_test) > 0.95
+    with warnings.catch_warnings(action="ignore"):
+        assert cf.CTRLMSP(rank=2).fit(X, y).choice_["classifier"] == "gaussian"
 
 
 @pytest.mark.parametrize("counts", [[5] * 8, [75, 5] * 3], ids=["5 rows", "15:1"])
@@ -68,6 +70,14 @@ def test_few_wide_rows_match_shrunken_discriminants(counts):
     rival = LinearDiscriminantAnalysis("lsqr", shrinkage=0.3).fit(X, y)
     assert model.score(X_test, y_test) >= rival.score(X_test, y_test) - 0.03
     assert (model.ranks_ == counts).all()
+
+
+def test_validation_is_honest_under_a_sketch():
+    X, y, X_test, y_test = embeddings([500] * 4, D=150)
+    with pytest.warns(UserWarning, match="sketch of width 8 is filled"):
+        model = cf.CTRLMSP(16, sketch_size=8).fit(X, y)
+    accuracy = model.score(X_test, y_test)
+    assert model.choice_["validation_accuracy"] == pytest.approx(accuracy, abs=0.06)
 
 
 def test_copies_of_rows_show_no_subspace_and_do_not_flatter():
@@ -91,10 +101,11 @@ def test_clean_subspaces_are_certified_with_no_search(noise, positive, monkeypat
     assert (model.choice_["classifier"], model.choice_["subspaces"]) == ("subspace", True)
 
 
-@pytest.mark.parametrize("shift", [0.1, 10, 1e4])
+@pytest.mark.parametrize("shift", ["centred", 0.003, 0.01, 0.03, 10, 1e4])
 @pytest.mark.parametrize("noise", [0, 0.01])
 def test_a_shift_of_all_rows(noise, shift):
     X, y, X_test, y_test = train_and_test(100, noise=noise)
+    shift = -X.mean(axis=0) if shift == "centred" else shift
     model = cf.CTRLMSP(40).fit(X + shift, y)
     assert model.score(X_test + shift, y_test) >= 0.99
     assert cross_cosines(model.transform(X_test + shift), y_test).mean() < 0.06
@@ -177,7 +188,7 @@ def test_every_way_in_makes_the_same_choice(way, layout, monkeypatch, tmp_path):
         np.save(tmp_path / "rows.npy", X[order])
         model.fit(np.load(tmp_path / "rows.npy", mmap_mode="r"), y[order])
     assert model.choice_ == whole.choice_
-    assert np.array_equal(model.moments_["sample"]["keys"], whole.moments_["sample"]["keys"])
+    assert set(model.moments_["sample"]["keys"]) == set(whole.moments_["sample"]["keys"])
     assert len(model.moments_["sample"]["keys"]) == 1024
     assert_close(model.encoder_, whole.encoder_, 1e-4)
     assert_close(model.predict_proba(X_test), whole.predict_proba(X_test), 1e-4)

@@ -133,7 +133,7 @@ def fit_classifier(
     if held_out is not None:
         points = Points(*held_out, np.zeros_like(held_out[1]))
     subspaces = Subspaces.of(statistics.moment_factors(), alpha)
-    trial = try_subspaces(subspaces, counts, points)
+    trial: Trial = try_subspaces(subspaces, counts, points)
     if name != "subspace":
         gaussians = best_gaussians(statistics, points)
         trial = gaussians if name == "gaussian" or gaussians.beats(trial, errors=CLEAR) else trial

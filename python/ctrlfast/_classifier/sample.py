@@ -8,18 +8,19 @@ import numpy as np
 from scipy import sparse
 
 from ctrlfast._arrays import Array, namespace, to_host
-from ctrlfast._rows import row_blocks, take_rows
+from ctrlfast._rows import row_blocks, spans, take_rows
 from ctrlfast._validation import beside
 
 MAX_ROWS = 1024
 _MAX_ENTRIES = 2**22
-# A wide row is hashed on this many columns, unless fewer than `_VARIED` of those differ.
-_PROBED, _VARIED = 64, 16
+# A row past `_WIDE` is hashed on `_PROBED` columns, unless fewer than `_VARIED` of those differ.
+_WIDE, _PROBED, _VARIED = 1024, 256, 32
+_CACHED_ENTRIES = 2**14
 
 
 @dataclass(frozen=True)
 class Sample:
-    """Rows on the host, in the order of their hashes. The fields are saved."""
+    """The rows with the least hashes so far, on the host. The fields are saved."""
 
     rows: Array  # (m, D) dense or CSR
     labels: np.ndarray  # (m,) class indices
@@ -34,19 +35,18 @@ class Sample:
         pool = np.flatnonzero(labels >= 0)
         keys = np.append(self.keys, (row_keys(X) if keys is None else keys)[pool])
         labels = np.append(self.labels, labels[pool])
-        order = np.arange(len(keys))
-        if len(keys) > MAX_ROWS:
-            order = np.flatnonzero(keys <= np.partition(keys, MAX_ROWS)[MAX_ROWS])
-        order = order[np.lexsort((labels[order], keys[order]))][: capacity(X.shape[1])]
-        old = order < len(self.keys)
-        if old.all():
+        size, order = capacity(X.shape[1]), np.arange(len(keys))
+        if len(keys) > size:
+            order = np.flatnonzero(keys <= np.partition(keys, size)[size])
+            order = np.sort(order[np.lexsort((labels[order], keys[order]))[:size]])
+        old, new = np.split(order, [np.searchsorted(order, len(self.keys))])
+        if not len(new):
             return self
-        rows = X[pool[order[~old] - len(self.keys)]]
+        rows = X[pool[new - len(self.keys)]]
         rows = rows if sparse.issparse(rows) else to_host(rows)
-        if old.any():
-            places = np.argsort(np.argsort(~old, kind="stable"))
-            rows = stacked([self.rows[order[old]], rows])[places]
-        return Sample(rows, labels[order], keys[order])
+        return Sample(
+            stacked([self.rows[old], rows]) if len(old) else rows, labels[order], keys[order]
+        )
 
 
 def capacity(n_features: int) -> int:
@@ -64,20 +64,23 @@ def stacked(parts: list[Array]) -> Array:
     return namespace(parts[-1]).concatenate([beside(part, parts[-1]) for part in parts])
 
 
-def row_keys(X: Array) -> np.ndarray:
-    """A hash of each row's values, whatever their type and layout. Saved streams depend on it."""
+def row_keys(X: Array, whole: bool = False) -> np.ndarray:
+    """A hash of each row's values, whatever their type and layout. Saved streams depend on it.
+
+    Unless `whole`, wide rows that agree in many columns may share one.
+    """
     n, D = X.shape
-    stride = 1 if D <= 2 * _PROBED else -(-D // _PROBED)
-    keys = np.empty(n, np.uint64)
-    for span in row_blocks(n, 16 * _PROBED):
-        probed = to_host(take_rows(X[span, ::stride], slice(None)))
-        keys[span] = _hash(probed)
-        if stride > 1:
+    if whole or D <= _WIDE:
+        keys = _hash(X)
+    else:
+        keys = np.empty(n, np.uint64)
+        for span in row_blocks(n, 4 * _PROBED):
+            probed = to_host(take_rows(X[span, :: -(-D // _PROBED)], slice(None)))
+            keys[span] = _hash(probed)
             changes = (probed[:, 1:] != probed[:, :-1]).sum(axis=1)
             flat = span.start + np.flatnonzero(changes < _VARIED)
             for part in [slice(None)] if sparse.issparse(X) else row_blocks(len(flat), 4 * D):
-                rows = X[flat[part]]
-                keys[flat[part]] = _hash(rows if sparse.issparse(rows) else to_host(rows))
+                keys[flat[part]] = _hash(X[flat[part]])
     for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
         keys = (keys ^ (keys >> np.uint64(31))) * np.uint64(multiplier)
     return keys
@@ -87,10 +90,17 @@ def _hash(rows: Array) -> np.ndarray:
     """Σ weight(column)·bits(entry), modulo 2⁶⁴. Zeros add nothing."""
     weights = _weights(rows.shape[1])
     if not sparse.issparse(rows):
-        return np.einsum("ij,j->i", _bits(rows), weights)
-    rows.sum_duplicates()
+        keys = np.empty(len(rows), np.uint64)
+        for block in row_blocks(*rows.shape):
+            on_host, out = to_host(rows[block]), keys[block]
+            for span in spans(len(out), max(1, _CACHED_ENTRIES // len(weights))):
+                out[span] = np.einsum("ij,j->i", _bits(on_host[span]), weights)
+        return keys
+    if not rows.has_canonical_format:
+        rows = rows.copy()
+        rows.sum_duplicates()
     running = np.zeros(rows.nnz + 1, np.uint64)
-    np.cumsum(_bits(rows.data) * weights[rows.indices], out=running[1:])
+    np.cumsum(_bits(rows.data[: rows.nnz]) * weights[rows.indices[: rows.nnz]], out=running[1:])
     return np.diff(running[rows.indptr])
 
 

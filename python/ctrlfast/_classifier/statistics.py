@@ -75,6 +75,10 @@ class Statistics:
         between = offsets * np.sqrt(self.counts)[:, None]
         return np.concatenate([*self.scatters, between]) / np.sqrt(total)
 
+    def pooled_rows(self) -> np.ndarray:
+        """Rows L whose LᵀL is the second moment of all points."""
+        return np.vstack([self.spread(), self.counts @ self.means / self.counts.sum()])
+
     def moment_rows(self) -> Iterator[np.ndarray]:
         """Rows L with LᵀL = Σ zᵀz / n, for each class."""
         parts = zip(self.scatters, self.counts, self.means, strict=True)

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Generic, Self, TypeVar
 
 import numpy as np
 
 from ctrlfast._classifier.rules import Gaussians, Subspaces
-from ctrlfast._classifier.sample import MAX_ROWS, Sample
+from ctrlfast._classifier.sample import MAX_ROWS, Sample, row_keys
 from ctrlfast._classifier.statistics import Statistics, Turned
 
 # Ridges are in units of the mean variance within classes. Of like results the first wins.
@@ -24,6 +24,8 @@ _BISECTIONS = 9
 _LIKE, CLEAR = 0.5, 1.5
 _MAX_SCORES, _MIN_POINTS = 2**21, 200
 
+Rule = TypeVar("Rule", Subspaces, Gaussians)
+
 
 @dataclass(frozen=True)
 class Points:
@@ -36,15 +38,13 @@ class Points:
     @classmethod
     def of(cls, sample: Sample, counts: np.ndarray, most: int | None = None) -> Self:
         """The rows of a sample that their classes can spare."""
-        fresh = np.append(True, (np.diff(sample.keys) != 0) | (np.diff(sample.labels) != 0))
-        firsts = np.flatnonzero(fresh[: len(sample.keys)])
-        copies = np.diff(firsts, append=len(sample.keys))
-        spare = np.flatnonzero(copies < counts[sample.labels[firsts]])[:most]
-        return cls(
-            sample.rows if len(spare) == len(sample.keys) else sample.rows[firsts[spare]],
-            sample.labels[firsts[spare]],
-            copies[spare],
-        )
+        order = np.lexsort((sample.labels, sample.keys))[:most]
+        rows, labels = sample.rows[order], sample.labels[order]
+        keys = row_keys(rows, whole=True) + labels.astype(np.uint64)
+        _, firsts, copies = np.unique(keys, return_index=True, return_counts=True)
+        spare = np.flatnonzero(copies < counts[labels[firsts]])
+        spare = spare[np.argsort(firsts[spare])]
+        return cls(rows[firsts[spare]], labels[firsts[spare]], copies[spare])
 
     def mapped(self, matrix: np.ndarray) -> "Points":
         """As `Statistics.mapped`."""
@@ -58,10 +58,10 @@ class Points:
 
 
 @dataclass(frozen=True)
-class Trial:
+class Trial(Generic[Rule]):
     """A rule, and how it did."""
 
-    rule: Subspaces | Gaussians
+    rule: Rule
     sharpness: float  # the factor on the scores that calibrates them
     losses: np.ndarray  # each point's Brier score, once calibrated
     right: np.ndarray  # whether each point was classified rightly
@@ -88,7 +88,7 @@ def try_subspaces(rule: Subspaces, counts: np.ndarray, points: Points) -> Trial:
 
 def try_gaussians(
     turned: Turned, points: Points, ridges: Sequence[float], poolings: Sequence[float]
-) -> list[Trial]:
+) -> list[Trial[Gaussians]]:
     """A trial of every pair of settings."""
     rules: list[tuple[Gaussians, float]] = []
     contests, priors = [], np.log(turned.statistics.counts)
@@ -110,7 +110,7 @@ def try_gaussians(
 
 def best_gaussians(
     statistics: Statistics, points: Points, leading: int | None = None, like_units: bool = False
-) -> Trial:
+) -> Trial[Gaussians]:
     """One covariance for all classes, unless their own do clearly better.
 
     Their own are tried on the `leading` coordinates alone. With `like_units`, the coordinates have

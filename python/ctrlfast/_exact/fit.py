@@ -78,6 +78,7 @@ class Fit:
         return ValidatedGame(self.moments, self.objective, self.dtype)
 
     def solve(self) -> Outcome:
+        """Subspaces need no ridge, and any other data gets the one that validation chooses."""
         if self.ridge != "auto":
             return self.follow(self.game.solve(float(self.ridge)))
         if not self._validates:
@@ -87,7 +88,11 @@ class Fit:
         if self._subspaces and not self.game.unstructured(True):
             game = self.game
             if structure.at_origin(self.moments):
-                if game.span.independent or 2 * game.ranks.mean() <= game.n_features:
+                # Rows that were centred, or have dead columns, overlap and are not subspaces.
+                low = 2 * game.ranks.mean() <= game.n_features
+                if game.span.independent or (
+                    low and not structure.are_shifted(self.moments, game.spectra)
+                ):
                     return self.follow(game.solve(0.0))
             elif solution := game.closed_form():
                 outcome = self.follow(solution)
@@ -115,10 +120,12 @@ class Fit:
         """Whether the data is as the theory has it, so that there is nothing to choose."""
         if not (outcome.trial and self._subspaces and self.game.span.independent):
             return False
-        if structure.at_origin(self.moments):
+        at_origin = structure.at_origin(self.moments)
+        if at_origin and self._finds_ranks:
             return True
-        right = bool(outcome.trial.right.all())
-        return right and structure.describes(self.moments, self._subspaces)
+        return structure.describes(self.moments, self._subspaces) and (
+            at_origin or bool(outcome.trial.right.all())
+        )
 
     def classify(self, outcome: Outcome, counts: np.ndarray) -> dict[str, Any]:
         """`classifier_` and `choice_`, for classes with these counts, some perhaps 0."""
@@ -131,7 +138,7 @@ class Fit:
             described = released_classifier(factors, self.objective.alpha, counts)
         game = outcome.game
         described["choice_"] |= {
-            "subspaces": isinstance(game, MomentGame) and self._subspaces is not None,
+            "subspaces": isinstance(game, MomentGame) and not game.unstructured(self._finds_ranks),
             "ridge_by_column": isinstance(game, ValidatedGame) and game.view.scales is not None,
         }
         return described

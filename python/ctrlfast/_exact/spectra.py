@@ -56,6 +56,9 @@ def class_spectra(moments: Moments, rank: Any, dtype: Any = np.float64) -> list[
     recovered from a sketch have type `dtype`.
     """
     ranks = rank if np.ndim(rank) else [rank] * len(moments.counts)
+    if rank is None:
+        most = sum(moments.kept(j).shape[0] for j in range(len(ranks)))
+        check_memory(16 * most * moments.n_features, f"{most} directions", "pass a rank")
     return [class_spectrum(moments, j, own, dtype) for j, own in enumerate(ranks)]
 
 

@@ -39,13 +39,11 @@ def find_subspaces(moments: Moments, dtype: np.dtype) -> list[Spectrum] | None:
         rank = int((whole.values > _CLEAR_OF_NOISE * edge).sum())
         found[j] = whole.cut(max(rank, 1))
     spectra = [found[j] for j in range(len(counts))]
-    return spectra if describes(moments, spectra) else None
+    return spectra if at_origin(moments) or describes(moments, spectra) else None
 
 
 def describes(moments: Moments, spectra: list[Spectrum]) -> bool:
     """Whether the spectra hold the shapes of the classes, and not just their means."""
-    if at_origin(moments):
-        return True
     variances = moments.energies / moments.counts - moments.mean_squares
     tails = np.array([spectrum.tail for spectrum in spectra])
     return bool(moments.counts @ tails <= _UNEXPLAINED * (moments.counts @ variances))
@@ -59,6 +57,12 @@ def at_origin(moments: Moments) -> bool:
     return bool(
         ratios.mean() <= 1 + 4 * np.sqrt(2 / len(ratios)) and (ratios < 0.8 * counts[live]).any()
     )
+
+
+def are_shifted(moments: Moments, spectra: list[Spectrum]) -> bool:
+    """Whether in most classes the weakest direction may be no more than an offset of all rows."""
+    weakest = np.array([spectrum.values.min(initial=np.inf) for spectrum in spectra])
+    return bool(np.mean(weakest <= moments.mean_squares) >= 0.5)
 
 
 def _is_small(count: int, largest_count: int, largest_rank: int, n_features: int) -> bool:

@@ -18,29 +18,26 @@ def validation_points(moments: Moments, most: int | None = None) -> Points:
     """The rows with the least hashes, of those that are kept and those that were summed."""
     sample = moments.sample
     assert sample is not None
-    kept = [j for j, rows in enumerate(moments.rows) if rows is not None]
-    if kept:
-        keys = [row_keys(moments.rows[j]) for j in kept]
-        ordered = np.sort(np.concatenate([sample.keys, *keys]))
-        last = ordered[: most or capacity(moments.n_features)].max(initial=0)
-        chosen = [np.flatnonzero(own <= last) for own in keys]
-        parts = [
-            (j, own, keys[at][own])
-            for at, (j, own) in enumerate(zip(kept, chosen, strict=True))
-            if len(own)
-        ]
-        if parts:
-            rows = stacked([moments.kept(j)[own] for j, own, _ in parts])
-            labels = np.concatenate([np.full(len(own), j) for j, own, _ in parts])
-            sample = sample.offered(rows, labels, np.concatenate([part[2] for part in parts]))
+    keys = {j: row_keys(rows) for j, rows in enumerate(moments.rows) if rows is not None}
+    every = np.sort(np.concatenate([sample.keys, *keys.values()]))
+    last = every[: most or capacity(moments.n_features)].max(initial=0)
+    if chosen := {j: own for j in keys if len(own := np.flatnonzero(keys[j] <= last))}:
+        rows = stacked([moments.kept(j)[own] for j, own in chosen.items()])
+        labels = np.repeat(list(chosen), list(map(len, chosen.values())))
+        sample = sample.offered(rows, labels, np.concatenate([keys[j][chosen[j]] for j in chosen]))
     points = Points.of(sample, moments.counts, most)
     return replace(points, rows=take_rows(points.rows, slice(None)))
 
 
 def class_statistics(moments: Moments) -> Statistics:
-    """Each class's mean and scatter. That of a sketch is its Nyström approximation."""
+    """Each class's mean and scatter. That of a sketch is its Nyström approximation.
+
+    The validation rows count in full, or leaving one out would not remove all of it.
+    """
     k, D = len(moments.counts), moments.n_features
-    rows = sum(moments.kept(j).shape[0] + 1 for j in range(k))
+    sample = moments.sample
+    assert sample is not None
+    rows = sum(moments.kept(j).shape[0] + 1 for j in range(k)) + len(sample.keys) * moments.sketched
     size = 8 * (5 * rows * D + 4 * min(rows, D) ** 2)
     check_memory(
         size, f"validating {k} classes", "pass a sketch_size, or classifier='subspace' and a ridge"
@@ -53,7 +50,7 @@ def class_statistics(moments: Moments) -> Statistics:
         kept = to_host(take_rows(moments.kept(j), slice(None))).astype(np.float64, copy=False)
         if moments.rows[j] is not None:
             # In this order the result is the same to the last bit, however the rows came.
-            kept = kept[np.argsort(row_keys(kept))]
+            kept = kept[np.argsort(row_keys(kept, whole=True))]
             means[j] = kept.mean(axis=0)
             scatters.append(kept - means[j])
             continue
@@ -61,11 +58,13 @@ def class_statistics(moments: Moments) -> Statistics:
         if omega is None:
             scatters.append(_root(kept - n * np.outer(mean, mean), kept.diagonal()))
             continue
-        seen, core = omega @ mean, to_host(moments.cores[j])
-        scales, axes = np.linalg.eigh(core - n * np.outer(seen, seen))
+        own = take_rows(sample.rows, np.flatnonzero(sample.labels == j)) - mean
+        removed, core = np.vstack([own, np.sqrt(n) * mean]), to_host(moments.cores[j])
+        seen = omega @ removed.T
+        scales, axes = np.linalg.eigh(core - seen @ seen.T)
         strong = scales > max(moments.precision, ZERO) * core.trace()
         whiten = axes.T[strong] / np.sqrt(scales[strong, None])
-        scatters.append(whiten @ (kept - n * np.outer(seen, mean)))
+        scatters.append(np.vstack([whiten @ (kept - seen @ removed), own]))
     return Statistics(moments.counts, means, scatters)
 
 

@@ -5,7 +5,6 @@ ridge, the game is solved once, and the rule's classes are then carried over to 
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -45,7 +44,7 @@ class View:
     scales: np.ndarray | None  # (D,) what the columns are multiplied by
     basis: np.ndarray | None  # (m, D) orthonormal rows that span the scaled rows, strongest first
     statistics: Statistics
-    trial: Trial
+    trial: Trial[Gaussians]
 
     @classmethod
     def best(cls, statistics: Statistics, points: Points, scales: np.ndarray | None) -> "View":
@@ -81,9 +80,8 @@ class ValidatedGame:
 
     def solve(self) -> tuple[Solution, np.ndarray]:
         """The solution, and the directions of each class that it was found for."""
-        view, d, like = self.view, self.objective.d, self._like()
-        rule: Any = view.trial.rule
-        ridge = view.trial.ridge * rule.pooling
+        view, d, like = self.view, self.objective.d, self.moments.kept(0)
+        ridge = view.trial.ridge * view.trial.rule.pooling
         whole = view.statistics.means.shape[1]
         cut = np.eye(min(whole, max(_PLAYED, 2 * d)), whole)
         factors = view.statistics.mapped(cut).moment_factors()
@@ -115,14 +113,14 @@ class ValidatedGame:
         The rule measures each direction against its own spread, so a faint one serves it as well.
         """
         statistics, trial = self.view.statistics, self.view.trial
-        roots = np.concatenate([statistics.spread(), [self.shares @ statistics.means]])
+        roots = statistics.pooled_rows()
         roots = principal_rows(roots) if len(roots) > roots.shape[1] else roots
         encoded = roots @ F.T
         variances, turn = eigh_descending(encoded.T @ encoded)
         size = min(self.objective.d, F.shape[1])
         alive = int((variances > _FAINT * variances[0]).sum())
         wanted = np.zeros((0, F.shape[1]))
-        if isinstance(trial.rule, Gaussians) and trial.rule.pooling == 1:
+        if trial.rule.pooling == 1:
             wanted = principal_rows(trial.rule.means) @ trial.rule.whiten
             if size < F.shape[1]:
                 alive = min(alive, max(size - len(wanted), size // 4))
@@ -143,38 +141,33 @@ class ValidatedGame:
 
     def decode(self, F: Array) -> tuple[list[Array], Array]:
         """Each class's `codes.moment_factor`, and the decoder."""
-        roots = np.concatenate([self.statistics.spread(), [self.shares @ self.statistics.means]])
+        roots = self.statistics.pooled_rows()
         wide = to_host(F).astype(np.float64)
         encoded = wide @ roots.T
         G = codes.decoder(encoded @ encoded.T, encoded, roots, self.objective.d, self.dtype)
         factors = map(codes.rows_factor, self.statistics.mapped(wide).moment_rows())
         return [beside(factor, F) for factor in factors], beside(G, F)
 
-    def on_codes(self, F: Array) -> Trial:
+    def on_codes(self, F: Array) -> Trial[Gaussians]:
         """The rule of the rows, for the codes of the encoder F. Its ridge is encoded with them."""
         F, before = to_host(F).astype(np.float64), self.view.trial
         encoded = self.statistics.mapped(F)
         variances, axes = eigh_descending(sum(rows.T @ rows for rows in encoded.moment_rows()))
         axes = axes[: max(int((variances > codes.NEGLIGIBLE * variances[0]).sum()), 1)]
+        # In coordinates that undo F's scaling, the encoded ridge is again the same everywhere.
         scaled = axes @ (F if self.view.scales is None else F / self.view.scales)
         turn, gains, _ = np.linalg.svd(np.transpose(np.linalg.qr(scaled.T, mode="r")))
         unbend = turn.T / np.maximum(gains, ZERO * gains[0] or 1)[:, None] @ axes
-        old: Any = before.rule
         points = self.points.mapped(unbend @ F)
         [trial] = try_gaussians(
-            Turned(encoded.mapped(unbend)), points, [before.ridge], [old.pooling]
+            Turned(encoded.mapped(unbend)), points, [before.ridge], [before.rule.pooling]
         )
-        new: Any = trial.rule
-        centre, whiten = encoded.means.mean(axis=0), new.whiten @ unbend
-        rule = replace(new, centre=centre, whiten=whiten, excess=old.excess)
+        centre, whiten = encoded.means.mean(axis=0), trial.rule.whiten @ unbend
+        rule = replace(trial.rule, centre=centre, whiten=whiten, excess=before.rule.excess)
         if not trial.beats(before):
             return replace(trial, rule=rule)
         # Codes do better than their rows because the encoder saw the validation rows.
         return replace(before, rule=rule, sharpness=min(trial.sharpness, before.sharpness))
-
-    def _like(self) -> Array:
-        """An array in the memory that holds the moments."""
-        return self.moments.kept(0)
 
 
 def _column_scales(statistics: Statistics) -> np.ndarray | None:

@@ -175,6 +175,12 @@ class LinearEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
         self._forget("_buffers")
         return super().__getstate__()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Pickles of the first release hold the solution as plain attributes.
+        names = self._solution_names() & state.keys()
+        super().__setstate__({key: value for key, value in state.items() if key not in names})
+        self._import_state({name: state[name] for name in names})
+
     def _export_state(self) -> dict[str, Any]:
         return fitted_attributes(self) | vars(self).get("_solution", {})
 

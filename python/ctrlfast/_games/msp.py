@@ -75,6 +75,7 @@ class CTRLMSP(CodeClassifier, LinearEstimator):
     """
 
     _labelled = True
+    classifier = "auto"  # for pickles of the first release
     class_count_, class_factors_ = solved("class_count_"), solved("class_factors_")
     ridge_, choice_, classifier_ = solved("ridge_"), solved("choice_"), solved("classifier_")
 
