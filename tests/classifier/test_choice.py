@@ -108,7 +108,7 @@ def test_a_shift_of_all_rows(noise, shift):
     shift = -X.mean(axis=0) if shift == "centred" else shift
     model = cf.CTRLMSP(40).fit(X + shift, y)
     assert model.score(X_test + shift, y_test) >= 0.99
-    assert cross_cosines(model.transform(X_test + shift), y_test).mean() < 0.06
+    assert cross_cosines(model.transform(X_test + shift), y_test).mean() < 0.05
 
 
 @pytest.mark.parametrize("rows", [1, 2, 4, 7])

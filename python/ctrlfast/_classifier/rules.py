@@ -30,7 +30,7 @@ class Subspaces:
     @classmethod
     def of(cls, factors: Sequence[Array], alpha: float) -> Self:
         """From each class's factor. Rows of zeros are dropped."""
-        rows = np.concatenate(list(map(to_host, factors)), dtype=np.float64)
+        rows = np.concatenate(list(map(to_host, factors)))
         owners = np.repeat(np.arange(len(factors)), list(map(len, factors)))
         real = rows.any(axis=1)
         return cls(rows[real], np.bincount(owners[real], minlength=len(factors)), alpha)

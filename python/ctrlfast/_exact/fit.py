@@ -98,7 +98,8 @@ class Fit:
                 outcome = self.follow(solution)
                 if self._is_flawless(outcome):
                     return outcome
-        solution, ranks = self._validated.solve()
+        noise = max((spectrum.floor for spectrum in self._subspaces or ()), default=np.inf)
+        solution, ranks = self._validated.solve(noise)
         return self._outcome(self._validated, solution, ranks)
 
     def follow(self, solution: Solution) -> Outcome:
@@ -109,6 +110,8 @@ class Fit:
         self, game: MomentGame | ValidatedGame, solution: Solution, ranks: np.ndarray
     ) -> Outcome:
         factors, decoder = game.decode(solution.encoder[: solution.used])
+        if self._validates:
+            factors = [factor.astype(self.dtype) for factor in factors]
         rule, trial = Subspaces.of(factors, self.objective.alpha), None
         if self._validates and (isinstance(game, MomentGame) or self.classifier == "subspace"):
             F = to_host(solution.encoder[: solution.used])

@@ -78,10 +78,15 @@ class ValidatedGame:
             scaled = View.best(self.statistics, self.points, scales)
             self.view = scaled if scaled.trial.beats(self.view.trial) else self.view
 
-    def solve(self) -> tuple[Solution, np.ndarray]:
-        """The solution, and the directions of each class that it was found for."""
+    def solve(self, noise: float = np.inf) -> tuple[Solution, np.ndarray]:
+        """The solution, and the directions of each class that it was found for.
+
+        Shifted subspaces need no more of a ridge than their `noise`, a variance, calls for.
+        """
         view, d, like = self.view, self.objective.d, self.moments.kept(0)
         ridge = view.trial.ridge * view.trial.rule.pooling
+        if view.scales is None:
+            ridge = min(ridge, max(noise, 1e-3 * ridge))
         whole = view.statistics.means.shape[1]
         cut = np.eye(min(whole, max(_PLAYED, 2 * d)), whole)
         factors = view.statistics.mapped(cut).moment_factors()
