@@ -22,6 +22,7 @@ _ZERO = 1e-12
 # Q has local maxima. Problems with fewer operations per evaluation than this get several starts.
 _CHEAP = 3e5
 _SPREADS = (0.05, 0.5, 1.0, 2.0)
+_CROWDED_TOLERANCE, _CROWDED_ROUNDS = 2e-4, 4
 
 
 class Problem:
@@ -69,6 +70,10 @@ class Problem:
         self.whiten = turn[:m] / xp.sqrt(self.variances[:, None])
         self.factors = (factors.reshape(k * rank, -1) @ self.whiten.T).reshape(k, rank, m)
         self.floors = xp.asarray(floors)
+
+    @property
+    def crowded(self) -> bool:
+        return len(self.shares) > max(self.d, 64)
 
     def encode(self, F: Array) -> tuple[Array, Array, Array]:
         """The encoded factors, what the identity becomes, and what each class spends."""
@@ -121,6 +126,19 @@ class Problem:
         return F + nudge * (spread * (float(xp.linalg.norm(F)) or 1) / xp.linalg.norm(nudge))
 
 
+def search_crowded(problem: Problem) -> tuple[Array, list[float], bool]:
+    """`maximise` for more classes than components, in a number of steps that does not grow.
+
+    Many encoders are then nearly as good as the best. One overspending class lowers the feasible
+    Q of all, so its penalty must not shrink with its share.
+    """
+    stiffness = max(1.0, len(problem.shares) / 64)
+    F, history, _ = maximise(
+        problem, problem.start(), _CROWDED_TOLERANCE, _CROWDED_ROUNDS, stiffness
+    )
+    return F, history, True
+
+
 def search(problem: Problem, tolerance: float) -> tuple[Array, list[float], bool]:
     """`maximise` from each start that the problem can afford. The first of equal results wins."""
     k, rank, m = problem.factors.shape
@@ -135,7 +153,7 @@ def search(problem: Problem, tolerance: float) -> tuple[Array, list[float], bool
 
 
 def maximise(
-    problem: Problem, F: Array, tolerance: float, rounds: int | None = None
+    problem: Problem, F: Array, tolerance: float, rounds: int | None = None, stiffness: float = 1.0
 ) -> tuple[Array, list[float], bool]:
     """The best feasible encoder from the start F, its Q after each round, and whether Q settled.
 
@@ -155,7 +173,7 @@ def maximise(
     # A budget's multiplier is what Q gains from a little more of it.
     multipliers = xp.maximum(prices, 0)
     scale = max(value, _ZERO)
-    penalty = _PENALTY * scale * xp.asarray(problem.shares)
+    penalty = stiffness * _PENALTY * scale * xp.asarray(problem.shares)
     identity = xp.eye(len(F))
 
     def loss(F: Array) -> tuple[float, Array]:

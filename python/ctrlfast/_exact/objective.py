@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ctrlfast._arrays import Array, namespace
+from ctrlfast._arrays import Array, namespace, on_device
 from ctrlfast._rates.api import rate_from_moment
+from ctrlfast._rows import spans
 
 # The range of d/ε² in which float64 resolves the rates and their differences.
 _SCALES = (1e-8, 1e11)
 # Moments with fewer entries than this are quicker to form than to avoid.
 _FEW_ENTRIES = 2**15
+_CACHED_ENTRIES = 2**16
 
 
 class Slopes(NamedTuple):
@@ -69,26 +71,29 @@ class Objective:
         xp, alpha, m = namespace(codes), self.alpha, codes.shape[2]
         gains, turn = xp.linalg.eigh(isotropic)
         gains, masses = xp.maximum(gains, 0), shares * floors
-        codes = (codes.reshape(-1, m) @ turn).reshape(codes.shape)
-        pooled = _weighted_gram(codes, shares) + xp.diag(masses.sum() * gains)
+        pooled = _weighted_gram(codes, shares) + masses.sum() * isotropic
         rate, slope = self._rates(pooled, return_grad=True)
 
         raised = alpha * floors[:, None] * gains
-        inverses = 1 / (1 + raised)
-        damped = codes * inverses[:, None]
-        rates, slopes = self._rates(damped @ codes.transpose(0, 2, 1), return_grad=True)
-        rates += xp.log1p(raised).sum(axis=1) / 2
-        pulls = slopes @ damped
-
-        own = inverses / 2 - (pulls * damped).sum(axis=1)
-        in_floors = shares * (slope.diagonal() @ gains - alpha * own @ gains)
-        damped *= alpha * masses[:, None, None]
-        in_isotropic = masses.sum() * slope - xp.diag(alpha / 2 * masses @ inverses)
-        in_isotropic += damped.reshape(-1, m).T @ pulls.reshape(-1, m)
-        in_codes = (codes.reshape(-1, m) @ slope - pulls.reshape(-1, m)) @ turn.T
-        in_codes = in_codes.reshape(codes.shape) * (2 * shares[:, None, None])
-        value = float(rate - shares @ rates)
-        return Slopes(value, in_codes, turn @ in_isotropic @ turn.T, in_floors)
+        inverses, rates = 1 / (1 + raised), xp.log1p(raised).sum(axis=1) / 2
+        # The slope of the classes' rates in G, along its axes: in all, and each one's diagonal.
+        turned, diagonals = xp.diag(masses @ inverses / 2), inverses / 2
+        in_codes = xp.empty_like(codes)
+        for span in _class_blocks(codes):
+            flat = codes[span].reshape(-1, m)
+            own = (flat @ turn).reshape(codes[span].shape)
+            damped = own * inverses[span, None]
+            rest, slopes = self._rates(damped @ own.transpose(0, 2, 1), return_grad=True)
+            pulls = slopes @ damped
+            rates[span] += rest
+            diagonals[span] -= (pulls * damped).sum(axis=1)
+            damped *= masses[span, None, None]
+            turned -= damped.reshape(-1, m).T @ pulls.reshape(-1, m)
+            net = (flat @ slope - pulls.reshape(-1, m) @ turn.T).reshape(own.shape)
+            in_codes[span] = 2 * shares[span, None, None] * net
+        in_isotropic = masses.sum() * slope - alpha * turn @ turned @ turn.T
+        in_floors = shares * ((slope * isotropic).sum() - alpha * diagonals @ gains)
+        return Slopes(float(rate - shares @ rates), in_codes, in_isotropic, in_floors)
 
     def _rates(self, moments: Array, **options: Any) -> Any:
         """½ logdet(I + α·moments), whatever their order."""
@@ -96,6 +101,13 @@ class Objective:
         return rate_from_moment(moments, eps_sq=eps_sq, backend=self.backend, **options)
 
 
+def _class_blocks(codes: Array) -> list[slice]:
+    """Spans of classes whose codes stay in a core's cache."""
+    k, rank, m = codes.shape
+    return spans(k, k if on_device(codes) else max(1, _CACHED_ENTRIES // (rank * m or 1)))
+
+
 def _weighted_gram(codes: Array, shares: Array) -> Array:
-    scaled = (codes * namespace(codes).sqrt(shares)[:, None, None]).reshape(-1, codes.shape[2])
-    return scaled.T @ scaled
+    roots = namespace(codes).sqrt(shares)[:, None, None]
+    blocks = ((codes[s] * roots[s]).reshape(-1, codes.shape[2]) for s in _class_blocks(codes))
+    return sum(block.T @ block for block in blocks)

@@ -69,13 +69,15 @@ class MomentGame:
         if ridge == 0 and (solution := self.closed_form()):
             return solution
         problem = self.problem(ridge)
-        # With more classes than components, many encoders are as good as one another.
-        rough = ridge > 0 or len(self.spectra) > max(self.d, 32)
         noisy = any(spectrum.tail > 0 for spectrum in self.spectra)
         tolerance = (
-            TOLERANCE_WITH_RIDGE if rough else _TOLERANCE_WITH_NOISE if noisy else _TOLERANCE
+            TOLERANCE_WITH_RIDGE if ridge else _TOLERANCE_WITH_NOISE if noisy else _TOLERANCE
         )
-        F, history, converged = iterative.search(problem, tolerance)
+        # Streams begun in format 1 keep the search that they had.
+        if problem.crowded and self.moments.sample is not None:
+            F, history, converged = iterative.search_crowded(problem)
+        else:
+            F, history, converged = iterative.search(problem, tolerance)
         encoder, _ = self._lift(F @ problem.whiten)
         return Solution(encoder, len(F), ridge, history, self.reachable and not ridge, converged)
 

@@ -105,7 +105,12 @@ class ValidatedGame:
             ridge,
             self.objective,
         )
-        F, history, _ = iterative.maximise(problem, problem.start(), TOLERANCE_WITH_RIDGE, _ROUNDS)
+        if problem.crowded:
+            F, history, _ = iterative.search_crowded(problem)
+        else:
+            F, history, _ = iterative.maximise(
+                problem, problem.start(), TOLERANCE_WITH_RIDGE, _ROUNDS
+            )
         F = view.lift(_signed(self._completed(to_host(F @ problem.whiten) @ cut), probe))
         encoder = np.zeros((d, F.shape[1]), self.dtype)
         encoder[: len(F)] = F / np.sqrt(self._spent(F) or 1)
