@@ -106,7 +106,8 @@ def wide(device: str) -> str:
 
     rows = [("`CTRLMSP.fit`", f"{seconds:.2f} s", "1.0×", f"{cosine:.5f}")]
     for name, n_iter in (("defaults", "auto"), ("`n_iter=0`", 0)):
-        F, slower = _timed(partial(svd_encoder, X, n_iter))
+        runs = [_timed(partial(svd_encoder, X, n_iter)) for _ in range(1 if n_iter else 3)]
+        F, slower = runs[0][0], float(np.median([run[1] for run in runs]))
         cosine = cross_cosines(X_test @ F.T, y_test).mean()
         cells = f"{slower:.2f} s", f"{slower / seconds:.1f}×", f"{cosine:.5f}"
         rows.append((f"`randomized_svd` per class, {name}", *cells))

@@ -39,12 +39,13 @@ class Points:
     def of(cls, sample: Sample, counts: np.ndarray, most: int | None = None) -> Self:
         """The rows of a sample that their classes can spare."""
         order = np.lexsort((sample.labels, sample.keys))[:most]
-        rows, labels = sample.rows[order], sample.labels[order]
-        keys = row_keys(rows, whole=True) + labels.astype(np.uint64)
+        labels, keys = sample.labels[order], sample.keys[order]
+        if (np.diff(keys) == 0).any():
+            keys = row_keys(sample.rows[order], whole=True) + labels.astype(np.uint64)
         _, firsts, copies = np.unique(keys, return_index=True, return_counts=True)
         spare = np.flatnonzero(copies < counts[labels[firsts]])
         spare = spare[np.argsort(firsts[spare])]
-        return cls(rows[firsts[spare]], labels[firsts[spare]], copies[spare])
+        return cls(sample.rows[order[firsts[spare]]], labels[firsts[spare]], copies[spare])
 
     def mapped(self, matrix: np.ndarray) -> "Points":
         """As `Statistics.mapped`."""

@@ -115,7 +115,7 @@ class MomentGame:
         """(bound - Q)/bound on the kept subspaces, with F scaled to meet its tightest budget."""
         if not self.reachable:
             return None
-        value = self._quality(inner(F, self.span.vectors, np.float64))
+        value = self._quality(self._encoded(F))
         return max((self.bound - value) / self.bound, 0.0)
 
     def _quality(self, encoded: Array) -> float:
@@ -127,7 +127,7 @@ class MomentGame:
         """Each class's `codes.moment_factor`, and the decoder."""
         xp = self.xp
         if self.moments.sketched:
-            encoded = inner(F, self.span.vectors, np.float64)
+            encoded = self._encoded(F)
             factors = list(map(codes.rows_factor, self._on_subspaces(encoded)))
             masses = [share * s.values for share, s in zip(self.shares, self.spectra, strict=True)]
             weights = encoded * xp.asarray(np.concatenate(masses))
@@ -146,6 +146,10 @@ class MomentGame:
                 cross += product.T @ (kept if sparse.issparse(kept) else beside(kept, F, F.dtype))
         cross /= int(self.moments.counts.sum())
         return factors, codes.decoder(cross @ F.T, xp.eye(len(F)), cross, self.d, self.dtype)
+
+    def _encoded(self, F: Array) -> Array:
+        """The codes of the kept eigenvectors, as columns."""
+        return inner(F, self.span.vectors, self.span.vectors.dtype).astype(np.float64, copy=False)
 
     def _on_subspaces(self, encoded: Array) -> Array:
         """Factors of the codes' class moments, from the kept eigenvectors' codes as columns."""

@@ -31,7 +31,7 @@ class Span:
 
     def lift(self, encoder: Array, out: Array) -> Array:
         """Write an encoder of the coordinates to `out` as an encoder of the data."""
-        return combine(encoder @ self.dual.T, self.vectors, out)
+        return combine(encoder @ self.dual.T, self.vectors, out, self.vectors.dtype)
 
 
 def span_of(spectra: list[Spectrum], counts: np.ndarray, precision: float) -> Span:
