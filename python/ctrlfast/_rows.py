@@ -16,7 +16,7 @@ from ctrlfast._validation import check_matrix, encode_labels
 _BLOCK_ENTRIES = 2**22
 
 
-def gather_rows(X: Array, rows: np.ndarray | slice) -> Array:
+def gather_rows(X: Any, rows: np.ndarray | slice) -> Array:
     """Some rows of X, in any order, in memory. Sparse rows stay sparse."""
     if is_dask(X):
         return check_matrix(_sized(X)[rows].compute(), large=True)
@@ -25,7 +25,7 @@ def gather_rows(X: Array, rows: np.ndarray | slice) -> Array:
 
 def take_rows(X: Array, rows: np.ndarray | slice) -> Array:
     """Some rows of X, as a dense array on its device."""
-    taken = gather_rows(X, rows)
+    taken: Any = gather_rows(X, rows)
     return taken.toarray() if sparse.issparse(taken) else taken
 
 
@@ -39,7 +39,7 @@ def row_blocks(n_rows: int, width: int) -> list[slice]:
     return spans(n_rows, max(1, _BLOCK_ENTRIES // width))
 
 
-def local(X: Array) -> Array:
+def local(X: Any) -> Array:
     """X, or for a Dask array `StoredRows` that computes the rows as they are asked for."""
     if not is_dask(X):
         return X
@@ -48,7 +48,7 @@ def local(X: Array) -> Array:
 
 
 class _Computed:
-    def __init__(self, X: Array) -> None:
+    def __init__(self, X: Any) -> None:
         self.X, self.shape, self.dtype = X, X.shape, X.dtype
 
     def __getitem__(self, tile: tuple[slice, slice]) -> Array:
@@ -56,7 +56,7 @@ class _Computed:
         return block.get() if on_device(block) else block
 
 
-def _sized(X: Array) -> Array:
+def _sized(X: Any) -> Any:
     """A Dask array whose blocks have known sizes, which those of a frame have not."""
     if not np.isnan(X.shape).any():
         return X

@@ -5,10 +5,13 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
+import numpy as np
+
 Shape: TypeAlias = tuple[int, ...]
 # Address, dtype code, shape, strides in elements, and the array that owns the memory.
 View: TypeAlias = tuple[int, int, Shape, Shape, object]
-Array: TypeAlias = Any
+# An array of any library. The union accepts each of them, and has mypy check every use as NumPy's.
+Array: TypeAlias = np.ndarray | Any
 
 
 class Shaped(Protocol):
@@ -93,7 +96,7 @@ class Library(ABC, Generic[A]):
         """`x` outside any autograd graph, where there is float64 to sum it in."""
         return x
 
-    def count_classes(self, y: Array) -> int:
+    def count_classes(self, y: Any) -> int:
         """One more than the largest label. This waits for a device."""
         return max(int(y.max()) + 1, 1) if 0 not in y.shape else 1
 

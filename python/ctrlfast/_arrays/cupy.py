@@ -3,12 +3,15 @@
 import functools
 import sys
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from ctrlfast._arrays.base import DTYPE_CODES, Array, Library, Shape, View
+from ctrlfast._arrays.base import DTYPE_CODES, Library, Shape, View
 from ctrlfast._arrays.numpy import NUMPY
+
+# CuPy ships no types.
+Array: TypeAlias = Any
 
 
 @functools.cache

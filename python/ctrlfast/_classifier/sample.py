@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
@@ -86,7 +86,7 @@ def row_keys(X: Array, whole: bool = False) -> np.ndarray:
     return keys
 
 
-def _hash(rows: Array) -> np.ndarray:
+def _hash(rows: Any) -> np.ndarray:
     """Σ weight(column)·bits(entry), modulo 2⁶⁴. Zeros add nothing."""
     weights = _weights(rows.shape[1])
     if not sparse.issparse(rows):

@@ -101,8 +101,8 @@ class Scorer:
     def log_densities(self, X: Array) -> Array:
         """(n, k): the logarithm of each cluster's weight times its density. -inf for a zero row."""
         axes, centres, shares, lengths, spreads, constants = self.terms
-        rows, xp = unit_rows(X), namespace(axes)
-        products = rows @ axes
+        rows: Any = unit_rows(X)
+        xp, products = namespace(axes), rows @ axes
         along = products[:, : len(centres)] - centres
         along *= along
         # The Mahalanobis distance, squared and times the noise variance.

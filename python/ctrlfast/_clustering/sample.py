@@ -96,7 +96,7 @@ def lowest_first(X: Array, indices: np.ndarray, score: Callable[[Array], Array])
     return indices[np.argsort(np.concatenate(scores), kind="stable")]
 
 
-def row_entries(X: Array) -> int:
+def row_entries(X: Any) -> int:
     """The entries that a row of X holds, on average."""
     return 1 + X.nnz // X.shape[0] if sparse.issparse(X) else X.shape[1]
 

@@ -33,7 +33,7 @@ class Framework:
     def use(self, dtype: str) -> None:
         """Get ready for inputs of this type."""
 
-    def put(self, x: np.ndarray) -> Array:
+    def put(self, x: np.ndarray) -> Any:
         return x
 
     def get(self, x: Array) -> np.ndarray:
@@ -98,7 +98,7 @@ class CuPy(Framework):
     def side_stream(self) -> AbstractContextManager[Any]:
         return self._side
 
-    def put(self, x: np.ndarray) -> Array:
+    def put(self, x: np.ndarray) -> Any:
         return self.xp.asarray(x)
 
     def wait(self, outputs: object = None) -> None:
@@ -142,7 +142,7 @@ class PyTorch(Framework):
     def side_stream(self) -> AbstractContextManager[Any]:
         return self.xp.cuda.stream(self._side)
 
-    def put(self, x: np.ndarray) -> Array:
+    def put(self, x: np.ndarray) -> Any:
         return self.xp.from_numpy(x).to(self.device)
 
     def wait(self, outputs: object = None) -> None:
@@ -186,7 +186,7 @@ class Jax(Framework):
     def use(self, dtype: str) -> None:
         self.xp.config.update("jax_enable_x64", dtype == "float64")
 
-    def put(self, x: np.ndarray) -> Array:
+    def put(self, x: np.ndarray) -> Any:
         return self.xp.device_put(x, self._place)
 
     def compile(self, function: Callable[..., T]) -> Callable[..., T]:

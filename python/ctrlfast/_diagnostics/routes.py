@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -97,7 +97,7 @@ def _torch_loss(problem: Problem, library: Framework, compiled: bool = False) ->
     from ctrlfast.torch import MCR2Loss
 
     case = problem.case
-    loss: Callable[..., Array] = MCR2Loss(
+    loss: Callable[..., Any] = MCR2Loss(
         eps_sq=case.eps_sq, n_classes=len(case.sizes), backend="native"
     )
     if compiled:

@@ -259,7 +259,7 @@ class Moments:
         sample = self.sample and self.sample.offered(X, labels)
         return replace(self, precision=precision, sample=sample)
 
-    def _sum_moments(self, X: Array, labels: np.ndarray) -> None:
+    def _sum_moments(self, X: Any, labels: np.ndarray) -> None:
         thin = sparse.issparse(X) and X.nnz < _DENSE_ENOUGH * X.shape[0] * X.shape[1]
         step = len(labels) if thin else max(_MIN_CHUNK_ROWS, _CHUNK_ENTRIES // X.shape[1])
         for j, members in class_members(labels):
@@ -267,7 +267,7 @@ class Moments:
                 continue
             total: Array = self.sums[j]
             for chunk in spans(len(members), step):
-                rows = X[members[chunk]] if thin else take_rows(X, members[chunk])
+                rows: Any = X[members[chunk]] if thin else take_rows(X, members[chunk])
                 rows = rows.astype(np.float64, copy=False)
                 total += (rows.T @ rows).toarray() if thin else rows.T @ rows
                 if self.sample is not None:

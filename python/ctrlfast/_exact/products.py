@@ -37,7 +37,7 @@ def inner(A: Array, B: Array, dtype: Any) -> Array:
     return product
 
 
-def row_energies(X: Array, dtype: Any) -> np.ndarray:
+def row_energies(X: Any, dtype: Any) -> np.ndarray:
     """Each row's sum of squares, computed in `dtype`, on the host. X may be sparse."""
     if sparse.issparse(X):
         X = X.astype(dtype)

@@ -131,7 +131,7 @@ def _spectrum(moments: Moments, j: int, rank: Any, dtype: Any) -> Spectrum:
     return Spectrum(kept, vectors[: len(kept)].copy(), tail, has_gap, False)
 
 
-def _spectrum_of_rows(rows: Array, trace: float, rank: Any) -> Spectrum:
+def _spectrum_of_rows(rows: Any, trace: float, rank: Any) -> Spectrum:
     """From the Gram matrix of the rows, which are no more than the features."""
     n, D = rows.shape
     if thin := sparse.issparse(rows):

@@ -20,7 +20,7 @@ def restored(value: Array) -> Tensor:
     return value if isinstance(value, Tensor) else torch.tensor(value, device="cpu")
 
 
-def as_tensor(rows: Array, like: Tensor) -> Tensor:
+def as_tensor(rows: Any, like: Tensor) -> Tensor:
     """A copy of NumPy or CuPy rows, in the dtype and on the device of `like`."""
     name = "float64" if like.dtype == torch.float64 else "float32"
     if on_device(rows) and like.is_cuda:
@@ -31,7 +31,7 @@ def as_tensor(rows: Array, like: Tensor) -> Tensor:
         return torch.from_numpy(np.array(to_host(rows), name, order="C")).to(like)
 
 
-def store(target: Array, tensor: Tensor) -> None:
+def store(target: Any, tensor: Tensor) -> None:
     """Write a tensor into a NumPy or CuPy array."""
     xp, tensor = namespace(target), tensor.to(getattr(torch, target.dtype.name))
     if on_device(target) and tensor.is_cuda and tensor.device.index == target.device.id:

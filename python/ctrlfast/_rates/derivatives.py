@@ -14,11 +14,12 @@ which holds for any X, and whose matrix is close to the identity. No shape depen
 import math
 from collections.abc import Callable, Collection, Mapping
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-from ctrlfast._arrays import Array
 from ctrlfast._rates.terms import Family, Request
 
+# PyTorch's or JAX's, which have no type in common.
+Array: TypeAlias = Any
 Arrays = dict[str, Array]
 
 # Soft classes are taken a few at a time, so that their weighted rows hold about this many numbers.

@@ -4,7 +4,8 @@ import functools
 import warnings
 from types import ModuleType
 
-from ctrlfast._arrays import Array, Library
+from ctrlfast._arrays import Library
+from ctrlfast._arrays.base import A
 from ctrlfast._rates import native, reference
 from ctrlfast._rates.terms import Request, Result, Wanted
 
@@ -19,7 +20,7 @@ def _warn_once(reason: str) -> None:
     )
 
 
-def choose(library: Library, like: Array, backend: str) -> ModuleType:
+def choose(library: Library[A], like: A, backend: str) -> ModuleType:
     """The module `native` or the module `reference`."""
     if backend == "reference":
         return reference
@@ -32,38 +33,40 @@ def choose(library: Library, like: Array, backend: str) -> ModuleType:
     return reference
 
 
-def rates(library: Library, request: Request, wanted: Wanted) -> Result:
+def rates(library: Library[A], request: Request[A], wanted: Wanted) -> Result[A]:
     """Every term of a request, their weighted sum, and its gradients."""
     return choose(library, request.rows1, request.backend).rates(library, request, wanted)
 
 
 def factors(
-    library: Library,
-    A: Array,
-    eps_sq: Array | float | None,
+    library: Library[A],
+    matrices: A,
+    eps_sq: A | float | None,
     precision: str,
     backend: str,
     with_gradient: bool,
-) -> tuple[Array, Array | None]:
-    """½ logdet(I + (m/ε²)A), or logdet(A) where `eps_sq` is None, and the gradient."""
-    return choose(library, A, backend).factors(library, A, eps_sq, precision, with_gradient)
+) -> tuple[A, A | None]:
+    """With its gradient, ½ logdet(I + (m/ε²)S), or logdet(S) if `eps_sq` is None."""
+    return choose(library, matrices, backend).factors(
+        library, matrices, eps_sq, precision, with_gradient
+    )
 
 
 def grams(
-    library: Library, Z: Array, y: Array | None, membership: Array | None, k: int, backend: str
-) -> tuple[Array, Array]:
+    library: Library[A], Z: A, y: A | None, membership: A | None, k: int, backend: str
+) -> tuple[A, A]:
     """Each class's Gram (..., k, d, d) and mass (..., k), in float64. Z may have no rows."""
     return choose(library, Z, backend).grams(library, Z, y, membership, k)
 
 
 def products(
-    library: Library,
-    Z: Array,
-    y: Array | None,
-    membership: Array | None,
-    operators: Array,
+    library: Library[A],
+    Z: A,
+    y: A | None,
+    membership: A | None,
+    operators: A,
     backend: str,
-) -> tuple[Array, Array | None]:
+) -> tuple[A, A | None]:
     """Σⱼ mᵢⱼzᵢMⱼ for each row and, with a membership, ½ zᵢMⱼzᵢᵀ for each weight.
 
     `operators` holds the symmetric Mⱼ: (..., k, d, d), float64, C order. This is the adjoint of

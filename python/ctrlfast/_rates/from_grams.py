@@ -9,6 +9,7 @@ import math
 from typing import Any
 
 from ctrlfast._arrays import Array, Library
+from ctrlfast._arrays.base import A
 from ctrlfast._rates import execute
 from ctrlfast._rates.terms import Family, Request, Result, Wanted
 
@@ -21,7 +22,7 @@ def _sources(request: Request) -> list[tuple[Array, Array]]:
     return sources[: 1 if request.rows2 is None else 2]
 
 
-def collect(library: Library, request: Request) -> list[Array]:
+def collect(library: Library, request: Request[A]) -> list[A]:
     """Arrays that add up over sets of rows. Two sources must share their labels.
 
     They are the number of rows, then each source's class Grams and masses. With a membership the
@@ -52,8 +53,8 @@ def _family(
 
 
 def rates(
-    library: Library, request: Request, wanted: Wanted, sums: list[Array]
-) -> tuple[Result, Array, Array]:
+    library: Library, request: Request, wanted: Wanted, sums: list[Any]
+) -> tuple[Result, Any, Any]:
     """The result for all rows behind `sums`, with gradients for those in the request.
 
     The class masses and the number of rows come with it.

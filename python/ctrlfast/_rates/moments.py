@@ -81,13 +81,13 @@ class ClassMoments:
         return self._add(other._grams, other._counts, other._origin)
 
     @property
-    def counts(self) -> Array:
+    def counts(self) -> Any:
         """The number of rows in each class, with shape (k,)."""
         self._require_rows()
         return self._counts + 0
 
     @property
-    def moments(self) -> Array:
+    def moments(self) -> Any:
         """Sⱼ = ZⱼᵀZⱼ/nⱼ, with shape (k, d, d). That of an absent class is 0."""
         grams = self._final_grams()
         divisors = library_of(grams).xp.where(self._counts > 0, self._counts, math.inf)
@@ -126,7 +126,8 @@ class ClassMoments:
     def _sum_from_origin(self, library: Library, Z: Array, y: Array) -> tuple[Any, Any, Array]:
         d = Z.shape[-1]
         size, origin = max(_BLOCK_ENTRIES // d, 1), self._origin
-        grams, counts = 0, 0
+        grams: Array = 0
+        counts: Array = 0
         for start in range(0, len(Z), size):
             rows = slice(start, start + size)
             block = library.empty((len(Z[rows]), d + 1), Z, library.xp.float64)
