@@ -14,6 +14,8 @@ _MOST_MOVES = 50
 # In units of the noise: what keeps the covariance of an exact subspace invertible.
 _LEAST_VARIANCE = 1e-4
 _PARTNERS = 6
+# A cut seeks out lopsided parts, so even within one subspace it saves some nats.
+_CLUSTER_NATS = 30
 
 
 class Coder:
@@ -122,4 +124,4 @@ class Coder:
         directions = self.width - np.trace(inverses, axis1=1, axis2=2)
         # What fitting gains by chance: within those directions, and by tilting them to the noise.
         chance = directions * (directions + 1 + self.width / _ABOVE_NOISE) / 2
-        return counts * (volumes / 2 - np.log(counts)) + chance, inverses
+        return counts * (volumes / 2 - np.log(counts)) + chance + _CLUSTER_NATS, inverses
