@@ -47,7 +47,8 @@ def omp_affinities(X: np.ndarray) -> Iterator[np.ndarray]:
         # A row stops once its residual is shorter than 1e-6.
         active &= 1 - (fitted * target).sum(axis=1) > 1e-12
         if terms in OMP_TERMS:
-            yield abs(weights) + abs(weights).T
+            strengths = normalize(abs(weights))
+            yield strengths + strengths.T
 
 
 def ssc_omp(X: np.ndarray, k: int) -> Iterator[np.ndarray]:

@@ -40,7 +40,12 @@ def reassemble(
     if share < _CLEAR_PIECES:
         return best
 
-    eps_sq = eps_sq or coder.precision(max(np.quantile(levels, 0.9), _FINEST * noise))
+    level = np.quantile(levels, 0.9)
+    # A small piece of a subspace of high rank passes its thinner directions off as noise.
+    share, levels = _noise_levels(coder.Z, best.labels[kept])
+    if share >= _CLEAR_CLUSTERS:
+        level = min(level, np.quantile(levels, 0.9))
+    eps_sq = eps_sq or coder.precision(max(level, _FINEST * noise))
     within, coder = _without_outliers(coder, cuts[finest], max(eps_sq / coder.width, _FINE * noise))
     kept, merged = kept[within], cuts[finest][within]
     merged = coder.regroup(coder.merge(merged, eps_sq, k or 1, count), eps_sq)

@@ -13,6 +13,7 @@ from ctrlfast._clustering.coding import Coder
 from ctrlfast._clustering.sample import Coordinates
 
 _NEIGHBOURS = (6, 14, 32)
+_BLOB_NEIGHBOURS = (32, 64)
 _MOST_RIDGES = 7
 # The largest ridge, as a share of one cluster's energy. Past it no direction would be whitened.
 _FIRST_RIDGE = 0.1
@@ -54,11 +55,17 @@ def settings(
     least = min(Z.noise / _BELOW_NOISE, ridges[1])
     ridges = [ridge] if ridge else [value for value in ridges if value >= least]
     most = max(2, n // (2 * (k or 2)))
-    counts = sorted({min(count or min(usual, most), n - 1) for usual in _NEIGHBOURS})
-    tried = [Setting(float(value), bool(signed), int(q)) for value in ridges for q in counts]
-    # Centred data may hold two clusters on opposite sides. Only k tells them from one line.
-    if signed is None and k and Z.rows[:, 0].min() < 0 < Z.rows[:, 0].max():
-        tried.append(Setting(float(ridge or 1), True, int(counts[-1])))
+
+    def kinds(value: float, sign: bool, usual: Sequence[int]) -> list[Setting]:
+        counts = sorted({int(min(count or min(each, most), n - 1)) for each in usual})
+        return [Setting(float(value), sign, each) for each in counts]
+
+    tried = [setting for value in ridges for setting in kinds(value, bool(signed), _NEIGHBOURS)]
+    # Rows that spread around the origin may form blobs, which plain cosines show best. Two of
+    # them may lie on opposite sides, and only k tells those from one line.
+    leading = Z.rows[:, 0]
+    if signed is None and k and (Z.variances[0] < 0.5 or leading.min() < 0 < leading.max()):
+        tried += kinds(ridge or 1, True, _BLOB_NEIGHBOURS)
     return tried
 
 
