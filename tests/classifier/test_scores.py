@@ -61,6 +61,12 @@ def test_unseen_digits_stand_out_more_than_by_mahalanobis_distance():
     assert roc_auc_score(known, model.score_samples(X[1::2])) >= roc_auc_score(known, -distances)
 
 
+def test_classes_that_cannot_be_told_apart_get_finite_scores():
+    X, y = np.tile(np.arange(1.0, 6), (12, 1)), np.arange(12) % 3
+    odds = cf.CTRLMSP().fit(X, y).decision_function(1e9 * np.eye(5))
+    assert_close(odds, np.full((5, 3), np.log(1 / 2)))
+
+
 def test_a_declared_class_with_no_rows_has_no_chance():
     X, y = datasets.load_iris(return_X_y=True)
     model = cf.CTRLMSP().partial_fit(X[y != 1], y[y != 1], classes=[0, 1, 2])

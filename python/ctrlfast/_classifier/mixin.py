@@ -79,12 +79,13 @@ def _log_odds(classifier: Classifier, Z: Array) -> Array:
     if logits.shape[1] < 3:
         return logits[:, -1] - logits[:, 0]
     # The best class's rest is summed apart, since 1 - p would round to 0.
+    logits -= logits.max(axis=1, keepdims=True)
     best = xp.arange(len(Z)), logits.argmax(axis=1)
     others = logits.copy()
     others[best] = -np.inf
     second = others.max(axis=1, keepdims=True)
     rivals = second + xp.log(xp.exp(others - second).sum(axis=1, keepdims=True))
-    total = xp.logaddexp(rivals, logits[best][:, None])
+    total = xp.log1p(xp.exp(rivals))
     rest = total + xp.log1p(-xp.exp(others - total))
     rest[best] = rivals[:, 0]
     return logits - rest
