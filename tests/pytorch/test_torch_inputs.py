@@ -264,6 +264,17 @@ def test_where_a_plain_loss_runs(name, setting):
         assert_near(ours, theirs, 1e-6)
 
 
+def test_a_penalty_may_be_offloaded_but_not_its_backward():
+    def penalty(Z):
+        return cf.coding_rate(Z, eps_sq=0.5, return_grad=True)[1].norm()
+
+    offloaded = under(torch.autograd.graph.save_on_cpu)
+    found = differentiate(lambda Z: offloaded(penalty, Z), Z)
+    assert_near(found[1], differentiate(penalty, Z)[1], 1e-6)
+    with pytest.raises(TypeError, match="outside save_on_cpu"):
+        offloaded(lambda Z: differentiate(penalty, Z), Z)
+
+
 def test_functionalize_is_refused():
     with pytest.raises(TypeError, match="functionalize"):
         torch.func.functionalize(lambda Z: cf.coding_rate(Z, eps_sq=0.5))(Z)

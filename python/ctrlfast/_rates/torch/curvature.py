@@ -57,7 +57,15 @@ def hessian_product(
     along = {name: x for name, x in directions.items() if x is not None}
     if not along or not wanted:
         return {}
-    return derivatives.curvature(_OPERATIONS, request, along, wanted)
+    try:
+        return derivatives.curvature(_OPERATIONS, request, along, wanted)
+    except RuntimeError as error:
+        if "saved tensor hooks" not in str(error):
+            raise
+        raise TypeError(
+            "a rate's second derivative cannot be taken under saved-tensor hooks; call the last "
+            "backward outside save_on_cpu or checkpoint"
+        ) from error
 
 
 @passes.compilable
