@@ -1,6 +1,6 @@
 """SubspaceClustering beside KMeans, spectral clustering and SSC-OMP: accuracy, "auto" and scale.
 
-    python -m bench.clustering --data FOLDER --embeddings FOLDER [--only NAME] [--write]
+    python -m bench.clustering --data FOLDER --embeddings FOLDER [--only NAME] [--publish]
 
 The folders are those of `bench.real_sets`. Without them, digits is the only real set.
 """
@@ -172,12 +172,12 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="the folder of public data sets")
     parser.add_argument("--embeddings", type=Path, help="what `python -m bench.embeddings` wrote")
     parser.add_argument("--only", choices=TABLES, help="make this table alone")
-    parser.add_argument("--write", action="store_true", help="put the tables in docs/results.md")
+    parser.add_argument("--publish", action="store_true", help="put the tables in docs/results.md")
     args = parser.parse_args()
     for name in [args.only] if args.only else TABLES:
         text = TABLES[name](args)
         print(text, end="\n\n", flush=True)
-        if args.write:
+        if args.publish:
             publish(name, text)
 
 
