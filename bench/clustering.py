@@ -110,7 +110,7 @@ def accuracy(args: argparse.Namespace) -> str:
 
 
 def auto(_: argparse.Namespace) -> str:
-    rng, results = np.random.default_rng(1), {0: [], 0.01: [], 0.1: []}
+    rng, results = np.random.default_rng(2), {0: [], 0.01: [], 0.1: []}
     for draw in range(AUTO_DRAWS):
         k, noise = 2 + draw % 19, list(results)[draw % 3]
         shape = rng.integers(40, 200, k), rng.choice([30, 50, 100, 200]), rng.integers(2, 11, k)

@@ -153,3 +153,10 @@ def test_bad_input_is_named_and_the_model_is_kept(rows, parameters, message):
         m.set_params(**parameters).fit(rows)
     assert m.labels_ is labels
     assert m.n_features_in_ == 20
+
+
+def test_auto_does_not_take_a_small_cluster_for_outliers():
+    rows, labels = make_subspaces([10_000, 10_000, 100], 30, [3, 4, 5], noise=0.1, random_state=2)
+    m = fit(rows, "auto", sample_size=1000)
+    assert m.n_clusters_ == 3
+    assert (m.labels_[labels == 2] == 2).mean() > 0.95

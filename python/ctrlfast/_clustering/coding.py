@@ -26,6 +26,10 @@ class Coder:
         self.rows = unit_rows(Z.rows[:, :_MOST_DIRECTIONS])
         self.width = self.rows.shape[1]
 
+    def on(self, kept: np.ndarray) -> "Coder":
+        """The coder of some of the rows."""
+        return Coder(self.Z._replace(rows=self.Z.rows[kept]), self.backend)
+
     def precision(self, noise: float) -> float:
         """The ε² that ignores noise of this variance in each direction."""
         return _ABOVE_NOISE * self.width * noise

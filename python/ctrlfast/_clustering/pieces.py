@@ -17,6 +17,8 @@ _CLEAR_CLUSTERS = 0.8
 # In units of the noise of all rows: the precision that compares fine cuts, and the finest of all.
 _FINE = 0.1
 _FINEST = 1e-3
+# What each cluster beyond the eigenvalues' count must save.
+_NATS_TO_OVERRULE = 100
 
 
 def reassemble(
@@ -32,11 +34,19 @@ def reassemble(
     count = min(len(best.graph.spectrum.values) - (not k), n // _ROWS_PER_PIECE)
     if count <= best.labels.max() + 1:
         return best
-    kept, coder = _without_outliers(coder, best.labels, coder.Z.noise)
-    noise = coder.Z.noise
-    cuts = [np.unique_inverse(spectral.cut(each.spectrum, count)[kept])[1] for each in built]
-    finest = int(np.argmin([coder.length(cut, coder.precision(_FINE * noise)) for cut in cuts]))
-    share, levels = _noise_levels(coder.Z, cuts[finest])
+    Z, noise = coder.Z, coder.Z.noise
+    kept = _typical(Z, best.labels, noise)
+    coder = coder.on(kept)
+    cuts = [spectral.cut(each.spectrum, count) for each in built]
+    finest = int(
+        np.argmin([coder.length(cut[kept], coder.precision(_FINE * noise)) for cut in cuts])
+    )
+    # A small subspace that `best` has missed looks like outliers, but makes a clear piece.
+    for _, members in class_members(cuts[finest]):
+        if np.isin(members, kept).mean() < 0.5 and shape.describe(Z, members).clear:
+            kept = np.union1d(kept, members)
+    coder, pieces = Coder(Z, coder.backend).on(kept), np.unique_inverse(cuts[finest][kept])[1]
+    share, levels = _noise_levels(coder.Z, pieces)
     if share < _CLEAR_PIECES:
         return best
 
@@ -46,14 +56,15 @@ def reassemble(
     if share >= _CLEAR_CLUSTERS:
         level = min(level, np.quantile(levels, 0.9))
     eps_sq = eps_sq or coder.precision(max(level, _FINEST * noise))
-    within, coder = _without_outliers(coder, cuts[finest], max(eps_sq / coder.width, _FINE * noise))
-    kept, merged = kept[within], cuts[finest][within]
+    within = _typical(coder.Z, pieces, max(eps_sq / coder.width, _FINE * noise))
+    coder, kept, merged = coder.on(within), kept[within], pieces[within]
     merged = coder.regroup(coder.merge(merged, eps_sq, k or 1, count), eps_sq)
     merged = coder.refine(coder.merge(merged, eps_sq, k or 1, k or count))
     source, held = built[finest], np.unique_inverse(best.labels[kept])[1]
     if not k:
         held = coder.merge(held, eps_sq, 1, count)
-        if coder.cost(held, eps_sq) <= coder.cost(merged, eps_sq):
+        margin = _NATS_TO_OVERRULE * max(merged.max() - held.max(), 0)
+        if coder.cost(held, eps_sq) <= coder.cost(merged, eps_sq) + margin:
             source, merged = best.graph, held
     share, levels = _noise_levels(coder.Z, merged)
     if k:
@@ -66,11 +77,9 @@ def reassemble(
     return Partition(source, labels) if better else best
 
 
-def _without_outliers(coder: Coder, labels: np.ndarray, noise: float) -> tuple[np.ndarray, Coder]:
-    """The typical rows, and their coder. Outliers are so dear that they would win a cluster."""
-    Z = coder.Z
-    kept = np.concatenate([shape.typical(Z, own, noise) for _, own in class_members(labels)])
-    return kept, Coder(Z._replace(rows=Z.rows[kept]), coder.backend)
+def _typical(Z: Coordinates, labels: np.ndarray, noise: float) -> np.ndarray:
+    """The rows that are no outliers. Those are so dear to code that they would win a cluster."""
+    return np.concatenate([shape.typical(Z, own, noise) for _, own in class_members(labels)])
 
 
 def _noise_levels(Z: Coordinates, labels: np.ndarray) -> tuple[float, list[float]]:
@@ -78,7 +87,7 @@ def _noise_levels(Z: Coordinates, labels: np.ndarray) -> tuple[float, list[float
     rows, levels = 0, []
     for _, members in class_members(labels):
         own = shape.describe(Z, members)
-        if own.edge and 2 * own.edge < len(own.members):
+        if own.edge and own.clear:
             rows += len(members)
             levels.append(own.variances[own.edge :].sum() / max(Z.rows.shape[1] - own.edge, 1))
     return rows / len(labels), levels

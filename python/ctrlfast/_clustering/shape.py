@@ -23,6 +23,11 @@ class Shape(NamedTuple):
     left: np.ndarray
     edge: int | None
 
+    @property
+    def clear(self) -> bool:
+        """Whether there is an edge, with enough rows to vouch for it."""
+        return self.edge is not None and 2 * self.edge < len(self.members)
+
 
 def typical(Z: Coordinates, members: np.ndarray, noise: float) -> np.ndarray:
     """Those of a cluster's rows that are no outliers, at this variance of the noise."""
