@@ -89,7 +89,7 @@ oldest() {
   conda "$here/conda" python=3.11 pip "pytorch-cpu=$(floor torch).0"
   python=$here/conda/bin/python
   "$python" -m pip install --quiet "jax==$(floor jax).0" "jaxlib==$(floor jax).0" \
-    scikit-learn tqdm matplotlib pandas pytest pytest-xdist
+    scikit-learn tqdm matplotlib pandas flatbuffers pytest pytest-xdist
   build -DCTRLFAST_SHIM=ON
   "$python" -m ctrlfast check
   "$python" -m pytest -q -n auto tests/{pytorch,xla,networks}
