@@ -206,3 +206,20 @@ def test_work_goes_on_the_current_stream():
         value = cf.coding_rate(Z.copy_(source), eps_sq=0.5, backend="native")
     stream.synchronize()
     assert torch.equal(value, expected)
+
+
+@pytest.mark.parametrize(
+    ("first_family", "eps_sq", "rate"),
+    [
+        ([1.0, 0.0, 0.0, 1.0], 0.5, lambda A: cf.coding_rate(A, eps_sq=0.5)),
+        ([0.0] * 4, 0.5, lambda A: cf.rate_from_moment(A, eps_sq=0.5)),
+        ([0.0] * 4, None, cf.logdet),
+    ],
+)
+@pytest.mark.parametrize("with_gradient", [False, True])
+def test_calls_that_the_first_release_exported_still_run(first_family, eps_sq, rate, with_gradient):
+    A = torch.tensor([[2.0, 1.0], [1.0, 3.0]], requires_grad=True)
+    settings = first_family + [0.0] * 16, 1, "auto", "auto", [False, with_gradient, False, False]
+    value = torch.ops.ctrlfast.rates(A, *[None] * 6, eps_sq, *settings)[0]
+    torch.testing.assert_close(value, rate(A))
+    torch.testing.assert_close(torch.autograd.grad(value, A), torch.autograd.grad(rate(A), A))

@@ -11,12 +11,16 @@ from ctrlfast._rates.terms import ARRAYS, Family, Request, Terms, Wanted
 
 Tensors = Sequence[Tensor | None]
 
+# Programs saved by `torch.export` hold calls in this form, so it may only gain defaults.
 SCHEMA = (
     "Tensor rows1, Tensor? rows2, Tensor? membership, Tensor? labels1, Tensor? labels2, "
     "Tensor? term_weights, Tensor? eps_tensor, float? eps_number, float[] terms, "
     "SymInt n_classes, str precision, str backend, int[] wanted"
 )
 COUNT = SCHEMA.count(",") + 1
+
+# In those of release 0.1, a request with no terms stands for `logdet` or `rate_from_moment`.
+MATRICES = Terms()
 
 FUNCTIONS: dict[str, type[torch.autograd.Function]] = {}
 

@@ -57,6 +57,10 @@ def hessian_product(
     along = {name: x for name, x in directions.items() if x is not None}
     if not along or not wanted:
         return {}
+    if request.terms == arguments.MATRICES:
+        raise TypeError(
+            "a program exported by ctrlfast 0.1 needs exporting again for this derivative"
+        )
     try:
         return derivatives.curvature(_OPERATIONS, request, along, wanted)
     except RuntimeError as error:

@@ -92,6 +92,10 @@ def _apply(request: Request[Tensor], wanted: Wanted) -> Sequence[Any]:
 
 def _job(wanted: Wanted) -> Any:
     def job(request: Request[Tensor]) -> Result[Tensor]:
+        if request.terms == arguments.MATRICES:
+            options = request.precision, request.backend, wanted.gradient1
+            value, gradient = factors(request.rows1.detach(), request.eps_sq, *options)
+            return Result(value, None, gradient)
         weights = request.term_weights
         if weights is not None:
             shape = *request.rows1.shape[:-2], request.terms.size(request.n_classes)
@@ -103,7 +107,8 @@ def _job(wanted: Wanted) -> Any:
 
 def _compute(*flat: Any) -> tuple[Any, ...]:
     request, wanted = unflatten(flat)
-    request = checks.check(TORCH, request)
+    if request.terms != arguments.MATRICES:
+        request = checks.check(TORCH, request)
     return passes.run(_job(wanted), request, request.rows1)
 
 
