@@ -181,3 +181,12 @@ def test_one_subspace_is_one_cluster(noise):
 def test_auto_joins_the_pieces_of_close_subspaces():
     X, y = make_subspaces(150, 15, [4] * 5, noise=0.01, random_state=1)
     assert clustering_accuracy(y, fit(X).labels_) >= 0.99
+
+
+def test_blobs_that_blend_are_labelled_nearly_as_by_their_true_centres():
+    rng = np.random.default_rng(0)
+    centres, y = rng.standard_normal((6, 60)), np.arange(600) % 6
+    X = centres[y] + 2.6 * rng.standard_normal((600, 60))
+    m = fit(X, 6, signed=True, ridge=1, n_neighbors=32)
+    assert m.eigengap_ < 1
+    assert clustering_accuracy(y, m.labels_) > ((X @ centres.T).argmax(axis=1) == y).mean() - 0.1

@@ -235,7 +235,7 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
             judged.append(search.judge(graph, count, coder, eps_sq, rng))
             bar.update()
         ranked = [partition for _, partition in sorted(judged, key=lambda pair: -pair[0])]
-        best = ranked[0]._replace(labels=coder.refine(ranked[0].labels))
+        best = ranked[0]._replace(labels=coder.refine(search.steadied(ranked[0], rng)))
         best = pieces.reassemble(best, graphs, coder, k, self._given("eps_sq"))
         closest = dict.fromkeys(partition.graph.setting for partition in [best, *ranked])
         density = mixture.fit(drawn.rows, Z, best.labels, self._given("rank"))

@@ -23,6 +23,7 @@ _BELOW_NOISE = 30
 _GUESSED_CLUSTERS = 8
 # A nat per row of coding length counts as much as this many e-folds of the eigengap.
 _LENGTH_WEIGHT = 0.5
+_MORE_CUTS = 5
 
 
 class Setting(NamedTuple):
@@ -92,3 +93,17 @@ def judge(
     lengths = [coder.length(labels, eps_sq) for labels in cuts]
     merit = math.log(built.spectrum.gap(k) + 1e-12) - _LENGTH_WEIGHT * min(lengths)
     return merit, Partition(built, cuts[np.argmin(lengths)])
+
+
+def steadied(best: Partition, rng: np.random.Generator) -> np.ndarray:
+    """The labels of `best` or, for blobs that blend, what several cuts of its graph agree on.
+
+    There k-means has many minima of nearly one depth, and the deepest is no truer than the rest.
+    """
+    spectrum, k = best.graph.spectrum, best.labels.max() + 1
+    if not best.graph.setting.signed or spectrum.gap(k) > 1:
+        return best.labels
+    cuts = [best.labels, spectral.cut(spectrum, k)]
+    cuts += [spectral.commute_cut(spectrum, k, rng) for _ in range(_MORE_CUTS)]
+    votes = np.hstack([np.eye(cut.max() + 1)[cut] / np.sqrt(np.bincount(cut)) for cut in cuts])
+    return spectral.cut(spectrum._replace(vectors=np.linalg.svd(votes, full_matrices=False)[0]), k)
