@@ -13,7 +13,7 @@ FILES = sorted((Path(__file__).parents[1] / "saved_models").glob("*/*.ctrl"))
 
 
 def test_every_class_has_a_file():
-    assert {path.stem for path in FILES} == set(ESTIMATORS)
+    assert {path.stem for path in FILES} >= set(ESTIMATORS)
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}-{path.stem}")

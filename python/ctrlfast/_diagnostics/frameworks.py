@@ -226,7 +226,7 @@ def missing_gpu() -> str | None:
     """Why the CUDA kernels cannot run here, if they cannot."""
     facts = _runtime.info()
     if not facts["cuda_built"]:
-        return "ctrlfast was built without CUDA (reinstall it with nvcc on the PATH)"
+        return "ctrlfast was built without CUDA (CTRLFAST_CUDA=FETCH builds it with no nvcc)"
     if not facts["cuda_available"]:
         return "ctrlfast's CUDA runtime finds no usable GPU"
     return None if present("cuda") else "none of CuPy, PyTorch and JAX is installed to hold arrays"
