@@ -73,14 +73,20 @@ def parameters(line):
     return ordered, texts | {f"*{rest.arg}": "" for rest in (found.vararg, found.kwarg) if rest}
 
 
+def flag(line):
+    """The command, the flag's spellings, and its choices if it has any."""
+    _, command, names, *choices = line.split(" ")
+    return command, set(names.split("/")), set(choices[0][1:-1].split(",")) if choices else None
+
+
 def honours(now, then):
     """Whether every use of the line `then` is a use of `now`, with the same meaning."""
     if then.startswith("ctrlfast "):
-        (_, command, names, *choices), old = now.split(" ") + [""] * 2, then.split(" ")
-        wider = not choices[0] or (
-            len(old) > 3 and set(old[3][1:-1].split(",")) <= set(choices[0][1:-1].split(","))
-        )
-        return command == old[1] and set(old[2].split("/")) <= set(names.split("/")) and wider
+        if not now.startswith("ctrlfast "):
+            return False
+        (command, names, choices), (old_command, old_names, old_choices) = flag(now), flag(then)
+        wider = choices is None or (old_choices is not None and old_choices <= choices)
+        return command == old_command and old_names <= names and wider
     if "(" not in then or now.partition("(")[:2] != then.partition("(")[:2]:
         return now == then
     (order, defaults), (old_order, old_defaults) = parameters(now), parameters(then)
