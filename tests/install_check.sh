@@ -21,6 +21,8 @@ fi
 cd "$folder"
 "$python" -m venv fresh
 fresh/bin/pip install --quiet --only-binary :all: dist/*.whl
+# joblib counts cores with `cat`. Nothing else of the system's stays on the PATH.
+ln -s "$(command -v cat)" fresh/bin
 PATH=$folder/fresh/bin ctrlfast check
 PATH=$folder/fresh/bin ctrlfast demo
 

@@ -123,5 +123,5 @@ def chart(results: Results, device: str, path: Path) -> None:
     axes.margins(x=0.1, y=0.01)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="center right")
+    figure.legend(frameon=False, loc="outside upper center", ncols=2)
     figure.savefig(path, dpi=110)
