@@ -7,6 +7,14 @@
 namespace ctrlfast::cpu {
 namespace {
 
+// Out of line, or GCC keeps the running minimum in memory.
+template <class T>
+__attribute__((noinline)) T least_of(const T* x, Index count, Index stride) {
+  T least = *x;
+  for (Index i = 1; i < count; ++i) least = std::min(least, x[i * stride]);
+  return least;
+}
+
 double trace_of(const Panel<float>& matrix) {
   double trace = 0;
   for (Index i = 0; i < matrix.rows; ++i) trace += matrix.row(i)[i];
@@ -39,7 +47,7 @@ Solved attempt(const Term& term, const KnownGrams* known, double alpha, bool che
   const Panel<T> matrix = scratch.panel<T>(term.order(), term.order());
   Panel<T> rows = term.panel<T>(scratch);
   gram(term, known, matrix, rows, threads);
-  const bool loaded = !known && term.length() <= term.stretch<T>();
+  const bool loaded = !known && term.length() <= term.stretch<T>() && !term.lies_as_panel<T>();
   [[maybe_unused]] double trace = 0;
   if constexpr (sizeof(T) == 4) trace = trace_of(matrix);
   const Norms norms = prepare(matrix, alpha);
@@ -84,9 +92,8 @@ Swept sweep(const Panel<T>& a, const Norms& norms, bool shifted, bool invert, in
                 threads);
   }
 
-  T smallest = excess[0], largest = invert ? 0 : 1;
-  for (Index i = 0; i < order; ++i) smallest = std::min(smallest, excess[i]);
-  for (Index i = 0; invert && i < order; ++i) largest = std::max(largest, -a.row(i)[i]);
+  const double smallest = least_of(excess, order, 1);
+  const double largest = invert ? -least_of(a.data, order, a.ld + 1) : 1;
   if (invert) k.mirror(a.data, order, a.ld);
   double logdet = shifted ? sum_log1p(excess, order) : 0;
   for (Index i = 0; !shifted && i < order; ++i) logdet += std::log(double{excess[i]});

@@ -23,7 +23,7 @@ void multiply_into(Product<T> job, const Rows& out, Scratch& scratch) {
     }
     job.ldc = out.row_stride;
     job.c_index = out.index ? out.index + out.first : nullptr;
-    job.cold_c = out.cold_end > 0;
+    job.cold_c = out.index && out.cold_end > 0;
     return kernels<T>().product(job);
   }
   const Panel<T> result = scratch.panel<T>(job.rows, job.cols);
@@ -42,6 +42,8 @@ void apply_in(const Term& term, int part, const Operator& op, const Output& out,
   const Term own = term.by_rows ? term : Term::by_columns(rows, d);
   const Index length = own.length();
   Index step = own.stretch<T>();
+  // The Gram stage of a short term in a batch has just read it, and fetched the next.
+  const bool is_cached = !rows.index && length <= step;
   if ((threads = useful_threads(threads, own.work())) > 1) {
     const Index panels = ((length + step - 1) / step + threads - 1) / threads * threads;
     step = round_up((length + panels - 1) / panels, 16);
@@ -57,7 +59,7 @@ void apply_in(const Term& term, int part, const Operator& op, const Output& out,
       z += term.by_rows ? first : (above + first) * ld;
     } else {
       Panel<T> panel = own.panel<T>(scratch);
-      own.load(first, count, panel);
+      panel = own.view(first, count, panel);
       z = panel.data;
       ld = panel.ld;
     }
@@ -67,7 +69,7 @@ void apply_in(const Term& term, int part, const Operator& op, const Output& out,
                        out.rows(rows, d, first), scratch);
     } else {
       Product<T> job{count, d, d, z, ld, matrix, op.ld, nullptr, 0, accumulate, scale};
-      const Upcoming next = op.rows ? Upcoming{} : own.after(first, count);
+      const Upcoming next = op.rows || is_cached ? Upcoming{} : own.after<T>(first, count);
       job.upcoming = &next;
       multiply_into(job, out.rows(slice(rows, first, count), d), scratch);
     }

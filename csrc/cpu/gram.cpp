@@ -13,14 +13,14 @@ class GramSum {
  public:
   GramSum(const Panel<T>& out, Scratch& scratch) : out_(out), scratch_(scratch) {}
 
-  void add_stretches(const Term& term, Index begin, Index end, Panel<T>& z) {
+  void add_stretches(const Term& term, Index begin, Index end, Panel<T>& panel) {
     for (Index first = begin, step = term.stretch<T>(); first < end; first += step) {
-      term.load(first, std::min(step, end - first), z);
+      const Panel<T> z = term.view(first, std::min(step, end - first), panel);
       const bool accumulate = make_room(term.by_rows ? 1 : (z.rows + kSumBlock - 1) / kSumBlock);
       if (term.by_rows) {
         kernels<T>().row_gram(z.data, z.data, z.rows, z.cols, z.ld, out_.data, out_.ld, accumulate);
       } else {
-        const Upcoming next = term.after(first, z.rows);
+        const Upcoming next = term.after<T>(first, z.rows);
         kernels<T>().product({z.cols, z.padded_cols(), z.rows, z.data, z.ld, z.data, z.ld,
                               out_.data, out_.ld, accumulate, 1, true, 0, nullptr, false, &next});
       }

@@ -16,8 +16,8 @@ struct Rows {
   Index row_stride = 0, col_stride = 1;
   const std::int32_t* index = nullptr;
   Index first = 0, count = 0;
-  // Where an index picks from an array too large for the cache: the end of that index, whose later
-  // rows will be read next. Else 0.
+  // In an array too large for the cache: the end of the rows, or of the index, that will be read
+  // next. Else 0.
   Index cold_end = 0;
 };
 

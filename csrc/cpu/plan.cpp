@@ -30,11 +30,15 @@ Buckets::Buckets(const Batch& batch, const Source& source, Index entry, Index cl
                  Index long_from, Scratch& scratch)
     : all_(entry_rows(batch, source.rows, entry)), long_from_(long_from) {
   const Index n = all_.count;
+  const double bytes = 1.0 * n * source.rows.cols * bytes_of(all_.dtype);
   if (!source.labels.data) {
     short_count_ = n < long_from ? n : 0;
+    if (batch.size * bytes < kColdBytes || all_.col_stride != 1) return;
+    const Index to_next = batch.offset(source.rows, entry + 1) - batch.offset(source.rows, entry);
+    all_.cold_end = entry + 1 < batch.size && to_next == n * all_.row_stride ? 2 * n : n;
     return;
   }
-  cold_ = 1.0 * n * source.rows.cols * bytes_of(all_.dtype) >= kColdBytes && all_.col_stride == 1;
+  cold_ = bytes >= kColdBytes && all_.col_stride == 1;
   const Rows labels = entry_rows(batch, source.labels, entry);
   sizes_ = scratch.zeros<std::int32_t>(classes);
   ends_ = scratch.take<std::int32_t>(classes);

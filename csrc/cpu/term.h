@@ -42,10 +42,12 @@ struct Term {
     return std::clamp(fitting, kShortestPanel, kSumBlock * kBlocksPerFlush);
   }
 
-  // How much it is given. Rows from memory share the cache with those that are fetched next.
+  // How much it is given. Rows from memory share the cache with those that are fetched next, so
+  // they come in short stretches, unless one would hold the term and spare a second copy.
   template <class T>
   Index stretch() const {
-    return !by_rows && parts[0].cold_end > 0 ? kShortestPanel : room<T>();
+    const bool is_cold = !by_rows && parts[0].cold_end > 0;
+    return is_cold && (parts[0].index || size() > room<T>()) ? kShortestPanel : room<T>();
   }
 
   template <class T>
@@ -55,9 +57,10 @@ struct Term {
   }
 
   // The rows to fetch while [first, first + count) of a term by columns is worked on.
+  template <class T>
   Upcoming after(Index first, Index count) const {
     if (parts[0].cold_end == 0 || parts[1].count > 0) return {};
-    Rows next = slice(parts[0], first + std::min(size(), kShortestPanel), count);
+    Rows next = slice(parts[0], first + std::min(size(), stretch<T>()), count);
     next.count = std::clamp<Index>(next.cold_end - next.first, 0, count);
     return {next, bytes_of(next.dtype), d};
   }
@@ -65,6 +68,27 @@ struct Term {
   // Copies [first, first + count) of the longer side.
   template <class T>
   void load(Index first, Index count, Panel<T>& panel) const;
+
+  // Whether the caller's rows are a panel as they lie. Wider ones need a panel's padding.
+  template <class T>
+  bool lies_as_panel() const {
+    const Rows& rows = parts[0];
+    return d * sizeof(T) <= kWidestInPlaceBytes && !by_rows && !scales && parts[1].count == 0 &&
+           !rows.index && rows.dtype == kDtypeOf<T> && rows.col_stride == 1 &&
+           rows.row_stride == d && (d & (kernels<T>().lanes - 1)) == 0;
+  }
+
+  // That stretch, only to be read: where it lies, or loaded into `panel`. A product reads a row
+  // past an odd count.
+  template <class T>
+  Panel<T> view(Index first, Index count, Panel<T>& panel) const {
+    if (count % 2 == 0 && lies_as_panel<T>()) {
+      const T* rows = static_cast<const T*>(parts[0].data) + (parts[0].first + first) * d;
+      return {const_cast<T*>(rows), count, d, d};
+    }
+    load(first, count, panel);
+    return panel;
+  }
 };
 
 // Grams that are already known, in the type of the first attempt. They stand for a term's rows,
@@ -75,7 +99,8 @@ struct KnownGrams {
   Term rest{{}, {}, 0};
 };
 
-// The lower triangle of the term's Gram. If the term fits one panel, `rows` is left holding it.
+// The lower triangle of the term's Gram. If the term fits one panel and does not lie as one, `rows`
+// is left holding it.
 template <class T>
 void gram(const Term& term, const KnownGrams* known, const Panel<T>& out, Panel<T>& rows,
           int threads);

@@ -1,4 +1,4 @@
-// Every block size and crossover of the CPU backend. Register tiles are in simd/vector.h.
+// Every block size and crossover of the CPU backend. Register tiles are in simd/.
 #pragma once
 
 #include "common/problem.h"
@@ -11,13 +11,15 @@ constexpr Index kProductDepth = 128, kProductRows = 256;
 // A result of this size has left L2 by the time that a product comes back to it.
 constexpr Index kPrefetchElements = 1 << 18;
 
-// The classes of an input of this size come from memory, in an order that the processor cannot
-// guess. Products then fetch the next rows as they go.
+// An input of this size comes from memory. Products then fetch its next rows as they go.
 constexpr double kColdBytes = 4 << 20;
 
 // A term's rows are copied in panels of about this size, so that a panel stays in L2.
 constexpr Index kPanelBytes = 512 << 10;
 constexpr Index kShortestPanel = 256;
+
+// Packed rows up to this wide are read where they lie.
+constexpr std::size_t kWidestInPlaceBytes = 256;
 
 // A float Gram takes this many blocks of kSumBlock products before it is emptied into a double one.
 constexpr Index kBlocksPerFlush = 32;

@@ -1,5 +1,6 @@
-"""Both sides of each boundary in csrc/cpu/tuning.h and simd/vector.h."""
+"""Both sides of each boundary in csrc/cpu/tuning.h and of the tiles in csrc/cpu/simd."""
 
+import ctypes
 import mmap
 
 import numpy as np
@@ -37,6 +38,45 @@ def test_lengths_around_blocks_stretches_and_flushes(cpu_place, dtype):
         check(cpu_place, dtype, length, 5)
         check(cpu_place, dtype, 5, length)
     check(cpu_place, dtype, 70, 1100)  # two groups of rows in a row Gram
+
+
+@DTYPES
+@pytest.mark.parametrize("d", [4, 8, 16, 24, 32, 40, 48, 56, 64, 80])
+def test_every_height_of_a_last_tile(cpu_place, dtype, d):
+    for n in range(96, 121):
+        check(cpu_place, dtype, n, d)
+
+
+def before_a_locked_page(Z):
+    """A read-only copy of Z. Reading past its end is a segmentation fault."""
+    size = -(-Z.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    pages = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    copy = pages[size - Z.nbytes : size].view(Z.dtype).reshape(Z.shape)
+    copy[...] = Z
+    for start, length, access in [(0, size, mmap.PROT_READ), (size, mmap.PAGESIZE, 0)]:
+        address = ctypes.c_void_p(pages.ctypes.data + start)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(length), access) == 0
+    return copy
+
+
+@DTYPES
+@pytest.mark.parametrize("d", [2, 4, 8, 16, 32, 48, 64])
+def test_rows_read_where_they_lie_are_not_overrun(cpu_place, dtype, d):
+    for n in [*range(70, 84), 4097, 4098]:
+        Z = unit_rows(np.random.default_rng(n), 2, n, d, dtype=dtype)
+        found = cpu_place(cf.coding_rate, before_a_locked_page(Z), **OPTIONS)
+        assert_contract(found, oracle.rate(Z, 0.5))
+
+
+@DTYPES
+@pytest.mark.parametrize("shape", [(300, 130, 32), (40, 301, 100), (3, 9001, 64), (140, 30, 260)])
+def test_batches_too_large_for_the_cache(cpu_place, dtype, shape):
+    Z = unit_rows(np.random.default_rng(shape), *shape, dtype=dtype)
+    assert Z.nbytes > 4 << 20
+    value, gradient = oracle.rate(Z, 0.5)
+    Z = before_a_locked_page(Z)
+    assert_contract(cpu_place(cf.coding_rate, Z, **OPTIONS), (value, gradient))
+    assert_contract(cpu_place(cf.coding_rate, Z[::-1], **OPTIONS), (value[::-1], gradient[::-1]))
 
 
 @DTYPES

@@ -30,8 +30,7 @@ constexpr int kVectorBytes = 16, kRegisters = 32;
 constexpr int kVectorBytes = 16, kRegisters = 16;
 #endif
 
-// A product's tile fills three quarters of the registers, and a tile of dot products half.
-constexpr int kTileRows = kRegisters / 4, kTileVectors = 3;
+// A tile of dot products fills half of the registers.
 constexpr int kDotRows = kRegisters / 8, kDotCols = 4;
 
 template <class T>
