@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from bench import report
-from ctrlfast._reproduce.experiments import Experiments
-from ctrlfast._reproduce.figures import msp_numbers, ssp_numbers
-from ctrlfast._table import format_table
+from ctrlfast._cli.reproduce.experiments import Experiments
+from ctrlfast._cli.reproduce.figures import msp_numbers, ssp_numbers
+from ctrlfast._util.table import format_table
 
 SEEDS = range(5)
 SOLVERS = ("gdmax", "exact")

@@ -17,7 +17,7 @@ from threadpoolctl import threadpool_limits
 import ctrlfast as cf
 from bench import report
 from ctrlfast._arrays import Array, to_host
-from ctrlfast._extras import require as require_extra
+from ctrlfast._util.extras import require as require_extra
 from ctrlfast.datasets import _fill_rows, _subspace_bases
 
 CLASSES, RANK, CODE_SIZE, NOISE = 10, 10, 128, 0.01

@@ -11,9 +11,9 @@ from PIL import Image
 from scipy.spatial import KDTree
 
 from bench import report
-from ctrlfast._reproduce.experiments import Experiments
-from ctrlfast._reproduce.figures import FIGURES
-from ctrlfast._table import format_table
+from ctrlfast._cli.reproduce.experiments import Experiments
+from ctrlfast._cli.reproduce.figures import FIGURES
+from ctrlfast._util.table import format_table
 
 NETWORKS = (4, 5)
 EXACT_PICTURES = (1, 3)

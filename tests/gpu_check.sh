@@ -18,7 +18,7 @@ export PYTHONPATH=$FOLDER/site XLA_PYTHON_CLIENT_PREALLOCATE=false PYTHONUNBUFFE
 # The checks see the default settings, whatever `ctrlfast tune` has saved for this user.
 export XDG_CACHE_HOME=$FOLDER/cache
 
-KERNEL_TESTS=(tests/cuda_kernels/test_cuda_{rates,stages,limits}.py)
+KERNEL_TESTS=(tests/rates/cuda_kernels/test_cuda_{rates,stages,limits}.py)
 
 limited() {
   local left=$((PART_SECONDS - SECONDS)) status=0
@@ -75,7 +75,7 @@ run_part() {
     targets | sweep) kernels --part "$1" ;;
     losses | exact) limited "$PYTHON" -m "bench.$1" --device cuda ;;
     tensor-cores)
-      limited "$PYTHON" -m pytest -q -m gpu tests/cuda_kernels/test_cuda_tensor_cores.py &&
+      limited "$PYTHON" -m pytest -q -m gpu tests/rates/cuda_kernels/test_cuda_tensor_cores.py &&
         CTRLFAST_TENSOR_CORES=1 kernels --part targets --quick
       ;;
     tune)

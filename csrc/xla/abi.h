@@ -1,7 +1,7 @@
 // The part of XLA's C interface for foreign functions that the handlers use, at version 0.3.
 //
 // It is declared here so that a build needs no jaxlib. Later versions only append fields.
-// tests/xla/against_jaxlib.cpp checks every offset, size and number against jaxlib's own header.
+// tests/rates/xla/against_jaxlib.cpp checks every offset, size and number against jaxlib's own header.
 // Each struct opens with the bytes that its sender knows of, and a chain of extensions.
 #pragma once
 

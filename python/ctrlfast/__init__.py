@@ -13,8 +13,8 @@ from ctrlfast._rates.api import (
     rate_reduction,
 )
 from ctrlfast._rates.moments import ClassMoments
-from ctrlfast._runtime import info
-from ctrlfast._threads import set_num_threads
+from ctrlfast._rates.runtime import info
+from ctrlfast._rates.threads import set_num_threads
 from ctrlfast._version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -26,9 +26,9 @@ if TYPE_CHECKING:
     from ctrlfast._games.msp import CTRLMSP
     from ctrlfast._games.pca import PCAGame
     from ctrlfast._games.ssp import CTRLSSP
+    from ctrlfast._io.saving import load, save
     from ctrlfast._networks.sequential import CTRLSG as CTRLSG
     from ctrlfast._networks.simultaneous import CTRL as CTRL
-    from ctrlfast._saving import load, save
 
 # CTRL and CTRLSG are public too. They are left out so that `import *` works without PyTorch.
 __all__ = [
@@ -69,8 +69,8 @@ _HOMES = {
     "SubspaceClustering": "_clustering.estimator",
     "bench": "_diagnostics.bench",
     "check": "_diagnostics.check",
-    "load": "_saving",
-    "save": "_saving",
+    "load": "_io.saving",
+    "save": "_io.saving",
     "tune": "_diagnostics.tune",
 }
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ctrlfast._idx import read_idx
-from ctrlfast._memory import check_memory
-from ctrlfast._validation import check_integer, check_positive, make_generator
+from ctrlfast._data.idx import read_idx
+from ctrlfast._data.validation import check_integer, check_positive, make_generator
+from ctrlfast._util.memory import check_memory
 
 __all__ = ["load_mnist", "make_subspaces"]
 

@@ -7,8 +7,8 @@ import numpy as np
 from scipy import linalg, optimize
 
 from ctrlfast._arrays import Array, namespace, on_device, to_host
-from ctrlfast._rows import local, split_classes, take_rows
-from ctrlfast._validation import check_matrix
+from ctrlfast._data.rows import local, split_classes, take_rows
+from ctrlfast._data.validation import check_matrix
 
 __all__ = ["project_class_norms", "project_stiefel"]
 

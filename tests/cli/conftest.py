@@ -37,5 +37,5 @@ def streaming(monkeypatch):
     """Every file counts as large, and takes several slabs and batches."""
     monkeypatch.setattr("ctrlfast._cli.formats._STREAM_BYTES", 0)
     monkeypatch.setattr("ctrlfast._cli.formats.parquet._BATCH_ENTRIES", 64)
-    monkeypatch.setattr("ctrlfast._stored._SLAB_ENTRIES", 1)
-    monkeypatch.setattr("ctrlfast._stored._MIN_SLAB_ROWS", 15)
+    monkeypatch.setattr("ctrlfast._data.stored._SLAB_ENTRIES", 1)
+    monkeypatch.setattr("ctrlfast._data.stored._MIN_SLAB_ROWS", 15)

@@ -4,7 +4,7 @@ import struct
 import numpy as np
 import pytest
 
-from ctrlfast._idx import read_idx
+from ctrlfast._data.idx import read_idx
 from ctrlfast.datasets import load_mnist, make_subspaces
 
 

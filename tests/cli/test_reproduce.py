@@ -6,16 +6,15 @@ import pytest
 import sklearn.datasets
 from test_datasets import idx_bytes
 
-from ctrlfast import _reproduce
-from ctrlfast._reproduce import experiments, figures
+from ctrlfast._cli.reproduce import add_arguments, experiments, figures, run
 
 pytest.importorskip("matplotlib")
 
 
 def reproduce(*words):
     parser = argparse.ArgumentParser()
-    _reproduce.add_arguments(parser)
-    _reproduce.run(parser.parse_args(map(str, words)))
+    add_arguments(parser)
+    run(parser.parse_args(map(str, words)))
 
 
 def table(path):

@@ -10,7 +10,7 @@ from command_line import NAMES, X, assert_the_clean_model, refusal, y
 
 import ctrlfast as cf
 from ctrlfast._cli.formats import columns, parquet
-from ctrlfast._stored import StoredRows
+from ctrlfast._data.stored import StoredRows
 
 pd, pa, pq = map(pytest.importorskip, ["pandas", "pyarrow", "pyarrow.parquet"])
 

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import ctrlfast as cf
-from ctrlfast import _runtime, _tuning
 from ctrlfast._cli import main
 from ctrlfast._diagnostics import cases, contenders, frameworks, routes, timing
 from ctrlfast._diagnostics.cases import Case
@@ -16,6 +15,7 @@ from ctrlfast._diagnostics.crossovers import Crossover, crossovers
 from ctrlfast._diagnostics.isolation import Failure, Worker
 from ctrlfast._diagnostics.routes import NEVER, STAGED, Route
 from ctrlfast._diagnostics.tune import fastest
+from ctrlfast._rates import runtime, tuning
 from cuda_devices import Device, pose_as
 from device_standin import ndarray
 from places import enter, shim_module
@@ -33,7 +33,7 @@ TENSOR_CORES = Crossover("tensor_cores_float32", (0, 1), [Case(1, 40, 6)], STAGE
 
 
 def current():
-    return {name: setting.value for name, setting in _tuning.settings().items()}
+    return {name: setting.value for name, setting in tuning.settings().items()}
 
 
 class Gpu:
@@ -48,7 +48,7 @@ class Gpu:
     def restart(self, kind="h100"):
         """As a new process would find it."""
         pose_as(kind, self.monkeypatch, self.request)
-        _tuning.load.cache_clear()
+        tuning.load.cache_clear()
 
     def lap(self, call):
         launches = ctypes.CDLL(shim_module().__file__).shim_launches
@@ -85,7 +85,7 @@ def gpu(monkeypatch, request, tmp_path):
     enter("shim", monkeypatch, request)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.delenv("CTRLFAST_TENSOR_CORES", raising=False)
-    for module in (_runtime, _tuning):
+    for module in (runtime, tuning):
         monkeypatch.setattr(module, "_native", shim_module())
     gpu = Gpu(monkeypatch, request)
     monkeypatch.setattr(Worker, "run", run_here)
@@ -98,7 +98,7 @@ def gpu(monkeypatch, request, tmp_path):
     staged = Route("staged", (Case(1, 33, 5),), settings=STAGED)
     monkeypatch.setitem(routes.KERNEL_ROUTES, "cuda", (staged,))
     yield gpu
-    _tuning.load.cache_clear()
+    tuning.load.cache_clear()
 
 
 def faster_on_tensor_cores(case, launches, settings):
@@ -182,11 +182,11 @@ def test_nothing_is_saved_if_the_defaults_are_wrong(gpu, rows, capsys):
     gpu.spoil(lambda n, _: n == rows, lambda: 2)
     assert main(["tune"]) == 1
     assert "wrong" in "".join(capsys.readouterr()).lower()
-    assert not _tuning.file_of().exists()
+    assert not tuning.file_of().exists()
 
 
 def test_every_setting_has_a_crossover_that_tries_its_default(gpu):
-    known = _tuning.settings()
+    known = tuning.settings()
     planned = crossovers(132)
     assert sorted(crossover.name for crossover in planned) == sorted(known)
     for name, values, _, held in planned:
@@ -196,7 +196,7 @@ def test_every_setting_has_a_crossover_that_tries_its_default(gpu):
 
 
 def test_each_model_of_gpu_has_its_own_file(gpu):
-    _tuning.save({"split_items": 3})
+    tuning.save({"split_items": 3})
     assert cf.info()["cuda_tuned"]
     gpu.restart("sm_86")
     assert not cf.info()["cuda_tuned"]
@@ -204,7 +204,7 @@ def test_each_model_of_gpu_has_its_own_file(gpu):
 
 
 def test_the_environment_overrules_saved_tensor_cores(gpu, monkeypatch):
-    _tuning.save({"tensor_cores_float32": 1, "split_items": 3})
+    tuning.save({"tensor_cores_float32": 1, "split_items": 3})
     monkeypatch.setenv("CTRLFAST_TENSOR_CORES", "0")
     gpu.restart()
     assert cf.info()["cuda_tuned"]
@@ -231,7 +231,7 @@ def with_settings(**settings):
 )
 def test_a_damaged_or_foreign_file_is_ignored_whole_with_a_warning(gpu, damage):
     defaults = current()
-    path = _tuning.save({"warp_terms": 9})
+    path = tuning.save({"warp_terms": 9})
     path.write_bytes(damage(json.loads(path.read_text())))
     gpu.restart()
     with pytest.warns(RuntimeWarning, match=f"ignoring .*{path.name}"):
@@ -240,7 +240,7 @@ def test_a_damaged_or_foreign_file_is_ignored_whole_with_a_warning(gpu, damage):
 
 
 def test_without_a_gpu_it_says_so(capsys, monkeypatch):
-    monkeypatch.setattr(_runtime, "info", lambda: {"cuda_built": True, "cuda_available": False})
+    monkeypatch.setattr(runtime, "info", lambda: {"cuda_built": True, "cuda_available": False})
     assert main(["tune"]) == 1
     assert "tuning needs a GPU, but ctrlfast's CUDA runtime finds no" in capsys.readouterr().err
 
@@ -279,7 +279,7 @@ def test_on_an_h100_every_shape_and_every_value_tried_changes_the_launches(gpu, 
         ours, by_value = contenders.ours(cases.Problem(case), library), []
         for value in crossover.values:
             settings = {**crossover.held, crossover.name: value}
-            with _tuning.overridden(settings), device.recording() as launches:
+            with tuning.overridden(settings), device.recording() as launches:
                 (ours.checked_call or ours.call)()
             by_value.append(tuple(launches))
         assert len(set(by_value)) > 1, case.name

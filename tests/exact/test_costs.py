@@ -10,7 +10,7 @@ from scipy import sparse
 
 import ctrlfast as cf
 from ctrlfast._exact import objective, probes
-from ctrlfast._saving import read_model
+from ctrlfast._io.saving import read_model
 from planted import assert_close, assert_same_model, subspaces
 
 FIRST_RELEASE = Path(__file__).parents[1] / "saved_models/first-release"

@@ -7,7 +7,7 @@ import pytest
 from scipy import sparse
 
 import ctrlfast as cf
-from ctrlfast._adam import BETA1
+from ctrlfast._arrays.adam import BETA1
 from ctrlfast._games import decoder as reference
 from ctrlfast._games import gdmax
 from ctrlfast._games.loop import Checkpoint, Schedule, play

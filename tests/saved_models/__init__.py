@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ctrlfast as cf
-from ctrlfast._saving import estimator_class
+from ctrlfast._io.saving import estimator_class
 
 X, _y = cf.datasets.make_subspaces(10, 6, [2, 2], alpha=0.5, random_state=0)
 LABELS = np.array(["cat", "émeu"], object)[_y]

@@ -1,4 +1,4 @@
-"""Every private name of PyTorch's that ctrlfast uses. tests/pytorch tests each one."""
+"""Every private name of PyTorch's that ctrlfast uses. tests/rates/pytorch tests each one."""
 
 import operator
 from collections.abc import Callable

@@ -10,9 +10,9 @@ from sklearn.utils.validation import check_is_fitted
 
 from ctrlfast._arrays import Array, namespace, to_host
 from ctrlfast._classifier.model import Classifier
-from ctrlfast._kinds import as_labels
-from ctrlfast._rows import row_blocks, stack_rows
-from ctrlfast._validation import comparable_labels, host_labels, labels_at
+from ctrlfast._data.kinds import as_labels
+from ctrlfast._data.rows import row_blocks, stack_rows
+from ctrlfast._data.validation import comparable_labels, host_labels, labels_at
 
 
 class CodeClassifier(ClassifierMixin):

@@ -11,7 +11,7 @@ from ctrlfast._classifier.rules import Gaussians, Subspaces
 from ctrlfast._classifier.sample import Sample
 from ctrlfast._classifier.statistics import Statistics
 from ctrlfast._classifier.validation import CLEAR, Points, Trial, best_gaussians, try_subspaces
-from ctrlfast._validation import beside
+from ctrlfast._data.validation import beside
 
 CLASSIFIERS = ("auto", "subspace", "gaussian")
 _DRAWN = 512

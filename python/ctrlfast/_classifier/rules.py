@@ -13,7 +13,7 @@ from scipy import sparse
 
 from ctrlfast._arrays import Array, namespace, on_device, to_host
 from ctrlfast._classifier.statistics import Turned, principal_rows, squares
-from ctrlfast._validation import beside
+from ctrlfast._data.validation import beside
 
 # What is left of a determinant when a point that alone had some direction is left out.
 _LEAST_REMAINDER = 1e-10

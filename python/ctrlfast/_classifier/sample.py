@@ -8,8 +8,8 @@ import numpy as np
 from scipy import sparse
 
 from ctrlfast._arrays import Array, namespace, to_host
-from ctrlfast._rows import row_blocks, spans, take_rows
-from ctrlfast._validation import beside
+from ctrlfast._data.rows import row_blocks, spans, take_rows
+from ctrlfast._data.validation import beside
 
 MAX_ROWS = 1024
 _MAX_ENTRIES = 2**22

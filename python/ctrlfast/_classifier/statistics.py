@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from ctrlfast._rows import class_members
+from ctrlfast._data.rows import class_members
 
 # Squares below this share of the largest are rounding errors.
 ZERO = 1e-13

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
 import ctrlfast
-from ctrlfast import _diagnostics, _reproduce
-from ctrlfast._saving import ESTIMATORS
+from ctrlfast import _diagnostics
+from ctrlfast._cli import reproduce
+from ctrlfast._io.saving import ESTIMATORS
 
 _DATA_HELP = (
     "samples in a CSV, TSV, Parquet, .npy, .npz, .mat, HDF5, safetensors, .pt or IDX file; "
@@ -143,7 +144,9 @@ def _build_parser() -> argparse.ArgumentParser:
     info.add_argument("model", type=Path, nargs="?", metavar="MODEL")
 
     _diagnostics.add_commands(command)
-    _reproduce.add_arguments(command("reproduce", "make the paper's figures", "_reproduce", "run"))
+    reproduce.add_arguments(
+        command("reproduce", "make the paper's figures", "_cli.reproduce", "run")
+    )
     return parser
 
 

@@ -16,12 +16,12 @@ from sklearn.utils import get_tags
 import ctrlfast
 from ctrlfast import metrics, plots
 from ctrlfast._arrays import Array, to_host
-from ctrlfast._atomic import atomic_write
 from ctrlfast._cli import files, inputs, reports
-from ctrlfast._extras import require
-from ctrlfast._rows import in_memory_if_it_fits, take_rows
-from ctrlfast._saving import ESTIMATORS, estimator_class, load, read_model, save
-from ctrlfast._table import format_table
+from ctrlfast._data.rows import in_memory_if_it_fits, take_rows
+from ctrlfast._io.saving import ESTIMATORS, estimator_class, load, read_model, save
+from ctrlfast._util.atomic import atomic_write
+from ctrlfast._util.extras import require
+from ctrlfast._util.table import format_table
 
 _EXTRAS = {
     "plot": ["matplotlib"],

@@ -14,7 +14,7 @@ import ctrlfast
 from ctrlfast import metrics, plots
 from ctrlfast._arrays import Array
 from ctrlfast._cli import files, reports
-from ctrlfast._reproduce.experiments import MSP_RANKS, Split, subspace_data
+from ctrlfast._cli.reproduce.experiments import MSP_RANKS, Split, subspace_data
 from ctrlfast.datasets import make_subspaces
 
 

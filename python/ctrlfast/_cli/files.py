@@ -11,11 +11,11 @@ import scipy.io
 from scipy import sparse
 
 from ctrlfast._arrays import Array
-from ctrlfast._atomic import atomic_write
 from ctrlfast._cli.formats import library
 from ctrlfast._cli.inputs import split_source
 from ctrlfast._cli.labels import as_spreadsheet_text
-from ctrlfast._extras import require
+from ctrlfast._util.atomic import atomic_write
+from ctrlfast._util.extras import require
 
 _ARRAYS = (".npy", ".npz", ".mat")
 _TABLES = (".csv", ".tsv", ".parquet")

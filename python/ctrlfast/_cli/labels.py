@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ctrlfast._validation import host_labels
+from ctrlfast._data.validation import host_labels
 
 # A spreadsheet runs a cell that starts so as a formula, unless a quote stands before it.
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")

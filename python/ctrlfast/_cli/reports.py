@@ -13,11 +13,11 @@ from sklearn.base import is_clusterer
 from sklearn.decomposition import PCA
 
 from ctrlfast import compression, metrics, plots
-from ctrlfast._archive import atomic_write
 from ctrlfast._arrays import Array, to_host
-from ctrlfast._extras import require
-from ctrlfast._rows import take_rows
-from ctrlfast._table import format_table
+from ctrlfast._data.rows import take_rows
+from ctrlfast._io.archive import atomic_write
+from ctrlfast._util.extras import require
+from ctrlfast._util.table import format_table
 
 # Functions that draw, by the name of the file that each goes to.
 Pictures = dict[str, Callable[[], Any]]

@@ -16,11 +16,8 @@ from ctrlfast._clustering import mixture, pieces, sample, search, spectral
 from ctrlfast._clustering.coding import Coder
 from ctrlfast._clustering.mixture import Mixture
 from ctrlfast._clustering.sample import Sample
-from ctrlfast._games.linear import apply_to_rows
-from ctrlfast._memory import check_memory
-from ctrlfast._rows import local, map_slabs
-from ctrlfast._table import format_table
-from ctrlfast._validation import (
+from ctrlfast._data.rows import local, map_slabs
+from ctrlfast._data.validation import (
     all_or_nothing,
     check_choice,
     check_integer,
@@ -28,6 +25,9 @@ from ctrlfast._validation import (
     check_rows,
     make_generator,
 )
+from ctrlfast._games.linear import apply_to_rows
+from ctrlfast._util.memory import check_memory
+from ctrlfast._util.table import format_table
 
 # Every graph is tried on this many rows, and the best few again on the whole sample.
 _SEARCH_ROWS = 2000

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from ctrlfast._clustering.sample import Coordinates, unit_rows
-from ctrlfast._rows import spans
+from ctrlfast._data.rows import spans
 
 _COSINES_AT_ONCE = 2**19
 _LEAST_ROWS_AT_ONCE = 256

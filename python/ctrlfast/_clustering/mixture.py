@@ -13,8 +13,8 @@ from scipy import sparse
 from ctrlfast._arrays import Array, namespace
 from ctrlfast._clustering import shape
 from ctrlfast._clustering.sample import Coordinates, row_entries, unit_rows
-from ctrlfast._rows import spans, stack_rows
-from ctrlfast._validation import beside
+from ctrlfast._data.rows import spans, stack_rows
+from ctrlfast._data.validation import beside
 
 _DEGREES = 4
 _SPECTRUM_KEPT = 128

@@ -8,7 +8,7 @@ from ctrlfast._clustering import shape, spectral
 from ctrlfast._clustering.coding import Coder
 from ctrlfast._clustering.sample import Coordinates
 from ctrlfast._clustering.search import Graph, Partition
-from ctrlfast._rows import class_members
+from ctrlfast._data.rows import class_members
 
 _ROWS_PER_PIECE = 20
 # The shares of rows that must lie in clusters with a clear rank, before and after merging.

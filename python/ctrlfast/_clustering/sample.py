@@ -8,8 +8,8 @@ import numpy as np
 from scipy import sparse
 
 from ctrlfast._arrays import Array, namespace, to_host
-from ctrlfast._rows import gather_rows, row_blocks
-from ctrlfast._validation import check_finite
+from ctrlfast._data.rows import gather_rows, row_blocks
+from ctrlfast._data.validation import check_finite
 
 _MOST_DIRECTIONS = 1024
 _ENTRIES_AT_ONCE = 2**23

@@ -12,7 +12,7 @@ from ctrlfast._diagnostics.cases import Case
 from ctrlfast._diagnostics.contenders import Timing, heats, race
 from ctrlfast._diagnostics.isolation import Failure, Unavailable, Worker
 from ctrlfast._diagnostics.reports import Report, machine
-from ctrlfast._memory import check_memory
+from ctrlfast._util.memory import check_memory
 
 
 def measure(

@@ -15,8 +15,8 @@ from ctrlfast._diagnostics.cases import Case, Errors, Problem
 from ctrlfast._diagnostics.frameworks import Framework, framework
 from ctrlfast._diagnostics.isolation import Unavailable, describe
 from ctrlfast._diagnostics.reports import error_cell, microseconds
-from ctrlfast._memory import check_memory
 from ctrlfast._rates import native
+from ctrlfast._util.memory import check_memory
 
 # A method this much slower than the best in the trial is out of the race.
 _OUT_OF_THE_RACE = 1.4

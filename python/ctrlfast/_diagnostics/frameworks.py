@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ctrlfast import _runtime
 from ctrlfast._arrays import Array, to_host
 from ctrlfast._diagnostics.isolation import Failure, Unavailable, Worker
 from ctrlfast._diagnostics.timing import Lap, on_the_clock
+from ctrlfast._rates import runtime
 
 T = TypeVar("T")
 
@@ -224,7 +224,7 @@ def framework(name: str, device: str, dtype: str = "float32") -> Framework:
 
 def missing_gpu() -> str | None:
     """Why the CUDA kernels cannot run here, if they cannot."""
-    facts = _runtime.info()
+    facts = runtime.info()
     if not facts["cuda_built"]:
         return "ctrlfast was built without CUDA (CTRLFAST_CUDA=FETCH builds it with no nvcc)"
     if not facts["cuda_available"]:

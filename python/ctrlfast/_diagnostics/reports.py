@@ -9,7 +9,8 @@ import platform
 from collections.abc import Sequence
 from typing import ClassVar, Generic, Protocol, TypeVar
 
-from ctrlfast import _native, _runtime, _tuning
+from ctrlfast import _native
+from ctrlfast._rates import runtime, tuning
 
 _PACKAGES = ("ctrlfast", "numpy", "cupy", "cupy-cuda12x", "cupy-cuda13x", "torch", "jax")
 
@@ -32,12 +33,12 @@ def machine() -> dict[str, object]:
     for package in _PACKAGES:
         for found in importlib.metadata.distributions(name=package):
             facts.setdefault(package, found.version)
-    facts |= {"system": platform.platform(), **_runtime.info()}
+    facts |= {"system": platform.platform(), **runtime.info()}
     if "jax" in facts:
         # Without them, JAX arrays take a slower way, through NumPy.
         facts["xla_handlers"] = hasattr(ctypes.CDLL(_native.__file__), "ctrlfast_rates_cpu")
     if facts["cuda_available"]:
-        gpu = _tuning.gpu()
+        gpu = tuning.gpu()
         facts["gpu"] = f"{gpu.name} (sm_{gpu.major}{gpu.minor}, {gpu.processors} multiprocessors)"
     return facts
 

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ctrlfast import _native, _tuning
+from ctrlfast import _native
 from ctrlfast._arrays import Array
 from ctrlfast._diagnostics import cases, contenders
 from ctrlfast._diagnostics.cases import Case, Errors, Problem, errors_of, reduction, widened
 from ctrlfast._diagnostics.frameworks import Framework, framework
 from ctrlfast._diagnostics.isolation import Unavailable
-from ctrlfast._rates import api
+from ctrlfast._rates import api, tuning
 from ctrlfast._rates.moments import ClassMoments
 
 # Runs a problem on a library's arrays, and compares the result with the exact one.
@@ -209,10 +209,10 @@ FRAMEWORK_ROUTES = {
 @contextlib.contextmanager
 def _forced(route: Route, device: str, isa: str | None) -> Iterator[None]:
     if device == "cuda":
-        known = _tuning.settings()
+        known = tuning.settings()
         if any(value > known[name].most for name, value in route.settings.items()):
             raise Unavailable("this GPU has none")
-        with _tuning.overridden(route.settings):
+        with tuning.overridden(route.settings):
             yield
         return
     before = _native.cpu_isa()

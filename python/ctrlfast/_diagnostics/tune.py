@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ctrlfast import _tuning
 from ctrlfast._diagnostics import cases, contenders, frameworks, routes, timing
 from ctrlfast._diagnostics.cases import LIMITS, Case, Errors
 from ctrlfast._diagnostics.crossovers import Crossover, crossovers
 from ctrlfast._diagnostics.isolation import Failure, Worker
 from ctrlfast._diagnostics.reports import Report, machine
+from ctrlfast._rates import tuning
 
 Settings = Mapping[str, int]
 
@@ -48,7 +48,7 @@ def _as_good(errors: Errors, default: Errors, dtype: str) -> bool:
 
 def route_errors(library: str, settings: Settings) -> dict[tuple[str, str], Errors]:
     """The errors of `ctrlfast check` under these settings, by route and input type."""
-    with _tuning.overridden(settings):
+    with tuning.overridden(settings):
         return {
             (route.name, dtype): errors
             for route in routes.KERNEL_ROUTES["cuda"]
@@ -64,14 +64,14 @@ def trials(case: Case, library_name: str, tried: Sequence[Settings]) -> list[tup
 
     def lap_under(settings: Settings) -> timing.Lap:
         if library.has_graphs:
-            with _tuning.overridden(settings):
+            with tuning.overridden(settings):
                 return library.replay_lap(library.capture(ours.call)[0])
         eager = library.eager_lap(ours.call)
-        return _tuning.overridden(settings)(eager)
+        return tuning.overridden(settings)(eager)
 
     errors = []
     for settings in tried:
-        with _tuning.overridden(settings):
+        with tuning.overridden(settings):
             errors.append(ours.errors(problem, library, (ours.checked_call or ours.call)()))
     seconds = timing.best_turns([*map(lap_under, tried)], budget=0.005, turns=3, at_least=5)
     return list(zip(errors, seconds, strict=True))
@@ -92,7 +92,7 @@ class _Tuner:
     """Settles one crossover after another, from the defaults, whatever was saved before."""
 
     def __init__(self, worker: Worker, library: str) -> None:
-        self.worker, self.library, self.known = worker, library, _tuning.settings()
+        self.worker, self.library, self.known = worker, library, tuning.settings()
         self.settings = {name: setting.default for name, setting in self.known.items()}
         self.default_errors = worker.run(route_errors, library, self.settings)
         if route := self.wrong_route(self.settings):
@@ -152,12 +152,12 @@ def tune(*, verbose: bool = True) -> Report[Choice]:
     """
     frameworks.require_gpu("tuning")
     # An unwritable folder should not cost a whole run.
-    _tuning.file_of().parent.mkdir(parents=True, exist_ok=True)
+    tuning.file_of().parent.mkdir(parents=True, exist_ok=True)
     with Worker(timeout=120) as worker:
         tuner = _Tuner(worker, frameworks.first_on_gpu(worker))
         columns = {"Setting": max(map(len, tuner.known)), "Default": 9, "Chosen": 9}
         report = Report[Choice](machine(), columns | {"Best gain": 0, "Note": 0}, verbose)
-        for crossover in crossovers(_tuning.gpu().processors):
+        for crossover in crossovers(tuning.gpu().processors):
             try:
                 report.add(tuner.settle(crossover))
             except Failure as failure:
@@ -165,7 +165,7 @@ def tune(*, verbose: bool = True) -> Report[Choice]:
                 report.add(
                     Choice(crossover.name, default, default, note=f"a trial failed: {failure}")
                 )
-    report.say(f"\nSaved in {_tuning.save(tuner.settings)}" if report else "\nNothing was saved.")
+    report.say(f"\nSaved in {tuning.save(tuner.settings)}" if report else "\nNothing was saved.")
     return report
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from ctrlfast._arrays import Array, namespace
 from ctrlfast._exact.products import combine, eigh_descending
-from ctrlfast._memory import check_memory
+from ctrlfast._util.memory import check_memory
 
 NEGLIGIBLE = 1e-10
 

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from ctrlfast._arrays import Array
+from ctrlfast._data.kinds import is_dask, lazy_labels
+from ctrlfast._data.validation import check_matrix, comparable_labels, host_labels
 from ctrlfast._exact.moments import Moments
-from ctrlfast._extras import require
-from ctrlfast._kinds import is_dask, lazy_labels
-from ctrlfast._validation import check_matrix, comparable_labels, host_labels
+from ctrlfast._util.extras import require
 
 _FAN_IN = 4
 

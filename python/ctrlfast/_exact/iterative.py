@@ -11,7 +11,7 @@ from ctrlfast._exact.certificate import class_bounds
 from ctrlfast._exact.lbfgs import Minimizer
 from ctrlfast._exact.objective import Objective, Slopes
 from ctrlfast._exact.products import eigh_descending
-from ctrlfast._memory import check_memory
+from ctrlfast._util.memory import check_memory
 
 _ROUNDS = 150
 _STEPS_PER_ROUND = 20

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ctrlfast._arrays import Array, namespace, on_device
+from ctrlfast._data.rows import spans
 from ctrlfast._rates.api import rate_from_moment
-from ctrlfast._rows import spans
 
 # The range of d/ε² in which float64 resolves the rates and their differences.
 _SCALES = (1e-8, 1e11)

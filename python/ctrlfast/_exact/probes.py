@@ -10,9 +10,9 @@ from functools import cached_property
 import numpy as np
 
 from ctrlfast._arrays import Array
+from ctrlfast._data.rows import spans
+from ctrlfast._data.validation import beside
 from ctrlfast._exact.products import inner, row_energies
-from ctrlfast._rows import spans
-from ctrlfast._validation import beside
 
 # A prime, so that columns which matter together, as those of an image do, fall apart when folded.
 _FOLD_WIDTH, _FOLDS = 509, 4

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from ctrlfast._arrays import Array, namespace, on_device, to_host
-from ctrlfast._rows import spans
+from ctrlfast._data.rows import spans
 
 # Entries per tile: within a core's cache on the host, enough to fill a GPU on the device.
 _HOST_TILE = 2**18

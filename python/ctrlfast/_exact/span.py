@@ -7,7 +7,7 @@ import numpy as np
 from ctrlfast._arrays import Array, namespace
 from ctrlfast._exact.products import combine, eigh_descending, gram, inner
 from ctrlfast._exact.spectra import Spectrum
-from ctrlfast._memory import check_memory
+from ctrlfast._util.memory import check_memory
 
 # Squared angles below this are lost to rounding, and those above that are never put down to noise.
 _SMALLEST_ANGLE_SQ = 1e-10

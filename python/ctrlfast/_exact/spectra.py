@@ -7,11 +7,11 @@ import numpy as np
 from scipy import sparse
 
 from ctrlfast._arrays import Array, namespace, to_host
+from ctrlfast._data.validation import beside
 from ctrlfast._exact.moments import Moments
 from ctrlfast._exact.probes import probes
 from ctrlfast._exact.products import combine, eigh_descending, gram
-from ctrlfast._memory import check_memory
-from ctrlfast._validation import beside
+from ctrlfast._util.memory import check_memory
 
 # Eigenvalues below this share of the largest are rounding errors of the float64 sums.
 _ZERO = 1e-13

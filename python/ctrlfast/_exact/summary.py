@@ -9,9 +9,9 @@ from ctrlfast._arrays import to_host
 from ctrlfast._classifier.sample import capacity, row_keys, stacked
 from ctrlfast._classifier.statistics import ZERO, Statistics
 from ctrlfast._classifier.validation import Points
+from ctrlfast._data.rows import take_rows
 from ctrlfast._exact.moments import Moments
-from ctrlfast._memory import check_memory
-from ctrlfast._rows import take_rows
+from ctrlfast._util.memory import check_memory
 
 
 def validation_points(moments: Moments, most: int | None = None) -> Points:

@@ -19,6 +19,7 @@ from ctrlfast._classifier.statistics import (
     unit_rows,
 )
 from ctrlfast._classifier.validation import Points, Trial, best_gaussians, try_gaussians
+from ctrlfast._data.validation import beside
 from ctrlfast._exact import codes, iterative
 from ctrlfast._exact.moments import Moments
 from ctrlfast._exact.objective import Objective
@@ -26,7 +27,6 @@ from ctrlfast._exact.probes import probes
 from ctrlfast._exact.products import eigh_descending
 from ctrlfast._exact.solve import TOLERANCE_WITH_RIDGE, Solution
 from ctrlfast._exact.summary import class_statistics, validation_points
-from ctrlfast._validation import beside
 
 # The principal directions in which classes have shapes of their own, and where the game is played.
 _SHAPED, _PLAYED = 128, 256

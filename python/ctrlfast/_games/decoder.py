@@ -2,8 +2,8 @@
 
 import math
 
-from ctrlfast._adam import adam_move
 from ctrlfast._arrays import Array, namespace
+from ctrlfast._arrays.adam import adam_move
 from ctrlfast._rates.api import rate_distance
 
 LONGEST_STIEFEL_STEP = 0.5

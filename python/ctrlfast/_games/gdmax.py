@@ -9,19 +9,19 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ctrlfast._arrays import Array, library_of, namespace, to_host
-from ctrlfast._games import decoder as reference
-from ctrlfast._games.loop import History, Schedule, play
-from ctrlfast._memory import check_memory
-from ctrlfast._rates import execute, native
-from ctrlfast._rates.api import coding_rate, rate_distance, rate_reduction
-from ctrlfast._rows import gather_rows, row_blocks, split_classes, take_rows
-from ctrlfast._validation import (
+from ctrlfast._data.rows import gather_rows, row_blocks, split_classes, take_rows
+from ctrlfast._data.validation import (
     check_choice,
     check_integer,
     check_positive,
     float_type,
     make_generator,
 )
+from ctrlfast._games import decoder as reference
+from ctrlfast._games.loop import History, Schedule, play
+from ctrlfast._rates import execute, native
+from ctrlfast._rates.api import coding_rate, rate_distance, rate_reduction
+from ctrlfast._util.memory import check_memory
 from ctrlfast.projections import project_class_norms, project_stiefel
 
 # Python sees Ctrl-C only between native calls, so a phase of more than about a second is split.

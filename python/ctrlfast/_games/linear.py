@@ -9,15 +9,9 @@ from sklearn.utils.validation import check_is_fitted
 
 from ctrlfast._arrays import Array
 from ctrlfast._classifier.sample import Sample
-from ctrlfast._exact import dask
-from ctrlfast._exact.moments import Moments, plan
-from ctrlfast._exact.products import inner
-from ctrlfast._exact.spectra import check_scale
-from ctrlfast._games import gdmax
-from ctrlfast._kinds import is_dask
-from ctrlfast._rows import local, map_slabs
-from ctrlfast._saving import fitted_attributes
-from ctrlfast._validation import (
+from ctrlfast._data.kinds import is_dask
+from ctrlfast._data.rows import local, map_slabs
+from ctrlfast._data.validation import (
     all_or_nothing,
     beside,
     check_choice,
@@ -32,6 +26,12 @@ from ctrlfast._validation import (
     host_labels,
     make_generator,
 )
+from ctrlfast._exact import dask
+from ctrlfast._exact.moments import Moments, plan
+from ctrlfast._exact.products import inner
+from ctrlfast._exact.spectra import check_scale
+from ctrlfast._games import gdmax
+from ctrlfast._io.saving import fitted_attributes
 
 _DEFAULT_COMPONENTS = 128
 

@@ -11,9 +11,9 @@ from typing import Protocol
 import numpy as np
 from tqdm.auto import tqdm
 
-from ctrlfast._archive import read_tree, write_tree
 from ctrlfast._arrays import Array, to_host
-from ctrlfast._validation import check_integer
+from ctrlfast._data.validation import check_integer
+from ctrlfast._io.archive import read_tree, write_tree
 
 History = dict[str, np.ndarray]
 

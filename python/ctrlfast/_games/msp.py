@@ -12,15 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from ctrlfast._arrays import Array, namespace
 from ctrlfast._classifier.mixin import CodeClassifier
 from ctrlfast._classifier.model import CLASSIFIERS, Classifier, released_classifier
-from ctrlfast._exact import codes
-from ctrlfast._exact.fit import Fit, Outcome
-from ctrlfast._exact.moments import Moments
-from ctrlfast._exact.objective import Objective
-from ctrlfast._exact.solve import MomentGame, Solution
-from ctrlfast._games import gdmax
-from ctrlfast._games.linear import LinearEstimator, apply_to_rows, multiply, solved
-from ctrlfast._memory import check_memory
-from ctrlfast._validation import (
+from ctrlfast._data.validation import (
     beside,
     check_choice,
     check_integer,
@@ -28,6 +20,14 @@ from ctrlfast._validation import (
     float_type,
     make_generator,
 )
+from ctrlfast._exact import codes
+from ctrlfast._exact.fit import Fit, Outcome
+from ctrlfast._exact.moments import Moments
+from ctrlfast._exact.objective import Objective
+from ctrlfast._exact.solve import MomentGame, Solution
+from ctrlfast._games import gdmax
+from ctrlfast._games.linear import LinearEstimator, apply_to_rows, multiply, solved
+from ctrlfast._util.memory import check_memory
 
 
 class CTRLMSP(CodeClassifier, LinearEstimator):

@@ -10,10 +10,8 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
 from ctrlfast._arrays import Array, namespace
-from ctrlfast._games.loop import Schedule, play
-from ctrlfast._memory import check_memory
-from ctrlfast._rows import dense_blocks, local, map_blocks
-from ctrlfast._validation import (
+from ctrlfast._data.rows import dense_blocks, local, map_blocks
+from ctrlfast._data.validation import (
     all_or_nothing,
     beside,
     check_codes,
@@ -25,6 +23,8 @@ from ctrlfast._validation import (
     float_type,
     make_generator,
 )
+from ctrlfast._games.loop import Schedule, play
+from ctrlfast._util.memory import check_memory
 from ctrlfast.projections import project_stiefel
 
 # The share of the total variance below which a product with the covariance is rounding.

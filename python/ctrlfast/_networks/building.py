@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from ctrlfast._arrays import Array, on_device, to_host
-from ctrlfast._memory import check_memory
+from ctrlfast._data.rows import dense_blocks, take_rows
+from ctrlfast._data.validation import float_type
 from ctrlfast._networks.tensors import as_tensor, storable
 from ctrlfast._networks.two_layers import Decoder, Encoder, TwoLayers
-from ctrlfast._rows import dense_blocks, take_rows
-from ctrlfast._validation import float_type
+from ctrlfast._util.memory import check_memory
 
 # The user's encoder and decoder. None stands for the default.
 Given = tuple[nn.Module | None, nn.Module | None]

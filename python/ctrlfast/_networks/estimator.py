@@ -18,14 +18,16 @@ from sklearn.utils.validation import check_is_fitted
 from ctrlfast._arrays import Array, namespace, to_host
 from ctrlfast._classifier.mixin import CodeClassifier
 from ctrlfast._classifier.model import CLASSIFIERS, at_chance, fit_classifier, released_classifier
-from ctrlfast._exact.codes import moment_factor
-from ctrlfast._extras import require
-from ctrlfast._games.loop import Schedule, play
-from ctrlfast._memory import check_memory
-from ctrlfast._rates.terms import BACKENDS
-from ctrlfast._rows import class_members, gather_rows, local, row_blocks, slabs, spans, take_rows
-from ctrlfast._saving import fitted_attributes
-from ctrlfast._validation import (
+from ctrlfast._data.rows import (
+    class_members,
+    gather_rows,
+    local,
+    row_blocks,
+    slabs,
+    spans,
+    take_rows,
+)
+from ctrlfast._data.validation import (
     all_or_nothing,
     check_choice,
     check_codes,
@@ -37,6 +39,12 @@ from ctrlfast._validation import (
     float_type,
     make_generator,
 )
+from ctrlfast._exact.codes import moment_factor
+from ctrlfast._games.loop import Schedule, play
+from ctrlfast._io.saving import fitted_attributes
+from ctrlfast._rates.terms import BACKENDS
+from ctrlfast._util.extras import require
+from ctrlfast._util.memory import check_memory
 
 require("torch", "torch", "A game between networks (CTRLSG, CTRL)")
 

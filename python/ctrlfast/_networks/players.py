@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.optim.adam import adam
 
 from ctrlfast._arrays import Array
+from ctrlfast._data.rows import take_rows
 from ctrlfast._networks.tensors import as_tensor, restored, storable
 from ctrlfast._networks.two_layers import Decoder, Encoder
 from ctrlfast._rates.api import rate_distance, rate_reduction
-from ctrlfast._rows import take_rows
 
 
 def _call(network: nn.Module, rows: Tensor) -> Tensor:

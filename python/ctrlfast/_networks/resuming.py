@@ -15,11 +15,11 @@ import torch
 from torch import Tensor, nn
 
 from ctrlfast._arrays import Array, to_host
+from ctrlfast._data.rows import dense_blocks
+from ctrlfast._data.validation import float_type
 from ctrlfast._games.loop import Checkpoint, History
 from ctrlfast._networks.players import NetworkGame
 from ctrlfast._networks.tensors import restored, storable
-from ctrlfast._rows import dense_blocks
-from ctrlfast._validation import float_type
 
 # A checkpoint stays valid when these change. The start of a fit matters only as a seed's number.
 _FREE = {"epochs", "device", "cuda_graph", "checkpoint", "verbose", "random_state", "classifier"}

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ctrlfast._data.validation import check_integer
 from ctrlfast._networks.estimator import NetworkEstimator
 from ctrlfast._networks.players import ClosedLoop, NetworkGame, Objective, Tensor, nn, training
 from ctrlfast._networks.replay import Step, capture
-from ctrlfast._validation import check_integer
 
 
 class SequentialGame(NetworkGame):

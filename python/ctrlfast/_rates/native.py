@@ -7,11 +7,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ctrlfast import _native, _tuning
+from ctrlfast import _native
 from ctrlfast._arrays import Library, library_of
 from ctrlfast._arrays.base import A
 from ctrlfast._arrays.numpy import NUMPY
-from ctrlfast._rates import checks
+from ctrlfast._rates import checks, tuning
 from ctrlfast._rates.terms import ARRAYS, Request, Result, Wanted
 
 _CLASSES, _EPS_SQ = map(Request._fields.index, ("n_classes", "eps_sq"))
@@ -29,7 +29,7 @@ def _missing_cuda() -> str | None:
         )
     if not _native.cuda_device_count():
         return "ctrlfast's CUDA runtime finds no usable GPU (is the driver too old for it?)"
-    _tuning.load()
+    tuning.load()
     return None
 
 

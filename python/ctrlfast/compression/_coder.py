@@ -10,8 +10,14 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from ctrlfast._arrays import Array, namespace
-from ctrlfast._rows import map_blocks, spans
-from ctrlfast._validation import all_or_nothing, check_codes, check_finite, check_matrix, check_rows
+from ctrlfast._data.rows import map_blocks, spans
+from ctrlfast._data.validation import (
+    all_or_nothing,
+    check_codes,
+    check_finite,
+    check_matrix,
+    check_rows,
+)
 from ctrlfast.compression._measures import reconstruction_loss
 
 BLOCK_ENTRIES = 2**22

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ctrlfast._extras import require
+from ctrlfast._util.extras import require
 
 MAX_SIDE_AT_DEGREE_2 = 100
 MAX_MOMENT_SIDE = 160

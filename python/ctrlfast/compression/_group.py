@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ctrlfast._arrays import Array, namespace, to_host
-from ctrlfast._validation import (
+from ctrlfast._data.validation import (
     beside,
     check_choice,
     check_integer,

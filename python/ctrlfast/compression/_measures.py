@@ -8,8 +8,8 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from ctrlfast._arrays import Array, namespace
-from ctrlfast._extras import require
-from ctrlfast._validation import check_choice, check_matrix
+from ctrlfast._data.validation import check_choice, check_matrix
+from ctrlfast._util.extras import require
 
 
 def reconstruction_loss(model: Any, X: Array, *, loss: str = "squared") -> float:

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from ctrlfast._arrays import Array
-from ctrlfast._validation import check_integer, check_matrix, check_positive, make_generator
+from ctrlfast._data.validation import check_integer, check_matrix, check_positive, make_generator
 from ctrlfast.compression._coder import normalise
 from ctrlfast.compression._group import check_entries
 

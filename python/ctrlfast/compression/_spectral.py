@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ctrlfast._arrays import Array, namespace
-from ctrlfast._validation import (
+from ctrlfast._data.validation import (
     beside,
     check_choice,
     check_finite,

@@ -8,8 +8,8 @@ from collections.abc import Callable
 import numpy as np
 from tqdm.auto import trange
 
-from ctrlfast._adam import adam_move
 from ctrlfast._arrays import Array, namespace, to_host
+from ctrlfast._arrays.adam import adam_move
 
 BATCH_SIZE = 64
 SOFTMAX_SHARPNESS = 10.0

@@ -4,7 +4,7 @@ import numpy as np
 import scipy.linalg
 
 from ctrlfast._arrays import Array, namespace, on_device
-from ctrlfast._validation import beside, check_finite, check_integer
+from ctrlfast._data.validation import beside, check_finite, check_integer
 from ctrlfast.compression._coder import (
     Coder,
     by_blocks,

@@ -1,6 +1,6 @@
 """Coding-rate losses for JAX. The rates, such as `ctrlfast.coding_rate`, take its arrays too."""
 
-from ctrlfast._extras import require
+from ctrlfast._util.extras import require
 
 require("jax", "jax", "ctrlfast.jax")
 

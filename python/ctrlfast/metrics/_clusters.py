@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 
-from ctrlfast._validation import host_labels
+from ctrlfast._data.validation import host_labels
 
 
 def clustering_accuracy(y_true: Any, y_pred: Any) -> float:

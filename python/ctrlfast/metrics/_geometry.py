@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ctrlfast._arrays import Array, to_host
-from ctrlfast._memory import check_memory
-from ctrlfast._rows import local, row_blocks, split_classes, take_rows
-from ctrlfast._validation import check_integer, check_matrix
+from ctrlfast._data.rows import local, row_blocks, split_classes, take_rows
+from ctrlfast._data.validation import check_integer, check_matrix
+from ctrlfast._util.memory import check_memory
 
 _SAMPLE_ENTRIES = 2**26
 _ENERGY_KEPT = 0.95

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from ctrlfast._arrays import Array, to_host
-from ctrlfast._kinds import collected
+from ctrlfast._data.kinds import collected
+from ctrlfast._data.rows import local, row_blocks, split_classes
+from ctrlfast._data.validation import check_matrix, comparable_labels, encode_labels, host_labels
 from ctrlfast._rates.api import coding_rate, rate_distance, rate_reduction
-from ctrlfast._rows import local, row_blocks, split_classes
-from ctrlfast._table import format_table
-from ctrlfast._validation import check_matrix, comparable_labels, encode_labels, host_labels
+from ctrlfast._util.table import format_table
 from ctrlfast.metrics import _assumptions, _geometry
 from ctrlfast.metrics._assumptions import Assumption
 from ctrlfast.metrics._geometry import CosineMap, Directions

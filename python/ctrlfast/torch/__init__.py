@@ -1,6 +1,6 @@
 """Coding-rate losses as PyTorch modules."""
 
-from ctrlfast._extras import require
+from ctrlfast._util.extras import require
 
 require("torch", "torch", "ctrlfast.torch")
 

@@ -7,8 +7,8 @@ from types import ModuleType
 from typing import Any
 
 from ctrlfast._arrays import Array
-from ctrlfast._extras import require
-from ctrlfast._stored import StoredRows
+from ctrlfast._data.stored import StoredRows
+from ctrlfast._util.extras import require
 
 # A file whose rows take more than this stays on disk, and is read a slab at a time.
 _STREAM_BYTES = 2**26

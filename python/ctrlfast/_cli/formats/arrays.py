@@ -14,10 +14,10 @@ from scipy import sparse
 from ctrlfast._arrays import Array
 from ctrlfast._cli.formats import Lazy, Refusal, held_if_small, library, reading
 from ctrlfast._cli.formats.matlab import open_mat
-from ctrlfast._extras import require
-from ctrlfast._idx import read_idx
-from ctrlfast._kinds import array_values
-from ctrlfast._stored import StoredRows
+from ctrlfast._data.idx import read_idx
+from ctrlfast._data.kinds import array_values
+from ctrlfast._data.stored import StoredRows
+from ctrlfast._util.extras import require
 
 _IDX_NAME = re.compile(r"[-._](idx\d?|ubyte)\b")
 _MOST_LISTED = 200

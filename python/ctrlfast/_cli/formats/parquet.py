@@ -11,7 +11,7 @@ import numpy as np
 
 from ctrlfast._cli.formats import Refusal, held_if_small, library, reading
 from ctrlfast._cli.formats.columns import Choice, Table, is_index, is_list, listed, matrix
-from ctrlfast._stored import StoredRows
+from ctrlfast._data.stored import StoredRows
 
 SUFFIXES = (".parquet", ".pq")
 _BATCH_ENTRIES = 2**21

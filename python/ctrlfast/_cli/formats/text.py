@@ -18,7 +18,7 @@ import numpy as np
 from ctrlfast._cli.formats import Refusal, library, reading
 from ctrlfast._cli.formats.columns import Choice, Table, is_index, is_number, matrix
 from ctrlfast._cli.labels import from_spreadsheet_text
-from ctrlfast._memory import check_memory
+from ctrlfast._util.memory import check_memory
 
 # The separators that each kind of file may have. The first is its usual one.
 SEPARATORS = {".csv": ",;\t|", ".tsv": "\t,;|", ".txt": "\t,;| "}

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 from tqdm.auto import tqdm
 
-from ctrlfast._memory import check_memory
+from ctrlfast._util.memory import check_memory
 
 _SLAB_ENTRIES = 2**21
 # Wide rows, and large chunks, make a slab grow up to this size.

@@ -4,12 +4,12 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ctrlfast._atomic import atomic_write
-from ctrlfast._extras import require
-from ctrlfast._table import format_table
+from ctrlfast._util.atomic import atomic_write
+from ctrlfast._util.extras import require
+from ctrlfast._util.table import format_table
 
 if TYPE_CHECKING:
-    from ctrlfast._reproduce.experiments import Experiments
+    from ctrlfast._cli.reproduce.experiments import Experiments
 
 _NETWORK_FIGURES = {4, 5}
 
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ctrlfast._reproduce.experiments import Experiments
+    from ctrlfast._cli.reproduce.experiments import Experiments
 
     numbers = list(dict.fromkeys(args.figures))
     schedule = {name: getattr(args, name) for name in ("epochs", "decoder_steps")}
@@ -52,13 +52,13 @@ def run(args: argparse.Namespace) -> None:
 
 def make_figure(number: int, out: Path, solver: str = "gdmax") -> None:
     """Print one figure's table, and write it and the picture to the folder `out`."""
-    from ctrlfast._reproduce.experiments import Experiments
+    from ctrlfast._cli.reproduce.experiments import Experiments
 
     _write_figures([number], Experiments(solver), out)
 
 
 def _write_figures(numbers: list[int], experiments: "Experiments", out: Path) -> None:
-    from ctrlfast._reproduce.figures import FIGURES
+    from ctrlfast._cli.reproduce.figures import FIGURES
 
     # Whatever can fail does so before the first fit.
     require("matplotlib.figure", "plot", "Drawing the figures")

@@ -5,8 +5,8 @@ import resource
 
 import pytest
 
-from ctrlfast import _memory
-from ctrlfast._memory import check_memory
+from ctrlfast._util import memory
+from ctrlfast._util.memory import check_memory
 
 MB = 10**6
 
@@ -21,8 +21,8 @@ def system(tmp_path, monkeypatch):
 
     pages = 100 * MB // os.sysconf("SC_PAGE_SIZE")
     write("self/statm", f"{3 * pages} {2 * pages} {pages} 1 0 {pages} 0")
-    monkeypatch.setattr(_memory, "_PROCESS", tmp_path / "self")
-    monkeypatch.setattr(_memory, "_CGROUPS", tmp_path / "cgroup")
+    monkeypatch.setattr(memory, "_PROCESS", tmp_path / "self")
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path / "cgroup")
     return write
 
 

@@ -215,5 +215,5 @@ def test_bad_arguments_name_their_cause(call, error, message):
 
 
 def test_the_digits_example_reaches_95_percent():
-    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "digits_mcr2.py"))
+    example = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "digits_mcr2.py"))
     assert example["main"]() >= 0.95

@@ -8,10 +8,10 @@ import numpy as np
 from scipy import sparse
 
 from ctrlfast._arrays import Array, namespace, on_device
-from ctrlfast._kinds import is_dask
-from ctrlfast._memory import check_memory
-from ctrlfast._stored import StoredRows
-from ctrlfast._validation import check_matrix, encode_labels
+from ctrlfast._data.kinds import is_dask
+from ctrlfast._data.stored import StoredRows
+from ctrlfast._data.validation import check_matrix, encode_labels
+from ctrlfast._util.memory import check_memory
 
 _BLOCK_ENTRIES = 2**22
 

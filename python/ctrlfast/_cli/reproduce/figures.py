@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ctrlfast import metrics, plots
-from ctrlfast._reproduce.experiments import Experiments, Split, Trial
+from ctrlfast._cli.reproduce.experiments import Experiments, Split, Trial
 
 _NOISE_LEVELS = (0.0, 1e-6, 1e-4, 1e-2, 1.0)
 

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from ctrlfast._atomic import atomic_write
+from ctrlfast._util.atomic import atomic_write
 
 
 def test_replacing_a_file_keeps_its_mode_and_its_links(tmp_path):
@@ -19,7 +19,7 @@ def test_replacing_a_file_keeps_its_mode_and_its_links(tmp_path):
 
 def test_the_draft_of_a_killed_writer_goes_with_the_next_write(tmp_path):
     script = (
-        "import os, sys; from ctrlfast._atomic import atomic_write\n"
+        "import os, sys; from ctrlfast._util.atomic import atomic_write\n"
         "with atomic_write(sys.argv[1]): os.kill(os.getpid(), 9)"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path / "killed"], check=False)

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ctrlfast import _native, _threads, _tuning
+from ctrlfast import _native
+from ctrlfast._rates import threads, tuning
 
 
 def info() -> dict[str, Any]:
@@ -14,7 +15,7 @@ def info() -> dict[str, Any]:
     return {
         "cuda_built": _native.cuda_built(),
         "cuda_available": _native.cuda_device_count() > 0,
-        "cuda_tuned": _tuning.load(),
+        "cuda_tuned": tuning.load(),
         "cpu_isa": _native.cpu_isa(),
-        "threads": _threads.num_threads(),
+        "threads": threads.num_threads(),
     }

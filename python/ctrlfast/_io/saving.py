@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from ctrlfast._archive import read_tree, write_tree
-from ctrlfast._atomic import FilePath
-from ctrlfast._pipelines import pack_step, unpack_step
+from ctrlfast._io.archive import read_tree, write_tree
+from ctrlfast._io.pipelines import pack_step, unpack_step
+from ctrlfast._util.atomic import FilePath
 
 # A file can name these classes and no others. The values are their public paths under ctrlfast.
 ESTIMATORS = {

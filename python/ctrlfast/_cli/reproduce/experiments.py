@@ -9,7 +9,7 @@ import numpy as np
 from sklearn import datasets as sklearn_datasets
 
 import ctrlfast as cf
-from ctrlfast._validation import check_integer
+from ctrlfast._data.validation import check_integer
 from ctrlfast.metrics import Report
 
 ROWS_PER_CLASS = 500

@@ -14,7 +14,7 @@ import sklearn
 from scipy import sparse
 
 from ctrlfast._arrays import Array, on_device, to_host
-from ctrlfast._stored import StoredRows
+from ctrlfast._data.stored import StoredRows
 
 _SKLEARN = tuple(map(int, re.findall(r"\d+", sklearn.__version__)[:2]))
 

@@ -29,7 +29,7 @@ def test_no_other_file_tells_frames_or_stores_apart():
         for path in PACKAGE.rglob("*.py")
         if any(map(knowledge, ast.walk(ast.parse(path.read_text("utf-8")))))
     }
-    assert knowing == {"_kinds.py", "_cli"}
+    assert knowing == {"_data", "_cli"}
 
 
 def test_plain_arrays_and_their_files_need_none_of_them(tmp_path):
@@ -38,9 +38,9 @@ def test_plain_arrays_and_their_files_need_none_of_them(tmp_path):
 import sys
 for name in {sorted(LIBRARIES - {"narwhals"} | {"safetensors", "ml_dtypes"})}:
     sys.modules[name] = None
-import numpy as np, ctrlfast as cf, ctrlfast._kinds
+import numpy as np, ctrlfast as cf, ctrlfast._data.kinds
 from ctrlfast._cli import main
-ctrlfast._kinds._wrapped = None
+ctrlfast._data.kinds._wrapped = None
 X, y = cf.datasets.make_subspaces(20, 8, [2, 2], random_state=0)
 np.savez("d.npz", X=X, y=y)
 sys.exit(main("fit d.npz -o m".split()) or main("transform m d.npz -o Z.mat".split()))

@@ -9,9 +9,9 @@ from scipy import sparse
 from sklearn.base import clone
 
 import ctrlfast as cf
-from ctrlfast._rows import gather_rows, take_rows
-from ctrlfast._stored import StoredRows
-from ctrlfast._validation import check_matrix, comparable_labels, host_labels
+from ctrlfast._data.rows import gather_rows, take_rows
+from ctrlfast._data.stored import StoredRows
+from ctrlfast._data.validation import check_matrix, comparable_labels, host_labels
 
 pd, pl, pa, h5py, zarr, torch, da, dd = map(
     pytest.importorskip,
@@ -98,8 +98,8 @@ def expected(name):
 
 @pytest.mark.parametrize(("name", "kind"), pairs(ARRAYS, ["hdf5-chunks", "dask"]))
 def test_arrays_of_every_kind_give_the_same_model(name, kind, monkeypatch):
-    monkeypatch.setattr("ctrlfast._stored._SLAB_ENTRIES", 1)
-    monkeypatch.setattr("ctrlfast._stored._MIN_SLAB_ROWS", 25)
+    monkeypatch.setattr("ctrlfast._data.stored._SLAB_ENTRIES", 1)
+    monkeypatch.setattr("ctrlfast._data.stored._MIN_SLAB_ROWS", 25)
     rows = ARRAYS[kind](X)
     model = ESTIMATORS[name]().fit(rows, Y)
     np.testing.assert_allclose(products(model, rows), expected(name), atol=1e-6, equal_nan=False)
@@ -235,7 +235,7 @@ def test_sparse_tensors_and_frames_stay_sparse():
 
 @pytest.mark.parametrize("kind", ["hdf5", "hdf5-chunks", "zarr", "dask"])
 def test_stored_rows_in_any_order(kind, monkeypatch):
-    monkeypatch.setattr("ctrlfast._stored._GAP_BYTES", 1)
+    monkeypatch.setattr("ctrlfast._data.stored._GAP_BYTES", 1)
     rows = check_matrix(ARRAYS[kind](X), large=True)
     for index in (np.array([59, 3, 3, 40, -1, 0]), slice(5, 50, 7), slice(10, 20), Y == 1):
         np.testing.assert_array_equal(take_rows(rows, index), X[index])
@@ -247,7 +247,7 @@ def test_stored_rows_in_any_order(kind, monkeypatch):
 
 @pytest.mark.parametrize("name", ["CTRLMSP", "CTRLSSP", "PCAGame"])
 def test_stored_rows_are_never_held_whole(name, monkeypatch):
-    monkeypatch.setattr("ctrlfast._stored._SLAB_ENTRIES", 2**15)
+    monkeypatch.setattr("ctrlfast._data.stored._SLAB_ENTRIES", 2**15)
     rows, labels = cf.datasets.make_subspaces(6000, 96, [2, 2, 2], random_state=0)
     stored, model = hdf5(rows), ESTIMATORS[name]()
     tracemalloc.start()

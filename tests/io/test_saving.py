@@ -12,8 +12,8 @@ from sklearn.decomposition import PCA
 from sklearn.exceptions import NotFittedError
 
 import ctrlfast as cf
-from ctrlfast._archive import read_tree, write_tree
-from ctrlfast._saving import ESTIMATORS
+from ctrlfast._io.archive import read_tree, write_tree
+from ctrlfast._io.saving import ESTIMATORS
 from saved_models import LABELS, X, make_model, outputs
 
 

@@ -10,7 +10,7 @@ from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
 import ctrlfast as cf
-from ctrlfast._archive import read_tree, write_tree
+from ctrlfast._io.archive import read_tree, write_tree
 from saved_models import LABELS, X
 
 skops = pytest.importorskip("skops.io")

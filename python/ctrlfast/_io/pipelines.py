@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ctrlfast._extras import require
+from ctrlfast._util.extras import require
 
 
 def _skops() -> Any:

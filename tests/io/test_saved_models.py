@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ctrlfast as cf
-from ctrlfast._saving import ESTIMATORS
+from ctrlfast._io.saving import ESTIMATORS
 from saved_models import outputs, skip_without_extra
 
 FILES = sorted((Path(__file__).parents[1] / "saved_models").glob("*/*.ctrl"))

@@ -17,7 +17,7 @@ import numpy as np
 from scipy import sparse
 
 from ctrlfast._arrays import on_device, to_host
-from ctrlfast._atomic import FilePath, atomic_write
+from ctrlfast._util.atomic import FilePath, atomic_write
 from ctrlfast._version import __version__
 
 FORMAT = "ctrlfast"

@@ -12,8 +12,16 @@ from sklearn.utils.multiclass import type_of_target
 from sklearn.utils.validation import check_array, column_or_1d, validate_data
 
 from ctrlfast._arrays import Array, namespace, on_device, to_host
-from ctrlfast._kinds import as_labels, as_rows, collected, column_names, header, is_dask, is_missing
-from ctrlfast._stored import StoredRows
+from ctrlfast._data.kinds import (
+    as_labels,
+    as_rows,
+    collected,
+    column_names,
+    header,
+    is_dask,
+    is_missing,
+)
+from ctrlfast._data.stored import StoredRows
 
 
 def float_type(X: Array) -> np.dtype:

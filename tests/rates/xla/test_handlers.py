@@ -26,7 +26,7 @@ HERE = Path(__file__).parent
 def runtime(tmp_path_factory):
     """against_jaxlib.cpp, which compiles only if csrc/xla/abi.h agrees with jaxlib's header."""
     built = tmp_path_factory.mktemp("xla") / "against_jaxlib.so"
-    includes = [f"-I{HERE.parents[1] / 'csrc'}", f"-I{jax.ffi.include_dir()}"]
+    includes = [f"-I{HERE.parents[2] / 'csrc'}", f"-I{jax.ffi.include_dir()}"]
     compiler = [*shlex.split(os.environ.get("CXX", "c++")), "-std=c++17", "-shared", "-fPIC"]
     subprocess.run([*compiler, *includes, HERE / "against_jaxlib.cpp", "-o", built], check=True)
     return ctypes.CDLL(str(built))

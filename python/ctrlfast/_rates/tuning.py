@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ctrlfast import _native
-from ctrlfast._atomic import atomic_write
+from ctrlfast._util.atomic import atomic_write
 
 
 class Setting(NamedTuple):

@@ -1,0 +1,1 @@
+"""Saved models, and everything that serves an earlier release."""

@@ -1,0 +1,1 @@
+"""Linear algebra and statistics that several models share."""
