@@ -21,7 +21,9 @@ Precision precision_of(py::handle name) {
   const auto is = [&](const char* text) {
     return PyUnicode_CompareWithASCIIString(name.ptr(), text) == 0;
   };
-  return is("auto") ? Precision::automatic : is("float32") ? Precision::narrow : Precision::wide;
+  return is("auto")      ? Precision::automatic
+         : is("float32") ? Precision::float32
+                         : Precision::float64;
 }
 
 Family family_of(py::handle object) {
@@ -70,13 +72,17 @@ std::size_t submit(const Job& job, const Gate& gate, py::handle launch) {
   return 0;
 }
 
-std::size_t rates(py::handle library, py::handle launch, py::handle request, py::handle result) {
-  Gate gate(library);
+// The job of a `Request`, without its outputs.
+Rates rates_of(Gate& gate, py::handle request) {
   Rates job;
-  job.source[0] = gate.source(CF_FIELD(request, rows1), CF_FIELD(request, labels1),
-                              CF_FIELD(request, membership), job.batch);
+  const bool normalize = CF_FIELD(request, normalize).ptr() == Py_True;
+  job.source[0] =
+      gate.source(CF_FIELD(request, rows1), CF_FIELD(request, labels1),
+                  CF_FIELD(request, membership), CF_FIELD(request, mask1), normalize, job.batch);
   job.source[1].rows = gate.input(CF_FIELD(request, rows2)).strided(job.batch, 2);
   job.source[1].labels = gate.input(CF_FIELD(request, labels2)).strided(job.batch, 1);
+  job.source[1].mask = gate.input(CF_FIELD(request, mask2)).strided(job.batch, 1);
+  job.source[1].normalize = normalize;
   job.classes = CF_FIELD(request, n_classes).cast<Index>();
   const py::object terms = CF_FIELD(request, terms);
   job.pooled[0] = family_of(CF_FIELD(terms, pooled1));
@@ -87,6 +93,12 @@ std::size_t rates(py::handle library, py::handle launch, py::handle request, py:
   job.term_weights = static_cast<const double*>(gate.input(CF_FIELD(request, term_weights)).data);
   job.eps_sq = gate.eps_sq(CF_FIELD(request, eps_sq));
   job.precision = precision_of(CF_FIELD(request, precision));
+  return job;
+}
+
+std::size_t rates(py::handle library, py::handle launch, py::handle request, py::handle result) {
+  Gate gate(library);
+  Rates job = rates_of(gate, request);
   job.total = gate.output(CF_FIELD(result, total));
   job.values = gate.output(CF_FIELD(result, values));
   job.gradient[0] = gate.output(CF_FIELD(result, gradient1));
@@ -95,11 +107,28 @@ std::size_t rates(py::handle library, py::handle launch, py::handle request, py:
   return job.batch.size ? submit(job, gate, launch) : 0;
 }
 
+std::size_t hessian_products(py::handle library, py::handle launch, py::handle request,
+                             py::handle direction1, py::handle direction2, py::handle product1,
+                             py::handle product2, py::handle slopes) {
+  Gate gate(library);
+  HessianProducts job;
+  job.rates = rates_of(gate, request);
+  if (job.rates.source[0].membership.data)
+    throw py::value_error("hessian_products needs hard labels");
+  job.direction[0] = gate.input(direction1).strided(job.rates.batch, 2);
+  job.direction[1] = gate.input(direction2).strided(job.rates.batch, 2);
+  job.product[0] = gate.output(product1);
+  job.product[1] = gate.output(product2);
+  job.slopes = gate.output(slopes);
+  return job.rates.batch.size ? submit(job, gate, launch) : 0;
+}
+
 std::size_t grams(py::handle library, py::handle launch, py::handle rows, py::handle labels,
-                  py::handle membership, Index classes, py::handle grams, py::handle masses) {
+                  py::handle membership, py::handle mask, bool normalize, Index classes,
+                  py::handle grams, py::handle masses) {
   Gate gate(library);
   Grams job;
-  job.source = gate.source(rows, labels, membership, job.batch);
+  job.source = gate.source(rows, labels, membership, mask, normalize, job.batch);
   job.classes = classes;
   job.grams = gate.output<double>(grams);
   job.masses = gate.output<double>(masses);
@@ -122,11 +151,11 @@ std::size_t factors(py::handle library, py::handle launch, py::handle matrices, 
 }
 
 std::size_t products(py::handle library, py::handle launch, py::handle rows, py::handle labels,
-                     py::handle membership, py::handle operators, py::handle gradient,
-                     py::handle gradient_membership) {
+                     py::handle membership, py::handle mask, bool normalize, py::handle operators,
+                     py::handle gradient, py::handle gradient_membership) {
   Gate gate(library);
   Products job;
-  job.source = gate.source(rows, labels, membership, job.batch);
+  job.source = gate.source(rows, labels, membership, mask, normalize, job.batch);
   const View view = gate.input(operators);
   job.classes = view.shape[job.batch.rank];
   job.operators = static_cast<const double*>(view.data);
@@ -206,12 +235,14 @@ PYBIND11_MODULE(CTRLFAST_MODULE, module) {
       "after_in_child"_a = py::cpp_function([] { main_thread = PyThread_get_thread_ident(); }));
 
   module.def("rates", rates, "gate"_a, "launch"_a, "request"_a, "result"_a);
-  module.def("grams", grams, "gate"_a, "launch"_a, "rows"_a, "labels"_a, "membership"_a,
-             "n_classes"_a, "grams"_a, "masses"_a);
+  module.def("hessian_products", hessian_products, "gate"_a, "launch"_a, "request"_a,
+             "direction1"_a, "direction2"_a, "product1"_a, "product2"_a, "slopes"_a);
+  module.def("grams", grams, "gate"_a, "launch"_a, "rows"_a, "labels"_a, "membership"_a, "mask"_a,
+             "normalize"_a, "n_classes"_a, "grams"_a, "masses"_a);
   module.def("factors", factors, "gate"_a, "launch"_a, "matrices"_a, "eps_sq"_a, "precision"_a,
              "values"_a, "gradient"_a);
   module.def("products", products, "gate"_a, "launch"_a, "rows"_a, "labels"_a, "membership"_a,
-             "operators"_a, "gradient"_a, "gradient_membership"_a);
+             "mask"_a, "normalize"_a, "operators"_a, "gradient"_a, "gradient_membership"_a);
   module.def("decoder_phase", decoder_phase, "gate"_a, "launch"_a, "codes"_a, "labels"_a,
              "n_classes"_a, "largest_class"_a, "encoder"_a, "decoder"_a, "first_moment"_a,
              "second_moment"_a, "eps_sq"_a, "rate"_a, "steps_taken"_a, "steps"_a, "stiefel"_a);

@@ -104,7 +104,7 @@ struct View {
   }
 
   static Dtype dtype_of(bool is_float, Index bits) {
-    if (!is_float) return bits == 32 ? Dtype::i32 : Dtype::i64;
+    if (!is_float) return bits == 8 ? Dtype::boolean : bits == 32 ? Dtype::i32 : Dtype::i64;
     return bits == 16 ? Dtype::f16 : bits == 32 ? Dtype::f32 : Dtype::f64;
   }
 
@@ -189,11 +189,12 @@ class Gate {
   }
 
   // The rows also give the job its `batch`.
-  Source source(py::handle rows, py::handle labels, py::handle membership, Batch& batch) {
+  Source source(py::handle rows, py::handle labels, py::handle membership, py::handle mask,
+                bool normalize, Batch& batch) {
     const View view = input(rows);
     batch = view.batch();
     return {view.strided(batch, 2), input(labels).strided(batch, 1),
-            input(membership).strided(batch, 2)};
+            input(membership).strided(batch, 2), input(mask).strided(batch, 1), normalize};
   }
 
  private:

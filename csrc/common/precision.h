@@ -5,8 +5,8 @@
 // the pivots it also exposes triangular Z whose pivots are all alike while its smallest singular
 // value is tiny.
 //
-// A float term stands if it passes `narrow_holds`, which assumes the worst of every rounding, or
-// else `narrow_holds_closely`, which needs more sums. Trained features take the second way.
+// A float term stands if it passes `float32_holds`, which assumes the worst of every rounding, or
+// else `float32_holds_closely`, which needs more sums. Trained features take the second way.
 // bench/precision.py tries both on hard terms.
 #pragma once
 
@@ -61,15 +61,15 @@ CF_SHARED double condition(const Conditioning& c) {
 }
 
 // Whether either test can pass. A tiny Gram, or a tiny α, is lost to underflow.
-CF_SHARED bool narrow_may_hold(const Conditioning& c, double alpha) {
+CF_SHARED bool float32_may_hold(const Conditioning& c, double alpha) {
   constexpr double kTinyTrace = 1e-24;
   return c.smallest_excess >= kPivotAlarm && c.trace >= kTinyTrace && alpha >= kTinyTrace &&
          c.trace >= kTinyTrace * alpha && condition(c) <= kLargestCondition;
 }
 
 // At rank one, the worst rounding costs the value kWorstRounding·t/log t, which is 1e-4 here.
-CF_SHARED bool narrow_holds(const Conditioning& c, double alpha) {
-  return narrow_may_hold(c, alpha) && condition(c) <= 120;
+CF_SHARED bool float32_holds(const Conditioning& c, double alpha) {
+  return float32_may_hold(c, alpha) && condition(c) <= 120;
 }
 
 // A lower bound by Jensen's inequality, tight where the eigenvalues that are not zero are alike.
@@ -102,24 +102,24 @@ CF_SHARED double cancellation(const Conditioning& c, const Details& d, Use use) 
   return (0.35 + 0.65 / rank) * sqrt(c.trace * d.inverse_squares / kept);
 }
 
-CF_SHARED bool narrow_gradient_holds(const Conditioning& c, double alpha, const Details& d,
-                                     Use use) {
+CF_SHARED bool float32_gradient_holds(const Conditioning& c, double alpha, const Details& d,
+                                      Use use) {
   // tr A⁻¹ counts the directions that the error falls in. Over few of them, it does not average
   // out.
   const double luck = use == Use::rows ? 1 + 2 / (2 + fmax(d.inverse_trace, 0.0)) : 1;
-  return narrow_may_hold(c, alpha) &&
+  return float32_may_hold(c, alpha) &&
          luck * condition(c) + cancellation(c, d, use) <= kLargestCondition;
 }
 
 // Estimates the errors of the value and the gradient, and holds them against the contract.
-CF_SHARED bool narrow_holds_closely(const Conditioning& c, double alpha, const Details& d,
-                                    Use use) {
-  return narrow_gradient_holds(c, alpha, d, use) && logdet_error(c, d) <= 1e-4 * d.logdet;
+CF_SHARED bool float32_holds_closely(const Conditioning& c, double alpha, const Details& d,
+                                     Use use) {
+  return float32_gradient_holds(c, alpha, d, use) && logdet_error(c, d) <= 1e-4 * d.logdet;
 }
 
 // Whether a double result holds the contract. If not, the term is NaN. squares/trace is at most
 // λmax, so this never refuses a term with λmax ≤ 1e11.
-CF_SHARED bool wide_holds(const Conditioning& c) {
+CF_SHARED bool float64_holds(const Conditioning& c) {
   return c.smallest_excess >= kPivotAlarm && c.squares * c.inverse_diagonal <= 2e11 * c.trace &&
          c.trace < 1e300;
 }

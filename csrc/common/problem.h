@@ -1,4 +1,4 @@
-// The five jobs that every backend runs, as plain pointers and sizes.
+// The jobs that every backend runs, as plain pointers and sizes.
 //
 // Rows are samples. A term is ½ logdet(I + α ZₜᵀZₜ) over a set of nₜ rows of width d, with
 // α = alpha_scale · d / (nₜ ε²). Inputs have any strides; outputs are C-contiguous, arrive
@@ -21,11 +21,14 @@ using Index = std::int64_t;
 
 constexpr int kMaxBatchRank = 8;
 
-enum class Dtype : int { f16, bf16, f32, f64, i32, i64 };
+enum class Dtype : int { f16, bf16, f32, f64, i32, i64, boolean };
 
-// `automatic` is wide for double input. For other input it is narrow, and a term that fails the
-// test in precision.h is redone wide, from its rows.
-enum class Precision : int { automatic, narrow, wide };
+// `automatic` is float64 for double input. For other input it is float32, and a term that fails the
+// test in precision.h is redone in float64, from its rows.
+enum class Precision : int { automatic, float32, float64 };
+
+// A row is normalised by dividing it by its norm or by this, whichever is larger.
+constexpr double kLeastNorm = 1e-12;
 
 // A batch of matrices. Strides count elements, and may be zero or negative. A vector has one
 // column.
@@ -68,12 +71,21 @@ struct EpsSq {
 };
 
 // Rows, and how they fall into classes. With neither labels nor membership, all are in class 0.
-// A label outside [0, classes), or a weight that is negative or not finite, throws
-// std::invalid_argument on the CPU, and makes the entry NaN on a device.
+// A label outside [0, classes), a weight that is negative or not finite, or a mask that is not 0 or
+// 1, throws std::invalid_argument on the CPU, and makes the entry NaN on a device.
+//
+// A row whose mask is 0 is dropped: it is not counted, and its numbers, label and weights may be
+// anything. Every output for that row is exactly zero, even in an entry that is NaN.
+//
+// With `normalize`, a job works on the rows uᵢ = zᵢ/rᵢ, where rᵢ = max(‖zᵢ‖, kLeastNorm), and its
+// derivatives are for the raw rows. A gradient gᵢ at uᵢ becomes (gᵢ − (uᵢ·gᵢ)uᵢ)/rᵢ, or gᵢ/rᵢ for a
+// row shorter than kLeastNorm. No finite row is too long to be normalised.
 struct Source {
-  Strided rows;        // n × d: f16, bf16, f32 or f64
-  Strided labels;      // n: i32 or i64
-  Strided membership;  // n × classes, any float type: nⱼ = Σᵢ mᵢⱼ, Gram Zᵀ diag(mⱼ) Z
+  Strided rows;            // n × d: f16, bf16, f32 or f64
+  Strided labels;          // n: i32 or i64
+  Strided membership;      // n × classes, any float type: nⱼ = Σᵢ mᵢⱼ, Gram Zᵀ diag(mⱼ) Z
+  Strided mask = {};       // n: boolean (one byte), i32 or i64
+  bool normalize = false;  // the same for both sources of a job
 };
 
 // Terms of one kind. Weights depend on class sizes, which a device does not tell the host.
@@ -92,7 +104,7 @@ struct Family {
 
 // The primitive: every term's value, their weighted sum, and that sum's gradients.
 // A term with no rows or no mass is 0 and adds no gradient. If any term of an entry is NaN, so is
-// every output of that entry.
+// every output of that entry. A source's rows are counted after its mask.
 struct Rates {
   Batch batch;
   Source source[2];  // source[1].rows.data is null for one source. Membership needs one source.
@@ -118,6 +130,20 @@ struct Rates {
     return within_term(1, j) + within[1].present() * classes;
   }
   CF_SHARED Index terms() const { return joint_term(0) + joint.present() * classes; }
+};
+
+// The derivative of the gradients of `rates` along a direction V, which is the Hessian times V. For
+// one term, with E = (I + αZᵀZ)⁻¹ and F = (I + αZZᵀ)⁻¹, it is
+//   αVE − α²ZE(VᵀZ + ZᵀV)E   if the term has at least d rows, and
+//   αFV − α²F(VZᵀ + ZVᵀ)FZ   otherwise.
+// A masked row of V is dropped too. An entry is NaN where `rates` would make it so.
+struct HessianProducts {
+  Rates rates;           // with no membership. Its outputs are not used.
+  Strided direction[2];  // n × d, any float type. One that is left out is zero.
+
+  void* product[2] = {};  // batch × n × d, result type
+  void* slopes =
+      nullptr;  // batch × terms(), result type: each term's derivative along V, unweighted
 };
 
 // The Gram stage alone, always in double.

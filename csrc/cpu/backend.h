@@ -14,6 +14,7 @@ namespace ctrlfast::cpu {
 using Poll = std::function<void()>;
 
 void run(const Rates& job, const Poll& poll = {});
+void run(const HessianProducts& job, const Poll& poll = {});
 void run(const Grams& job, const Poll& poll = {});
 void run(const Factors& job, const Poll& poll = {});
 void run(const Products& job, const Poll& poll = {});

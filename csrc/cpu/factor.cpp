@@ -38,7 +38,7 @@ bool value_needs_inverse(const Norms& norms, double alpha) {
   const Conditioning c{norms.trace, norms.squares, 0, 1};
   if (holds<T>(c, alpha)) return false;
   return sizeof(T) == 8 ||
-         !narrow_holds_closely(c, alpha, {least_logdet(c), 0, 0, kRoundoff}, Use::nothing);
+         !float32_holds_closely(c, alpha, {least_logdet(c), 0, 0, kRoundoff}, Use::nothing);
 }
 
 template <class T>
@@ -61,7 +61,7 @@ Solved attempt(const Term& term, const KnownGrams* known, double alpha, bool che
       Details details = details_of(matrix, swept, use);
       const auto holds_with = [&](double rounding) {
         details.rounding = rounding;
-        return narrow_holds_closely(swept.conditioning, alpha, details, use);
+        return float32_holds_closely(swept.conditioning, alpha, details, use);
       };
       // The rows are read again only if that can change the verdict.
       stands = holds_with(worst_rounding(term.length())) ||
@@ -145,12 +145,12 @@ bool needs_double(const Term& term, double alpha, Use use, double stake) {
   const Swept swept = sweep(matrix, prepare(matrix, alpha / size), true, true, 1);
   Details details = details_of(matrix, swept, use);
   details.rounding = 0;
-  return !narrow_gradient_holds(swept.conditioning, alpha / size, details, use);
+  return !float32_gradient_holds(swept.conditioning, alpha / size, details, use);
 }
 
 Solved solve(const Term& term, const KnownGrams* known, double alpha, Precision precision, Use use,
              int threads, Scratch& scratch) {
-  if (precision == Precision::narrow) {
+  if (precision == Precision::float32) {
     return attempt<float>(term, known, alpha, false, use, threads, scratch);
   }
   if (precision == Precision::automatic) {

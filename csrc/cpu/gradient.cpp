@@ -17,7 +17,7 @@ void multiply_into(Product<T> job, const Rows& out, Scratch& scratch) {
     void* const data = const_cast<void*>(out.data);
     const Index offset = out.index ? 0 : out.first * out.row_stride;
     if (narrows) {
-      job.narrow_c = static_cast<float*>(data) + offset;
+      job.float_c = static_cast<float*>(data) + offset;
     } else {
       job.c = static_cast<T*>(data) + offset;
     }

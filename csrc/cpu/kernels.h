@@ -48,7 +48,7 @@ struct Product {
   const Upcoming* upcoming = nullptr;
   // Stands for `c` where T is double and C is float. The depth is then at most kProductDepth, so
   // that no partial sum is rounded.
-  float* narrow_c = nullptr;
+  float* float_c = nullptr;
 };
 
 struct Norms {

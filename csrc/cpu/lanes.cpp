@@ -54,7 +54,7 @@ Group run_group(const Rates& job, const Index* group, Index count) {
     const Details details{logdet, sums.inverse_trace[lane], sums.inverse_squares[lane],
                           worst_rounding(length)};
     const auto holds_closely = [&] {
-      return job.precision == Precision::narrow || narrow_holds_closely(c, alpha, details, use);
+      return job.precision == Precision::float32 || float32_holds_closely(c, alpha, details, use);
     };
     if (!(alpha > 0 && std::isfinite(value) &&
           (holds<T>(c, alpha, logdet, length) || (sizeof(T) == 4 && holds_closely())))) {
@@ -92,9 +92,9 @@ void run_in_lanes(const Rates& job, int threads, const std::function<void(Index)
               Group group;
               group.count = std::min(size, job.batch.size - i * size);
               std::iota(group.entries, group.entries + group.count, i * size);
-              if (precision != Precision::wide)
+              if (precision != Precision::float64)
                 group = run_group<float>(job, group.entries, group.count);
-              if (precision == Precision::narrow) return give_up(group);
+              if (precision == Precision::float32) return give_up(group);
               for (Index first = 0; first < group.count; first += half) {
                 give_up(run_group<double>(job, group.entries + first,
                                           std::min(half, group.count - first)));

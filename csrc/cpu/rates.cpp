@@ -43,7 +43,7 @@ class Entry {
     double total = NAN;
     if (eps_sq_ > 0 && std::isfinite(eps_sq_)) {
       if (precision_ == Precision::automatic && long_classes_need_double()) {
-        precision_ = Precision::wide;
+        precision_ = Precision::float64;
       }
       for (int s = 0; s < 2; ++s) {
         if (has_classes_ && !soft_) find_long_grams(s);
@@ -126,7 +126,7 @@ class Entry {
     const int users = job_.pooled[s].present() + job_.within[s].present() + job_.joint.present();
     if (users < 2 || buckets.short_rows().count == buckets.all().count) return;
     side.grams = scratch_.zeros<const void*>(job_.classes);
-    with_type(precision_ == Precision::wide, [&](auto tag) {
+    with_type(precision_ == Precision::float64, [&](auto tag) {
       using T = decltype(tag);
       const Index ld = Panel<T>::stride(d_);
       Index count = 0;

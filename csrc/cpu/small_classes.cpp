@@ -29,7 +29,7 @@ SmallClasses<T>::SmallClasses(const DecoderPhase& job, const Panel<T>& codes, Sc
 
     Scratch own;
     const Term term = Term::by_columns(slice(codes.as_rows(), first, size), d);
-    const Operator op = solve(term, nullptr, alpha, Precision::wide, Use::rows, 1, own).gradient;
+    const Operator op = solve(term, nullptr, alpha, Precision::float64, Use::rows, 1, own).gradient;
     trusted_ = trusted_ && op.matrix && size <= kSmallClassRows;
     if (!trusted_) continue;
     const Panel<T>& inverse = classes_.back().inverse;
@@ -88,7 +88,7 @@ bool SmallClasses<T>::differentiate(const Class* group, Index count, const Panel
       const double alpha = group[j].alpha;
       if (holds<T>(c, alpha)) continue;
       const Details worst{0, 0, static_cast<double>(d)};
-      if (sizeof(T) == 8 || !narrow_gradient_holds(c, alpha, worst, Use::weighted_rows))
+      if (sizeof(T) == 8 || !float32_gradient_holds(c, alpha, worst, Use::weighted_rows))
         return false;
     }
     for (Index r = 0; r < m; ++r) {

@@ -42,8 +42,8 @@ bool factor_entry(const Factors& job, Index entry, bool checked, int threads) {
       return false;
     }
     const bool holds_closely =
-        job.moment && narrow_holds_closely(c, alpha, {swept.logdet, 0, 0, 0}, Use::inverse);
-    if (!std::isfinite(swept.logdet) || !(narrow_holds(c, alpha) || holds_closely)) return false;
+        job.moment && float32_holds_closely(c, alpha, {swept.logdet, 0, 0, 0}, Use::inverse);
+    if (!std::isfinite(swept.logdet) || !(float32_holds(c, alpha) || holds_closely)) return false;
   }
   const bool finite = std::isfinite(swept.logdet);
   const double half = job.moment ? 0.5 : 1;
@@ -88,7 +88,7 @@ void run_stage(const Grams& job, int threads) {
 
 void run_stage(const Factors& job, int threads) {
   const Index m = job.matrices.rows;
-  const bool wide = resolve(job.precision, job.matrices.dtype) == Precision::wide;
+  const bool wide = resolve(job.precision, job.matrices.dtype) == Precision::float64;
   share_out(
       job.batch.size, threads, [&](Index) { return kWorkPerTerm + 1.0 * m * m * m; },
       [&](Index entry, int threads) {

@@ -124,7 +124,7 @@ double sum_log1p(const T* x, Index count, Index stride = 1) {
 
 template <class T>
 bool holds(const Conditioning& conditioning, double alpha) {
-  return sizeof(T) == 4 ? narrow_holds(conditioning, alpha) : wide_holds(conditioning);
+  return sizeof(T) == 4 ? float32_holds(conditioning, alpha) : float64_holds(conditioning);
 }
 
 // For a Gram of this many products. A loud row can swallow the quiet blocks after it, as well as
@@ -163,7 +163,7 @@ struct Operator {
 
 // Leaves `automatic` only where the first attempt is in float.
 inline Precision resolve(Precision precision, Dtype input) {
-  return precision == Precision::automatic && input == Dtype::f64 ? Precision::wide : precision;
+  return precision == Precision::automatic && input == Dtype::f64 ? Precision::float64 : precision;
 }
 
 struct Solved {

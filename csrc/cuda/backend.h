@@ -39,6 +39,7 @@ void set_setting(int device, const std::string& name, Index value);
 // its stream, with no wait and no allocation. Errors of the CUDA runtime are thrown as
 // std::runtime_error.
 std::size_t run(const Rates& job, const Launch& launch);
+std::size_t run(const HessianProducts& job, const Launch& launch);
 std::size_t run(const Grams& job, const Launch& launch);
 std::size_t run(const Factors& job, const Launch& launch);
 std::size_t run(const Products& job, const Launch& launch);

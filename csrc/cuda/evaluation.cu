@@ -35,7 +35,7 @@ Problem by_class(Goal goal, const Batch& batch, const Source& source, Index clas
   problem.job.source[0] = source;
   problem.job.classes = classes;
   problem.job.within[0].alpha_scale = 1;
-  problem.job.precision = Precision::wide;
+  problem.job.precision = Precision::float64;
   return problem;
 }
 

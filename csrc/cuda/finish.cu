@@ -66,7 +66,7 @@ Targets place_gradients(const Problem& problem, bool at_once, Outputs& outputs,
     int writers = 0;
     for (int kind = 0; kind < kinds; ++kind) writers += problem.family(kind, s).present();
     Output& output = outputs.array[s];
-    output = {job.gradient[s], problem.rows(s) * problem.cols(), problem.wide_results(),
+    output = {job.gradient[s], problem.rows(s) * problem.cols(), problem.float64_results(),
               writers > 0, at_once ? std::max(writers - 1, 0) : 0};
     const Index bytes = job.batch.size * output.count * (output.wide ? 8 : 4);
     char* parts = workspace.take<char>(output.parts * bytes);

@@ -111,7 +111,7 @@ __device__ __forceinline__ void write_gradient(const Team<S>& team, const Proble
     return target ? target + term.rows.output_row(r) * d : nullptr;
   };
   // The usual term is a run of consecutive rows, whose addresses need no looking up.
-  const bool consecutive = term.kind == kPooled && problem.wide_results() == (sizeof(T) == 8);
+  const bool consecutive = term.kind == kPooled && problem.float64_results() == (sizeof(T) == 8);
   T* const first_output = consecutive ? output(T{}, 0) : nullptr;
   // Neighbouring lanes must write neighbouring features, which are X's rows on the d side.
   const bool swap = S::kRatio == 1 && !row_side;
@@ -124,7 +124,7 @@ __device__ __forceinline__ void write_gradient(const Team<S>& team, const Proble
       const int at = static_cast<int>(cols.first) + col, count = cols.count - col;
       if (first_output) {
         store(strip, order, row_side, at, count, [&](int r) { return first_output + r * d; });
-      } else if (sizeof(T) == 8 && problem.wide_results()) {
+      } else if (sizeof(T) == 8 && problem.float64_results()) {
         store(strip, order, row_side, at, count, [&](int r) { return output(T{}, r); });
       } else {
         store(strip, order, row_side, at, count, [&](int r) { return output(float{}, r); });
@@ -248,7 +248,7 @@ bool FusedRoute::suits(const Problem& problem, const Bounds& bounds, const Queue
   if (problem.soft() || bounds.order > FusedTiers::kLargestOrder || bounds.length > kFusedLength)
     return false;
   // Rare enough that the float kernels need not know how to write doubles.
-  if (problem.wide_results() && problem.job.precision == Precision::narrow) return false;
+  if (problem.float64_results() && problem.job.precision == Precision::float32) return false;
   const Index padded = std::max<Index>(bounds.order, Warp32::kOrder);
   bool suits =
       padded * padded * bounds.length <= queue.settings().fused_work ||

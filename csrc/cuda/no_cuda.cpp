@@ -22,6 +22,7 @@ std::map<std::string, SettingFacts> settings(int) { refuse(); }
 void set_setting(int, const std::string&, Index) { refuse(); }
 
 std::size_t run(const Rates&, const Launch&) { refuse(); }
+std::size_t run(const HessianProducts&, const Launch&) { refuse(); }
 std::size_t run(const Grams&, const Launch&) { refuse(); }
 std::size_t run(const Factors&, const Launch&) { refuse(); }
 std::size_t run(const Products&, const Launch&) { refuse(); }

@@ -124,7 +124,7 @@ std::vector<Extent> extents(const Problem& problem) {
   return found;
 }
 
-void choose_tile_and_split(Plan& plan, const std::vector<Extent>& families, bool any_narrow,
+void choose_tile_and_split(Plan& plan, const std::vector<Extent>& families, bool any_float32,
                            const Queue& queue) {
   const Index d = plan.cols;
   constexpr int kLarge = LargeTile::kOrder;
@@ -135,7 +135,7 @@ void choose_tile_and_split(Plan& plan, const std::vector<Extent>& families, bool
   }
   const Index order = plan.largest_order;
   const Settings& settings = queue.settings();
-  const bool large = any_narrow &&
+  const bool large = any_float32 &&
                      100 * round_up(order, kLarge) <
                          settings.large_tile_padding_percent * round_up(order, SmallTile::kOrder) &&
                      100 * large_tiles >= settings.large_tile_percent * queue.processors() &&
@@ -188,13 +188,13 @@ Index width_of(const Plan& plan, const Extent& family, int list) {
 
 }  // namespace
 
-void measure(Plan& plan, const Problem& problem, bool any_narrow, const Queue& queue) {
+void measure(Plan& plan, const Problem& problem, bool any_float32, const Queue& queue) {
   const std::vector<Extent> families = extents(problem);
   const Index d = plan.cols;
   for (const Extent& family : families) {
     plan.largest_order = std::max(plan.largest_order, family.order(family.rows, d));
   }
-  choose_tile_and_split(plan, families, any_narrow, queue);
+  choose_tile_and_split(plan, families, any_float32, queue);
   choose_sharing_and_merging(plan, problem, queue);
 
   plan.in_place = !plan.shares[0] && !plan.shares[1];

@@ -117,7 +117,7 @@ __device__ __forceinline__ bool factor(const DecoderPhase& job, const Class<T>& 
   bool holds = evidence.holds(Matrix::gram, alpha, true);
   if (sizeof(Real) == 4 && !holds && evidence.may_hold(Matrix::gram, alpha)) {
     const Details details = evidence.details(matrix.measure_inverse(team, order, scratch));
-    holds = narrow_gradient_holds(evidence.conditioning(), alpha, details, Use::rows);
+    holds = float32_gradient_holds(evidence.conditioning(), alpha, details, Use::rows);
   }
   const Real scale = static_cast<Real>(!holds ? NAN : within ? alpha / 2 : -alpha);
   const Pitched<Real> to = rows.template operator_of<Real>(within);

@@ -25,7 +25,7 @@ StagedRoute::StagedRoute(const Problem& problem, const OtherArrays& other, const
     : other_(other) {
   const Rates& job = problem.job;
   const Index batch = job.batch.size, n = problem.rows(0), d = problem.cols();
-  const bool wide = problem.wide_results();
+  const bool wide = problem.float64_results();
   plan_.goal = problem.goal;
   plan_.matrix = problem.matrix;
   plan_.batch = batch;
@@ -38,12 +38,12 @@ StagedRoute::StagedRoute(const Problem& problem, const OtherArrays& other, const
   plan_.second_look = problem.goal == Goal::factors || !queue.settings().tensor_cores_float32;
   plan_.measured_length = std::max(
       kMeasuredLength, kMeasuredShares * batch * (n + problem.rows(1)) / queue.processors());
-  bool any_narrow = false, any_wide = false;
+  bool any_float32 = false, any_float64 = false;
   for_each_pass(problem,
-                [&](auto real, Pass) { (sizeof real == 4 ? any_narrow : any_wide) = true; });
-  measure(plan_, problem, any_narrow, queue);
+                [&](auto real, Pass) { (sizeof real == 4 ? any_float32 : any_float64) = true; });
+  measure(plan_, problem, any_float32, queue);
 
-  const Index real_bytes = any_wide ? 8 : 4;
+  const Index real_bytes = any_float64 ? 8 : 4;
   plan_.planned = workspace.take<Planned>(batch * problem.terms);
   plan_.outcomes = problem.outcomes;
   plan_.starts = workspace.take<Index>(batch * kLists * (problem.terms + 1));

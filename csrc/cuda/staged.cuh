@@ -44,7 +44,7 @@ class StagedRoute {
 };
 
 // Fills in every size of the plan.
-void measure(Plan& plan, const Problem& problem, bool any_narrow, const Queue& queue);
+void measure(Plan& plan, const Problem& problem, bool any_float32, const Queue& queue);
 void launch_plan(const Plan& plan, const Problem& problem, const Segments& unsorted, double* masses,
                  const Queue& queue);
 

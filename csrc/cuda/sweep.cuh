@@ -80,15 +80,15 @@ struct Evidence {
   __device__ bool holds(Matrix matrix, double alpha, bool strict) const {
     // A pivot that is NaN or not positive shows in the sum of logarithms.
     if (!std::isfinite(logdet)) return false;
-    if (sizeof(T) == 8) return matrix != Matrix::gram || wide_holds(conditioning());
+    if (sizeof(T) == 8) return matrix != Matrix::gram || float64_holds(conditioning());
     if (!strict) return smallest_excess >= kPivotAlarm;
-    return alpha < kLargestAlpha && narrow_holds(conditioning(), alpha);
+    return alpha < kLargestAlpha && float32_holds(conditioning(), alpha);
   }
 
   // Whether a float result that failed the first test could pass the closer one.
   __device__ bool may_hold(Matrix matrix, double alpha) const {
     return matrix != Matrix::plain && std::isfinite(logdet) && alpha < kLargestAlpha &&
-           narrow_may_hold(conditioning(), alpha);
+           float32_may_hold(conditioning(), alpha);
   }
 
   // `inverse` has gathered the elements of A⁻¹.

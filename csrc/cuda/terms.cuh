@@ -49,7 +49,7 @@ struct Problem {
   CF_SHARED Index cols() const { return job.source[0].rows.cols; }
   CF_SHARED Index rows(int s) const { return job.source[s].rows.rows; }
   CF_SHARED bool soft() const { return job.source[0].membership.data != nullptr; }
-  CF_SHARED bool wide_results() const { return job.source[0].rows.dtype == Dtype::f64; }
+  CF_SHARED bool float64_results() const { return job.source[0].rows.dtype == Dtype::f64; }
   CF_SHARED bool value_wanted() const { return job.total || job.values; }
   CF_SHARED bool factored() const { return goal == Goal::rates || goal == Goal::factors; }
   CF_SHARED const Family& family(int kind, int s) const {
@@ -62,7 +62,7 @@ struct Problem {
   }
 
   __device__ void store_result(void* array, Index i, double value) const {
-    if (wide_results()) {
+    if (float64_results()) {
       static_cast<double*>(array)[i] = value;
     } else {
       static_cast<float*>(array)[i] = static_cast<float>(value);
@@ -178,9 +178,9 @@ CF_SHARED void describe(const Problem& problem, Index entry, Index t, Term& term
 template <class F>
 void for_each_pass(const Problem& problem, F f) {
   const Precision precision = problem.job.precision;
-  if (precision == Precision::narrow) {
+  if (precision == Precision::float32) {
     f(float{}, Pass::only);
-  } else if (precision == Precision::wide || problem.wide_results()) {
+  } else if (precision == Precision::float64 || problem.float64_results()) {
     f(double{}, Pass::only);
   } else {
     f(float{}, Pass::first);

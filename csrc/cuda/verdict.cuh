@@ -96,8 +96,8 @@ __device__ __noinline__ inline bool closer_test(Conditioning conditioning, Detai
                                                 double* verdict) {
   __syncthreads();
   if (threadIdx.x == 0) {
-    *verdict = value_wanted ? narrow_holds_closely(conditioning, alpha, details, use)
-                            : narrow_gradient_holds(conditioning, alpha, details, use);
+    *verdict = value_wanted ? float32_holds_closely(conditioning, alpha, details, use)
+                            : float32_gradient_holds(conditioning, alpha, details, use);
   }
   __syncthreads();
   return *verdict != 0;

@@ -148,7 +148,7 @@ class Reader {
 };
 
 Precision precision_of(const abi::Frame& frame) {
-  return static_cast<Precision>(integer(frame, "precision", 0, Index(Precision::wide)));
+  return static_cast<Precision>(integer(frame, "precision", 0, Index(Precision::float64)));
 }
 
 void read_families(const abi::Frame& frame, Rates& job) {

@@ -13,12 +13,24 @@ _Gate: TypeAlias = Library[A] | None
 _Launch: TypeAlias = tuple[int, int, Callable[[int], A | None]] | None
 
 def rates(gate: _Gate[A], launch: _Launch[A], request: Request[A], result: Result[A]) -> int: ...
+def hessian_products(
+    gate: _Gate[A],
+    launch: _Launch[A],
+    request: Request[A],
+    direction1: A | None,
+    direction2: A | None,
+    product1: A | None,
+    product2: A | None,
+    slopes: A | None,
+) -> int: ...
 def grams(
     gate: _Gate[A],
     launch: _Launch[A],
     rows: A,
     labels: A | None,
     membership: A | None,
+    mask: A | None,
+    normalize: bool,
     n_classes: int,
     grams: A,
     masses: A,
@@ -38,6 +50,8 @@ def products(
     rows: A,
     labels: A | None,
     membership: A | None,
+    mask: A | None,
+    normalize: bool,
     operators: A,
     gradient: A,
     gradient_membership: A | None,

@@ -26,8 +26,8 @@ template <class T>
 CF_INLINE void add_rows_of_c(const Product<T>& p, Index height, Index cols, Place& place) {
   for (Index r = place.row; r < least(place.bottom, place.row + height); ++r) {
     const Index at = (p.c_index ? p.c_index[r] : r) * p.ldc + place.col;
-    if (p.narrow_c) {
-      place.pieces.add(p.narrow_c + at, cols * sizeof(float));
+    if (p.float_c) {
+      place.pieces.add(p.float_c + at, cols * sizeof(float));
     } else {
       place.pieces.add(p.c + at, cols * sizeof(T));
     }

@@ -30,7 +30,7 @@ CF_INLINE void load_contiguous_row(const From* __restrict from, Index cols, T* _
     write(to + (cols - 1) / W * W, Vector<T>{});
     Index j = 0;
     if constexpr (std::is_same_v<From, float>) {
-      for (; j + W <= cols; j += W) write(to + j, read_wide(from + j));
+      for (; j + W <= cols; j += W) write(to + j, read_as_double(from + j));
     }
 #ifdef __F16C__
     if constexpr (std::is_same_v<From, Half>) {
@@ -144,7 +144,7 @@ double squares(const T* x, Index rows, Index cols, Index ld) {
     for (Index j = 0; j < cols; j += kLanes<T>) {
       CF_UNROLL
       for (int p = 0; p < kParts; ++p) {
-        const Vector<double> v = read_wide(x + j + p * W);
+        const Vector<double> v = read_as_double(x + j + p * W);
         parts[p] += v * v;
       }
     }

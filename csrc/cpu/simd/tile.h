@@ -38,9 +38,9 @@ CF_INLINE void write_sums(const Vector<T> (&sums)[R][V], const Product<T>& p, co
   const Index last = p.cols - col - (V - 1) * W, ldc = p.ldc;
   const std::int32_t* const index = p.c_index;
   T* const base = p.c;
-  float* const narrow_c = p.narrow_c;
+  float* const float_c = p.float_c;
   const T scale = p.scale;
-  if (rows >= R && last >= W && !index && !narrow_c) {
+  if (rows >= R && last >= W && !index && !float_c) {
     T* const c = base + row * ldc + col;
     return accumulate ? write_whole<true>(sums, scale, c, ldc)
                       : write_whole<false>(sums, scale, c, ldc);
@@ -50,10 +50,11 @@ CF_INLINE void write_sums(const Vector<T> (&sums)[R][V], const Product<T>& p, co
     if (r == R - 1 && r == rows) break;
     const Index at = (index ? index[row + r] : row + r) * ldc + col;
     if constexpr (sizeof(T) == 8) {
-      if (narrow_c) {
+      if (float_c) {
         CF_UNROLL
         for (int v = 0; v < V; ++v) {
-          write_narrow(narrow_c + at + v * W, sums[r][v] * scale, v < V - 1 ? W : last, accumulate);
+          write_as_float(float_c + at + v * W, sums[r][v] * scale, v < V - 1 ? W : last,
+                         accumulate);
         }
         continue;
       }

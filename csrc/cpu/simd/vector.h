@@ -67,9 +67,9 @@ CF_INLINE void write(T* to, Vector<T> v) {
   *reinterpret_cast<Unaligned*>(to) = v;
 }
 
-CF_INLINE Vector<double> read_wide(const double* from) { return read(from); }
+CF_INLINE Vector<double> read_as_double(const double* from) { return read(from); }
 
-CF_INLINE Vector<double> read_wide(const float* from) {
+CF_INLINE Vector<double> read_as_double(const float* from) {
   HalfVector<float> v;
   __builtin_memcpy(&v, from, sizeof v);
   // GCC 12 splits the portable form into 16-byte pieces.
@@ -135,7 +135,7 @@ CF_INLINE void write_first(T* to, Vector<T> v, Index count) {
 }
 
 // Rounds to float, and writes or adds the first `count` lanes, or all of them.
-CF_INLINE void write_narrow(float* to, Vector<double> v, Index count, bool accumulate) {
+CF_INLINE void write_as_float(float* to, Vector<double> v, Index count, bool accumulate) {
   HalfVector<float> narrow = __builtin_convertvector(v, HalfVector<float>), old = {};
   if (count >= kLanes<double>) {
     if (accumulate) __builtin_memcpy(&old, to, sizeof old);

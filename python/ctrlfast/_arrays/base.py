@@ -24,7 +24,12 @@ class Shaped(Protocol):
 A = TypeVar("A", bound=Shaped)
 
 # The order of `Dtype` in csrc/common/problem.h.
-DTYPE_CODES = {"float16": 0, "bfloat16": 1, "float32": 2, "float64": 3, "int32": 4, "int64": 5}
+DTYPE_CODES = {
+    name: code
+    for code, name in enumerate(
+        ("float16", "bfloat16", "float32", "float64", "int32", "int64", "bool")
+    )
+}
 
 
 class Library(ABC, Generic[A]):

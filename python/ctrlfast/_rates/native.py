@@ -140,7 +140,7 @@ def grams(
     batch, d, wide = rows.shape[:-2], rows.shape[-1], library.xp.float64
     grams = library.empty((*batch, k, d, d), rows, wide)
     masses = library.empty((*batch, k), rows, wide)
-    _native.grams(*_place(library, rows), rows, labels, membership, k, grams, masses)
+    _native.grams(*_place(library, rows), rows, labels, membership, None, False, k, grams, masses)
     return grams, masses
 
 
@@ -149,7 +149,9 @@ def products(
 ) -> tuple[A, A | None]:
     gradient = library.empty(rows.shape, rows)
     forms = None if membership is None else library.empty(membership.shape, rows)
-    _native.products(*_place(library, rows), rows, labels, membership, operators, gradient, forms)
+    _native.products(
+        *_place(library, rows), rows, labels, membership, None, False, operators, gradient, forms
+    )
     return gradient, forms
 
 

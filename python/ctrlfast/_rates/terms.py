@@ -88,6 +88,9 @@ class Request(NamedTuple, Generic[A]):
     precision: str = "auto"
     backend: str = "auto"
     term_weights: A | None = None  # (..., terms), float64, C order: multiplies the weights
+    mask1: A | None = None  # (n₁,), or broadcasting to (..., n₁): bool, int32 or int64
+    mask2: A | None = None
+    normalize: bool = False
 
     def result_shapes(self, wanted: Wanted) -> list[Shape | None]:
         """The shape of each field of the `Result`, or None for one that is left out."""
