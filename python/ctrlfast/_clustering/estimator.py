@@ -16,7 +16,7 @@ from ctrlfast._clustering import mixture, pieces, sample, search, spectral
 from ctrlfast._clustering.coding import Coder
 from ctrlfast._clustering.mixture import Mixture
 from ctrlfast._clustering.sample import Sample
-from ctrlfast._data.rows import local, map_slabs
+from ctrlfast._data.rows import local, map_rows
 from ctrlfast._data.validation import (
     all_or_nothing,
     check_choice,
@@ -25,7 +25,6 @@ from ctrlfast._data.validation import (
     check_rows,
     make_generator,
 )
-from ctrlfast._games.linear import apply_to_rows
 from ctrlfast._util.memory import check_memory
 from ctrlfast._util.table import format_table
 
@@ -126,7 +125,7 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
             delay = 0 if self.verbose else _QUIET_SECONDS
             with tqdm(total=1, desc="clustering", unit="step", delay=delay, **shown) as bar:
                 found = self._find(X, bar)
-                labels = to_host(map_slabs(mixture.assign, X, found.mixture))
+                labels = to_host(map_rows(mixture.assign, X, found.mixture))
                 bar.update()
             self._keep(found, labels)
         return self
@@ -267,7 +266,7 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
         check_is_fitted(self)
         density = Mixture(*(getattr(self, f"{name}_") for name in Mixture._fields))
         X = check_rows(self, X, reset=False, large=True)
-        return apply_to_rows(function, X, density)
+        return map_rows(function, X, density)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -1,6 +1,7 @@
 """Reading any matrix that `check_matrix` returns, a few rows at a time."""
 
 import itertools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -71,13 +72,7 @@ def in_memory_if_it_fits(X: Array) -> Array:
         check_memory(2 * X.size * X.dtype.itemsize, "", "")
     except ValueError:
         return X
-    return stack_rows((slab for _, slab in X.slabs()), len(X))
-
-
-def map_blocks(function: Callable[[Array], Array], X: Array) -> Array:
-    """`function` of each of the `dense_blocks` of X, as one array."""
-    X = local(X)
-    return stack_rows(map(function, dense_blocks(X)), X.shape[0])
+    return map_rows(np.asarray, X)
 
 
 def slabs(X: Array) -> Iterator[tuple[slice, Array]]:
@@ -93,18 +88,40 @@ def dense_blocks(X: Array) -> Iterator[Array]:
             yield take_rows(slab, rows)
 
 
-def map_slabs(function: Callable[..., Array], X: Array, *args: Any) -> Array:
-    """`function(X, *args)`, for a function that gives one row of results for each row."""
-    X = local(X)
-    if not isinstance(X, StoredRows):
-        return function(X, *args)
-    return stack_rows((function(slab, *args) for _, slab in X.slabs()), len(X))
+def map_rows(function: Callable[..., Array], X: Array, *args: Any, dense: bool = False) -> Array:
+    """`function(X, *args)`, for a function that gives one row of results for each row of X.
+
+    The function gets one of the `slabs` at a time, or with `dense` one of the `dense_blocks`. A
+    Dask array gives a lazy Dask array: pass `local(X)` to have the results in memory.
+    """
+    if not is_dask(X):
+        pieces = dense_blocks(X) if dense else (slab for _, slab in slabs(X))
+        return stack_rows((function(piece, *args) for piece in pieces), X.shape[0])
+    X = whole_rows(X)
+    like = function(np.zeros((0, X.shape[1]), X.dtype), *args)
+    # As nodes of the graph the arguments are sent once, and not with each block.
+    nodes = [sys.modules["dask"].delayed(arg, traverse=False) for arg in args]
+    return X.map_blocks(
+        function,
+        *nodes,
+        chunks=(X.chunks[0], *like.shape[1:]),
+        drop_axis=[1] if like.ndim == 1 else None,
+        dtype=like.dtype,
+        meta=like,
+    )
+
+
+def whole_rows(X: Any) -> Any:
+    """A Dask array in blocks that hold whole rows."""
+    if X.numblocks[1] == 1:
+        return X
+    return X.rechunk({1: -1} if np.isnan(X.shape[0]) else {0: "auto", 1: -1})
 
 
 def stack_rows(blocks: Iterator[Array], n_rows: int) -> Array:
     """Blocks of results, with `n_rows` in all, as one array."""
     first = next(blocks)
-    if len(first) == n_rows:
+    if first.shape[0] == n_rows:
         return first
     check_memory(n_rows * first[:1].nbytes, f"the results for {n_rows} rows", "pass fewer at once")
     result = namespace(first).empty((n_rows, *first.shape[1:]), first.dtype)

@@ -5,13 +5,13 @@ Every task is a pure function of its block, so the scheduler may repeat it after
 
 import functools
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ctrlfast._arrays import Array
 from ctrlfast._data.kinds import is_dask, lazy_labels
+from ctrlfast._data.rows import whole_rows
 from ctrlfast._data.validation import check_matrix, comparable_labels, host_labels
 from ctrlfast._exact.moments import Moments
 from ctrlfast._util.extras import require
@@ -22,13 +22,6 @@ _FAN_IN = 4
 def _dask() -> Any:
     require("dask.array", "dask", "a Dask array")
     return require("dask", "dask", "a Dask array")
-
-
-def whole_rows(X: Any) -> Any:
-    """X in blocks that hold whole rows."""
-    if X.numblocks[1] == 1:
-        return X
-    return X.rechunk({1: -1} if np.isnan(X.shape[0]) else {0: "auto", 1: -1})
 
 
 def align(X: Any, y: Any) -> tuple[Any, Any]:
@@ -59,22 +52,6 @@ def sum_moments(empty: Moments, X: Any, y: Any, classes: np.ndarray | None) -> M
         groups = (parts[start : start + _FAN_IN] for start in range(0, len(parts), _FAN_IN))
         parts = [dask.delayed(_total)(*group) for group in groups]
     return parts[0].compute()
-
-
-def map_rows(function: Callable[..., Array], X: Any, *weights: Any, like: np.ndarray) -> Any:
-    """The lazy array of `function(block, *weights)`. `like` is its result for no rows."""
-    dask = _dask()
-    X = whole_rows(X)
-    # As nodes of the graph the weights are sent once, and not with each block.
-    nodes = [dask.delayed(weight, traverse=False) for weight in weights]
-    return X.map_blocks(
-        function,
-        *nodes,
-        chunks=(X.chunks[0], *like.shape[1:]),
-        drop_axis=[1] if like.ndim == 1 else None,
-        dtype=like.dtype,
-        meta=like,
-    )
 
 
 def _distinct(labels: Array) -> np.ndarray:

@@ -1,6 +1,5 @@
 """What the linear games share as estimators: input, moments, streaming and the two maps."""
 
-from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +9,7 @@ from sklearn.utils.validation import check_is_fitted
 from ctrlfast._arrays import Array
 from ctrlfast._classifier.sample import Sample
 from ctrlfast._data.kinds import is_dask
-from ctrlfast._data.rows import local, map_slabs
+from ctrlfast._data.rows import local, map_rows
 from ctrlfast._data.validation import (
     all_or_nothing,
     beside,
@@ -268,12 +267,12 @@ class LinearEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
     def transform(self, X: Any) -> Array:
         """Encode rows: Z = X Fᵀ. A Dask array gives a lazy Dask array."""
         check_is_fitted(self)
-        return apply_to_rows(multiply, check_rows(self, X, reset=False, large=True), self.encoder_)
+        return map_rows(multiply, check_rows(self, X, reset=False, large=True), self.encoder_)
 
     def inverse_transform(self, Z: Any) -> Array:
         """Decode features: X̂ = Z Gᵀ."""
         check_is_fitted(self)
-        return apply_to_rows(multiply, check_codes(self, Z, large=True), self.decoder_, "Z")
+        return map_rows(multiply, check_codes(self, Z, large=True), self.decoder_, "Z")
 
     @property
     def _n_features_out(self) -> int:
@@ -292,11 +291,3 @@ def multiply(X: Array, weights: Array, name: str = "X") -> Array:
         product = inner(X, beside(weights, X), float_type(X))
     check_finite(product, X, name=name)
     return product
-
-
-def apply_to_rows(function: Callable[..., Array], X: Any, *weights: Any) -> Array:
-    """`function(X, *weights)`; for a Dask array lazily, block by block."""
-    if not is_dask(X):
-        return map_slabs(function, X, *weights)
-    like = function(np.zeros((0, X.shape[1]), X.dtype), *weights)
-    return dask.map_rows(function, X, *weights, like=like)

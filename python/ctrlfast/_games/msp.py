@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from ctrlfast._arrays import Array, namespace
 from ctrlfast._classifier.mixin import CodeClassifier
 from ctrlfast._classifier.model import CLASSIFIERS, Classifier, released_classifier
+from ctrlfast._data.rows import map_rows
 from ctrlfast._data.validation import (
     beside,
     check_choice,
@@ -26,7 +27,7 @@ from ctrlfast._exact.moments import Moments
 from ctrlfast._exact.objective import Objective
 from ctrlfast._exact.solve import MomentGame, Solution
 from ctrlfast._games import gdmax
-from ctrlfast._games.linear import LinearEstimator, apply_to_rows, multiply, solved
+from ctrlfast._games.linear import LinearEstimator, multiply, solved
 from ctrlfast._util.memory import check_memory
 
 
@@ -131,7 +132,7 @@ class CTRLMSP(CodeClassifier, LinearEstimator):
 
     def _map_codes(self, X: Any, function: Callable[..., Array], *arguments: Any) -> Array:
         X = check_rows(self, X, reset=False, large=True)
-        return apply_to_rows(_of_codes, X, self.encoder_, function, *arguments)
+        return map_rows(_of_codes, X, self.encoder_, function, *arguments)
 
     def sample(self, n: int, label: Any = None, *, random_state: Any = None) -> Array:
         """Decode `n` Gaussian codes with the second moment of class `label`, giving (n, D) rows.

@@ -10,7 +10,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
 from ctrlfast._arrays import Array, namespace
-from ctrlfast._data.rows import dense_blocks, local, map_blocks
+from ctrlfast._data.rows import dense_blocks, local, map_rows
 from ctrlfast._data.validation import (
     all_or_nothing,
     beside,
@@ -202,7 +202,7 @@ class PCAGame(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         """Encode rows: Z = (X - mean) Fᵀ."""
         X = self._rows(X)
         F = beside(self.encoder_, X, float_type(X))
-        return map_blocks(lambda block: self._centred(block) @ F.T, X)
+        return map_rows(lambda block: self._centred(block) @ F.T, X, dense=True)
 
     def inverse_transform(self, Z: Any) -> Array:
         """Decode features: X̂ = Z Gᵀ + mean."""

@@ -10,7 +10,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from ctrlfast._arrays import Array, namespace
-from ctrlfast._data.rows import map_blocks, spans
+from ctrlfast._data.rows import local, map_rows, spans
 from ctrlfast._data.validation import (
     all_or_nothing,
     check_codes,
@@ -46,8 +46,8 @@ class Coder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def transform(self, X: Array) -> Array:
         """The codes of the rows of X, (n, code_length_)."""
         check_is_fitted(self)
-        X = check_rows(self, X, reset=False, large=True)
-        return map_blocks(lambda block: _apply(self._encode, check_matrix(block), "X"), X)
+        X = local(check_rows(self, X, reset=False, large=True))
+        return map_rows(lambda block: _apply(self._encode, check_matrix(block), "X"), X, dense=True)
 
     def inverse_transform(self, Z: Array) -> Array:
         """The rows that the codes Z stand for, (n, D)."""
