@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from ctrlfast._classifier.model import Classifier, fit_classifier
-from ctrlfast._classifier.rules import Gaussians, Subspaces
-from ctrlfast._classifier.statistics import Statistics, Turned
+from ctrlfast._classifier.rules import Subspaces
+from ctrlfast._stats.rda import RDA
+from ctrlfast._stats.statistics import ClassStatistics, Eigenbasis
 from planted import assert_close
 
 
@@ -25,7 +26,7 @@ def scatter(rows):
 def test_statistics_add_up_over_blocks():
     Z, y = clouds([70, 3, 20], p=4)
     order = np.random.default_rng(0).permutation(len(y))
-    statistics = Statistics.of_blocks([(Z[i], y[i]) for i in np.array_split(order, 9)], 3, 4)
+    statistics = ClassStatistics.of_blocks([(Z[i], y[i]) for i in np.array_split(order, 9)], 3, 4)
     for j, L in enumerate(statistics.scatters):
         assert_close(statistics.means[j], Z[y == j].mean(axis=0))
         assert_close(L.T @ L, scatter(Z[y == j]))
@@ -37,9 +38,9 @@ def test_gaussians_leave_out_copies_of_a_point(pooling, k):
     Z, y = clouds([4, 12] + [5] * (k - 2))
     Z[1] = Z[0]
     counts, p = np.bincount(y), Z.shape[1]
-    turned = Turned(Statistics.of_blocks([(Z, y)], k, p))
-    rule, scales = Gaussians.at_ridge(turned, 0.3, own=True)
-    U = turned.apply(Z[[0, 9]]) * scales
+    eigenbasis = Eigenbasis(ClassStatistics.of_blocks([(Z, y)], k, p))
+    rule, scales = RDA.at_ridge(eigenbasis, 0.3, own=True)
+    U = eigenbasis.apply(Z[[0, 9]]) * scales
     [(rule, scores)] = rule.left_out(U, y[[0, 9]], np.array([2, 1]), [pooling])
     odds = (1 / pooling - 1) / (counts.mean() - 1)
 
@@ -70,7 +71,7 @@ def test_gaussians_leave_out_copies_of_a_point(pooling, k):
 
 def test_subspaces_leave_out_a_point():
     Z, y = clouds([4, 9])
-    rule = Subspaces.of(Statistics.of_blocks([(Z, y)], 2, 6).moment_factors(), 7.0)
+    rule = Subspaces.of(ClassStatistics.of_blocks([(Z, y)], 2, 6).moment_factors(), 7.0)
     moments = Z[1:4].T @ Z[1:4] / 4, Z[4:].T @ Z[4:] / 9
     costs = np.array([Z[0] @ np.linalg.solve(np.eye(6) + 7 * S, Z[0]) for S in moments])
     assert_close(rule.left_out(Z[:1], y[:1], np.array([1 / 4]))[:, 0], 1 - costs / (Z[0] @ Z[0]))

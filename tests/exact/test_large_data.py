@@ -9,7 +9,8 @@ from scipy import sparse
 from sklearn.exceptions import NotFittedError
 
 import ctrlfast as cf
-from ctrlfast._exact import moments, probes, products, solve, spectra
+from ctrlfast._exact import moments, probes, solve, spectra
+from ctrlfast._stats import products
 from planted import assert_close, assert_same_model, cross_cosines, subspaces, train_and_test
 
 pytestmark = pytest.mark.filterwarnings("error")

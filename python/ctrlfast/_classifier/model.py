@@ -7,11 +7,12 @@ from typing import Any, Self
 import numpy as np
 
 from ctrlfast._arrays import Array, namespace, to_host
-from ctrlfast._classifier.rules import Gaussians, Subspaces
+from ctrlfast._classifier.rules import Subspaces
 from ctrlfast._classifier.sample import Sample
-from ctrlfast._classifier.statistics import Statistics
 from ctrlfast._classifier.validation import CLEAR, Points, Trial, best_gaussians, try_subspaces
 from ctrlfast._data.validation import beside
+from ctrlfast._stats.rda import RDA
+from ctrlfast._stats.statistics import ClassStatistics
 
 CLASSIFIERS = ("auto", "subspace", "gaussian")
 _DRAWN = 512
@@ -24,13 +25,13 @@ class Classifier:
     """Rules for the classes that have rows. They read the leading coordinates of a code."""
 
     subspaces: Subspaces
-    gaussians: Gaussians | None  # where there are any, they predict
+    gaussians: RDA | None  # where there are any, they predict
     sharpness: float
     counts: np.ndarray  # (k,) with 0 for a class that was only declared
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
-        gaussians = state["gaussians"] and Gaussians(**state["gaussians"])
+        gaussians = state["gaussians"] and RDA(**state["gaussians"])
         return cls(Subspaces(**state["subspaces"]), gaussians, state["sharpness"], state["counts"])
 
     @property
@@ -73,7 +74,7 @@ class Classifier:
 
 def describe(subspaces: Subspaces, trial: Trial, counts: np.ndarray) -> dict[str, Any]:
     """`classifier_`, as a tree of arrays, and `choice_`, for the rule of `trial`."""
-    gaussians = trial.rule if isinstance(trial.rule, Gaussians) else None
+    gaussians = trial.rule if isinstance(trial.rule, RDA) else None
     return {
         "classifier_": {
             "subspaces": dict(vars(subspaces)),
@@ -127,7 +128,7 @@ def fit_classifier(
             sample = sample.offered(*block)
             yield block
 
-    statistics = Statistics.of_blocks(sampled(), *shape)
+    statistics = ClassStatistics.of_blocks(sampled(), *shape)
     counts = statistics.counts
     points = Points.of(sample, counts)
     if held_out is not None:

@@ -6,9 +6,10 @@ from typing import Generic, Self, TypeVar
 
 import numpy as np
 
-from ctrlfast._classifier.rules import Gaussians, Subspaces
+from ctrlfast._classifier.rules import Subspaces
 from ctrlfast._classifier.sample import MAX_ROWS, Sample, row_keys
-from ctrlfast._classifier.statistics import Statistics, Turned
+from ctrlfast._stats.rda import RDA
+from ctrlfast._stats.statistics import ClassStatistics, Eigenbasis
 
 # Ridges are in units of the mean variance within classes. Of like results the first wins.
 _RIDGES = (3.0, 1.0, 15.0, 0.25, 0.05, 1e-2, 1e-3, 1e-5, 1e-7)
@@ -24,7 +25,7 @@ _BISECTIONS = 9
 _LIKE, CLEAR = 0.5, 1.5
 _MAX_SCORES, _MIN_POINTS = 2**21, 200
 
-Rule = TypeVar("Rule", Subspaces, Gaussians)
+Rule = TypeVar("Rule", Subspaces, RDA)
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Points:
         return cls(sample.rows[order[firsts[spare]]], labels[firsts[spare]], copies[spare])
 
     def mapped(self, matrix: np.ndarray) -> "Points":
-        """As `Statistics.mapped`."""
+        """As `ClassStatistics.mapped`."""
         rows = self.rows * matrix if matrix.ndim == 1 else self.rows @ matrix.T
         return Points(rows, self.labels, self.copies)
 
@@ -67,7 +68,7 @@ class Trial(Generic[Rule]):
     losses: np.ndarray  # each point's Brier score, once calibrated
     right: np.ndarray  # whether each point was classified rightly
     balanced: float  # the mean of the classes' accuracies, had they equal priors
-    ridge: float = 0.0  # λ, of `Gaussians`
+    ridge: float = 0.0  # λ, of `RDA`
 
     def beats(self, other: "Trial", errors: float = 0.0) -> bool:
         """Whether the loss is lower by more than a trifle, and by `errors` standard errors."""
@@ -88,18 +89,18 @@ def try_subspaces(rule: Subspaces, counts: np.ndarray, points: Points) -> Trial:
 
 
 def try_gaussians(
-    turned: Turned, points: Points, ridges: Sequence[float], poolings: Sequence[float]
-) -> list[Trial[Gaussians]]:
+    eigenbasis: Eigenbasis, points: Points, ridges: Sequence[float], poolings: Sequence[float]
+) -> list[Trial[RDA]]:
     """A trial of every pair of settings."""
-    rules: list[tuple[Gaussians, float]] = []
-    contests, priors = [], np.log(turned.statistics.counts)
+    rules: list[tuple[RDA, float]] = []
+    contests, priors = [], np.log(eigenbasis.statistics.counts)
     for ridge in ridges:
-        candidate, scales = Gaussians.at_ridge(turned, ridge, own=min(poolings) < 1)
+        candidate, scales = RDA.at_ridge(eigenbasis, ridge, own=min(poolings) < 1)
         if not len(points.labels):
             return [Trial(candidate, 1.0, np.zeros(0), np.zeros(0, bool), 0.0, ridge)]
         if not rules:
             points = points.within(candidate.width)
-            rows = turned.apply(points.rows)
+            rows = eigenbasis.apply(points.rows)
         for rule, scores in candidate.left_out(
             rows * scales, points.labels, points.copies, poolings
         ):
@@ -110,23 +111,26 @@ def try_gaussians(
 
 
 def best_gaussians(
-    statistics: Statistics, points: Points, leading: int | None = None, like_units: bool = False
-) -> Trial[Gaussians]:
+    statistics: ClassStatistics,
+    points: Points,
+    leading: int | None = None,
+    like_units: bool = False,
+) -> Trial[RDA]:
     """One covariance for all classes, unless their own do clearly better.
 
     Their own are tried on the `leading` coordinates alone. With `like_units`, the coordinates have
     one variance, and the least ridges are not worth a trial.
     """
-    unit, turned = statistics.variance(), Turned(statistics)
+    unit, eigenbasis = statistics.variance(), Eigenbasis(statistics)
     ridges = [unit * ridge for ridge in _RIDGES[: -2 if like_units else None]]
-    shared = _first_of_best(try_gaussians(turned, points, ridges, [1.0]))
-    if leading is not None and leading < len(turned.axes):
-        cut = np.eye(leading, len(turned.axes))
-        turned, points = Turned(statistics.mapped(cut)), points.mapped(cut)
+    shared = _first_of_best(try_gaussians(eigenbasis, points, ridges, [1.0]))
+    if leading is not None and leading < len(eigenbasis.axes):
+        cut = np.eye(leading, len(eigenbasis.axes))
+        eigenbasis, points = Eigenbasis(statistics.mapped(cut)), points.mapped(cut)
     points = points.within(1, _OWN_POINTS)
     trials: list[Trial] = []
     for ridge in _OWN_RIDGES[1:2] if like_units else _OWN_RIDGES:
-        latest = try_gaussians(turned, points, [unit * ridge], _POOLINGS)
+        latest = try_gaussians(eigenbasis, points, [unit * ridge], _POOLINGS)
         stalled = trials and not _first_of_best(latest).beats(_first_of_best(trials))
         trials += latest
         # Where one covariance needed a lesser ridge, a few large directions hide the others.
@@ -136,7 +140,7 @@ def best_gaussians(
     # Even a hundredth of the pooled covariance drowns a class that is far quieter than the rest.
     if (quiet := statistics.quietest() / unit) < _QUIET:
         poolings = [max(quiet * share, _LEAST_POOLING) for share in (0.1, 1e-3)]
-        own = _first_of_best([own, *try_gaussians(turned, points, [own.ridge], poolings)])
+        own = _first_of_best([own, *try_gaussians(eigenbasis, points, [own.ridge], poolings)])
     return own if own.beats(shared, errors=CLEAR) else shared
 
 

@@ -3,7 +3,8 @@
 import numpy as np
 
 from ctrlfast._arrays import Array, namespace
-from ctrlfast._exact.products import combine, eigh_descending
+from ctrlfast._stats.eigen import leading_eigenpairs, principal_rows
+from ctrlfast._stats.products import combine
 from ctrlfast._util.memory import check_memory
 
 NEGLIGIBLE = 1e-10
@@ -11,17 +12,13 @@ NEGLIGIBLE = 1e-10
 
 def moment_factor(moment: Array) -> Array:
     """Orthogonal rows L, longest first, with LᵀL = `moment`, less what is negligible."""
-    values, axes = eigh_descending(moment)
-    rank = int((values > NEGLIGIBLE * values[0]).sum())
-    return axes[:rank] * namespace(moment).sqrt(values[:rank, None])
+    values, axes = leading_eigenpairs(moment, floor=NEGLIGIBLE)
+    return axes * values[:, None] ** 0.5
 
 
 def rows_factor(rows: Array) -> Array:
     """The `moment_factor` of rowsᵀrows."""
-    if len(rows) > rows.shape[1] or not len(rows):
-        return moment_factor(rows.T @ rows)
-    values, turn = eigh_descending(rows @ rows.T)
-    return turn[: int((values > NEGLIGIBLE * values[0]).sum())] @ rows
+    return principal_rows(rows, floor=NEGLIGIBLE)
 
 
 def padded(factors: list[Array], counts: np.ndarray, d: int) -> Array:
@@ -36,9 +33,8 @@ def padded(factors: list[Array], counts: np.ndarray, d: int) -> Array:
 
 def decoder(pooled: Array, weights: Array, basis: Array, d: int, dtype: np.dtype) -> Array:
     """S Fᵀ(F S Fᵀ)⁺ with d columns, from `pooled` = F S Fᵀ and `weights` @ `basis` = F S."""
-    values, axes = eigh_descending(pooled)
-    rank = int((values > NEGLIGIBLE * values[0]).sum())
-    inverse = axes[:rank].T / values[:rank] @ axes[:rank]
+    values, axes = leading_eigenpairs(pooled, floor=NEGLIGIBLE)
+    inverse = axes.T / values @ axes
     transposed = namespace(pooled).zeros((d, basis.shape[1]), dtype)
     combine(inverse @ weights, basis, transposed[: len(pooled)], basis.dtype)
     return transposed.T

@@ -10,7 +10,7 @@ from ctrlfast._arrays import Array, namespace, to_host
 from ctrlfast._exact.certificate import class_bounds
 from ctrlfast._exact.lbfgs import Minimizer
 from ctrlfast._exact.objective import Objective, Slopes
-from ctrlfast._exact.products import eigh_descending
+from ctrlfast._stats.eigen import leading_eigenpairs
 from ctrlfast._util.memory import check_memory
 
 _ROUNDS = 150
@@ -63,7 +63,7 @@ class Problem:
         traces = np.array([own.sum() for own in values]) + m * floors
         weights = shares / np.where(traces > 0, traces, np.inf)
         scaled = (factors * xp.asarray(np.sqrt(weights))[:, None, None]).reshape(-1, m)
-        variances, turn = eigh_descending(scaled.T @ scaled)
+        variances, turn = leading_eigenpairs(scaled.T @ scaled)
         least = max(_ZERO * float(variances[0]), _DROWNED * ridge * weights[weights > 0].min())
         m = max(int((variances > least).sum()), 1)
         self.variances = variances[:m] + float(weights @ floors) + _ZERO * variances[0]
@@ -104,7 +104,7 @@ class Problem:
         directions, gains, owners = [], [], []
         for j, share in enumerate(self.shares):
             factor = self.factors[j, : max(self.ranks[j], 1)]
-            purities, axes = eigh_descending((factor * damping) @ (factor * damping).T)
+            purities, axes = leading_eigenpairs((factor * damping) @ (factor * damping).T)
             bounds = class_bounds(share, self.ranks[j], self.d, self.objective.eps_sq)
             count = min(int(bounds.argmax()), int((purities > _ZERO * purities[0]).sum()))
             directions.append(axes[:count] @ factor * damping**2 / purities[:count, None])

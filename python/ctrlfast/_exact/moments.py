@@ -17,7 +17,7 @@ from ctrlfast._classifier.sample import Sample, stacked
 from ctrlfast._data.rows import class_members, slabs, spans, take_rows
 from ctrlfast._data.validation import beside, check_finite, float_type
 from ctrlfast._exact.probes import FOLDED_FROM, Omega
-from ctrlfast._exact.products import TILE_ROWS, column_tiles, row_energies
+from ctrlfast._stats.products import TILE_ROWS, column_tiles, row_energies
 from ctrlfast._util.memory import check_memory
 
 # Float64 sums up to this size are cheap. Past it we sketch, and sum float32 input in float32.

@@ -77,7 +77,7 @@ class Objective:
         raised = alpha * floors[:, None] * gains
         inverses, rates = 1 / (1 + raised), xp.log1p(raised).sum(axis=1) / 2
         # The slope of the classes' rates in G, along its axes: in all, and each one's diagonal.
-        turned, diagonals = xp.diag(masses @ inverses / 2), inverses / 2
+        rotated, diagonals = xp.diag(masses @ inverses / 2), inverses / 2
         in_codes = xp.empty_like(codes)
         for span in _class_blocks(codes):
             flat = codes[span].reshape(-1, m)
@@ -88,10 +88,10 @@ class Objective:
             rates[span] += rest
             diagonals[span] -= (pulls * damped).sum(axis=1)
             damped *= masses[span, None, None]
-            turned -= damped.reshape(-1, m).T @ pulls.reshape(-1, m)
+            rotated -= damped.reshape(-1, m).T @ pulls.reshape(-1, m)
             net = (flat @ slope - pulls.reshape(-1, m) @ turn.T).reshape(own.shape)
             in_codes[span] = 2 * shares[span, None, None] * net
-        in_isotropic = masses.sum() * slope - alpha * turn @ turned @ turn.T
+        in_isotropic = masses.sum() * slope - alpha * turn @ rotated @ turn.T
         in_floors = shares * ((slope * isotropic).sum() - alpha * diagonals @ gains)
         return Slopes(float(rate - shares @ rates), in_codes, in_isotropic, in_floors)
 

@@ -12,7 +12,7 @@ import numpy as np
 from ctrlfast._arrays import Array
 from ctrlfast._data.rows import spans
 from ctrlfast._data.validation import beside
-from ctrlfast._exact.products import inner, row_energies
+from ctrlfast._stats.products import inner, row_energies
 
 # A prime, so that columns which matter together, as those of an image do, fall apart when folded.
 _FOLD_WIDTH, _FOLDS = 509, 4

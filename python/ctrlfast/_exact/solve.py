@@ -10,9 +10,9 @@ from ctrlfast._data.validation import beside
 from ctrlfast._exact import certificate, codes, iterative
 from ctrlfast._exact.moments import Moments
 from ctrlfast._exact.objective import Objective
-from ctrlfast._exact.products import inner
 from ctrlfast._exact.span import closed_form, span_of
 from ctrlfast._exact.spectra import Spectrum
+from ctrlfast._stats.products import inner
 
 # A closed form that spends more than this on the full data is magnifying noise.
 _OVERSPENT = 1.25

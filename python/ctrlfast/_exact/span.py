@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ctrlfast._arrays import Array, namespace
-from ctrlfast._exact.products import combine, eigh_descending, gram, inner
 from ctrlfast._exact.spectra import Spectrum
+from ctrlfast._stats.eigen import leading_eigenpairs
+from ctrlfast._stats.products import combine, gram, inner
 from ctrlfast._util.memory import check_memory
 
 # Squared angles below this are lost to rounding, and those above that are never put down to noise.
@@ -46,10 +47,10 @@ def span_of(spectra: list[Spectrum], counts: np.ndarray, precision: float) -> Sp
     check_memory(4 * 8 * R * min(R, D), f"the span of {R} directions", "pass a smaller rank")
     vectors = xp.concatenate([spectrum.vectors for spectrum in spectra])
     if R <= D:
-        squares, axes = eigh_descending(gram(vectors))
+        squares, axes = leading_eigenpairs(gram(vectors))
         coordinates = axes.T * xp.sqrt(xp.maximum(squares, 0))
     else:
-        squares, axes = eigh_descending(gram(vectors.T))
+        squares, axes = leading_eigenpairs(gram(vectors.T))
         coordinates = inner(vectors, axes, np.float64)
 
     tilts_sq = [s.has_gap * s.tail / (n * s.values) for s, n in zip(spectra, counts, strict=True)]

@@ -10,14 +10,13 @@ from ctrlfast._arrays import Array, namespace, to_host
 from ctrlfast._data.validation import beside
 from ctrlfast._exact.moments import Moments
 from ctrlfast._exact.probes import probes
-from ctrlfast._exact.products import combine, eigh_descending, gram
+from ctrlfast._stats.eigen import leading_eigenpairs, with_fixed_signs
+from ctrlfast._stats.products import combine, gram
+from ctrlfast._stats.ranks import GAP, ROUNDING, first_gap, numerical_rank
 from ctrlfast._util.memory import check_memory
 
-# Eigenvalues below this share of the largest are rounding errors of the float64 sums.
-_ZERO = 1e-13
 # A spectrum that fades below this share before it ends has no edge to call a rank.
 _FADED = 1e-7
-_GAP, _CLIFF = 4, 50
 # Full moments above this order are first searched for a gap among a few leading eigenpairs.
 _LARGE_ORDER = 400
 _SEARCH_WIDTH = 96
@@ -65,9 +64,7 @@ def class_spectra(moments: Moments, rank: Any, dtype: Any = np.float64) -> list[
 def class_spectrum(moments: Moments, j: int, rank: Any, dtype: Any) -> Spectrum:
     spectrum = _spectrum(moments, j, rank, dtype)
     # With their signs fixed, the vectors do not depend on the order in which rows were summed.
-    vectors, xp = spectrum.vectors, namespace(spectrum.vectors)
-    peaks = vectors[xp.arange(len(vectors)), xp.abs(vectors).argmax(axis=1)]
-    vectors *= xp.sign(peaks)[:, None]
+    with_fixed_signs(spectrum.vectors)
     return spectrum
 
 
@@ -78,21 +75,6 @@ def check_scale(moments: Moments, dtype: np.dtype) -> None:
     least = max(float(products.tiny / products.eps), float(stored.tiny / stored.eps) ** 2)
     if mean_square < least:
         raise ValueError("X is all zero, or so small that its squares underflow: scale X up")
-
-
-def find_gap(values: np.ndarray, trace: float, n_rows: int, n_features: int) -> int | None:
-    """The first p whose eigenvalue stands clear of a tail that looks like noise."""
-    full = min(n_rows, n_features)
-    p = np.arange(1, min(full // 2, len(values) - 1) + 1)
-    tail = trace - np.cumsum(values)[p - 1]
-    aspect = (full - p) / (max(n_rows, n_features) - p)
-    # Twice the upper edge of the Marchenko-Pastur law.
-    noise_like = values[p] <= 2 * tail / (full - p) * (1 + np.sqrt(aspect)) ** 2
-    # Noise of uneven size, as in normalised rows, passes that edge, but still has many directions.
-    # A lone large eigenvalue may be only the mean of data that has no subspace.
-    cliff = (p > 1) & (values[p - 1] >= _CLIFF * values[p]) & (2 * values[p] <= tail)
-    found = p[((values[p - 1] >= _GAP * values[p]) & noise_like) | cliff]
-    return int(found[0]) if len(found) else None
 
 
 def _spectrum(moments: Moments, j: int, rank: Any, dtype: Any) -> Spectrum:
@@ -122,11 +104,11 @@ def _spectrum(moments: Moments, j: int, rank: Any, dtype: Any) -> Spectrum:
             values, vectors = _leading(total, _SEARCH_WIDTH, steps)
             kept, tail, has_gap, unfinished = cut(values, _SEARCH_WIDTH)
             # Subspace iteration converges for the eigenvalues well above the last one it tracks.
-            if unfinished or (n * kept < _GAP * float(values[-1])).any():
+            if unfinished or (n * kept < GAP * float(values[-1])).any():
                 break
         else:
             return Spectrum(kept, vectors[: len(kept)].copy(), tail, has_gap, False)
-    values, vectors = eigh_descending(total)
+    values, vectors = leading_eigenpairs(total)
     kept, tail, has_gap, _ = cut(values, D)
     return Spectrum(kept, vectors[: len(kept)].copy(), tail, has_gap, False)
 
@@ -136,11 +118,11 @@ def _spectrum_of_rows(rows: Any, trace: float, rank: Any) -> Spectrum:
     n, D = rows.shape
     if thin := sparse.issparse(rows):
         rows = rows.astype(np.float64)
-    products = (rows @ rows.T).toarray() if thin else gram(rows)
-    values, weights = eigh_descending(products)
+    products = gram(rows)
+    values, weights = leading_eigenpairs(products)
     # Copies of rows lower the rank, and show no subspace.
     products, squares = to_host(products), to_host(products.diagonal())
-    copies = np.triu(squares + squares[:, None] - 2 * products <= _ZERO * squares, 1).any(axis=0)
+    copies = np.triu(squares + squares[:, None] - 2 * products <= ROUNDING * squares, 1).any(axis=0)
     shape = (n - int(copies.sum()), D)
     kept, tail, has_gap, _ = _cut(to_host(values) / n, D, trace, shape, rank)
     check_memory(8 * len(kept) * D, f"{len(kept)} directions of a class", "pass a smaller rank")
@@ -155,7 +137,7 @@ def _cut(
     values: np.ndarray, searched: int, trace: float, shape: tuple[int, int], rank: Any
 ) -> tuple[np.ndarray, float, bool, bool]:
     """The kept eigenvalues, `tail`, `has_gap`, and whether a wider search could keep more."""
-    values = values[values > _ZERO * values.max(initial=0)]
+    values = values[: numerical_rank(values)]
     found, full = len(values), min(shape)
     complete = found < searched or searched >= full
     if rank is None:
@@ -165,7 +147,7 @@ def _cut(
     elif found == 0 or (complete and found < full and values[-1] > _FADED * values[0]):
         kept, has_gap = found, True
     else:
-        gap = find_gap(values, trace, *shape)
+        gap = first_gap(values, trace, *shape)
         kept, has_gap = gap or found, gap is not None
     tail = values[kept:].sum() if complete else max(trace - values[:kept].sum(), 0)
     return values[:kept], float(tail), has_gap, kept == found and not complete
@@ -174,17 +156,15 @@ def _cut(
 def _nystrom(sketch: Array, core: Array, precision: float) -> tuple[Array, Array]:
     """Eigenvalues of sketchᵀ core⁺ sketch, and weights on the sketch's rows for its vectors."""
     xp = namespace(sketch)
-    scales, axes = eigh_descending(core)
     # Weaker axes would magnify the sketch's rounding errors past the eigenvalues they add.
-    strong = int((scales > max(precision, _ZERO) * scales[0]).sum())
-    whiten = axes[:strong] / xp.sqrt(scales[:strong, None])
-    if strong == 0:
-        return scales[:0], whiten
+    scales, axes = leading_eigenpairs(core, floor=max(precision, ROUNDING))
+    whiten = axes / xp.sqrt(scales[:, None])
+    if not len(scales):
+        return scales, whiten
     # Whitening last squares the rounding of float64, which is still below that of float32.
     products = whiten @ gram(sketch) @ whiten.T if precision > 1e-10 else gram(sketch, whiten)
-    values, rotation = eigh_descending(products)
-    positive = int((values > 0).sum())
-    return values[:positive], rotation[:positive] @ whiten / xp.sqrt(values[:positive, None])
+    values, rotation = leading_eigenpairs(products, floor=0)
+    return values, rotation @ whiten / xp.sqrt(values[:, None])
 
 
 def _leading(moment: Array, width: int, steps: int) -> tuple[Array, Array]:
@@ -193,5 +173,5 @@ def _leading(moment: Array, width: int, steps: int) -> tuple[Array, Array]:
     basis = beside(probes(0, width, len(moment)).T, moment, np.float64)
     for _ in range(steps):
         basis = xp.linalg.qr(moment @ basis)[0]
-    values, rotation = eigh_descending(basis.T @ moment @ basis)
+    values, rotation = leading_eigenpairs(basis.T @ moment @ basis)
     return values, rotation @ basis.T

@@ -4,6 +4,7 @@ import numpy as np
 
 from ctrlfast._exact.moments import Moments
 from ctrlfast._exact.spectra import Spectrum, class_spectrum
+from ctrlfast._stats.ranks import noise_edge
 
 # A subspace must leave less than this of a class's variance, if the class lies off the origin.
 _UNEXPLAINED = 0.1
@@ -35,7 +36,7 @@ def find_subspaces(moments: Moments, dtype: np.dtype) -> list[Spectrum] | None:
     floor = float(np.median([spectrum.floor for spectrum in clear]))
     for j in small:
         whole = class_spectrum(moments, j, None, dtype)
-        edge = floor * (1 + np.sqrt(moments.n_features / counts[j])) ** 2
+        edge = floor * noise_edge(moments.n_features / counts[j])
         rank = int((whole.values > _CLEAR_OF_NOISE * edge).sum())
         found[j] = whole.cut(max(rank, 1))
     spectra = [found[j] for j in range(len(counts))]

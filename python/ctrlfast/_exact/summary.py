@@ -7,10 +7,11 @@ from scipy.linalg import lapack
 
 from ctrlfast._arrays import to_host
 from ctrlfast._classifier.sample import capacity, row_keys, stacked
-from ctrlfast._classifier.statistics import ZERO, Statistics
 from ctrlfast._classifier.validation import Points
 from ctrlfast._data.rows import take_rows
 from ctrlfast._exact.moments import Moments
+from ctrlfast._stats.ranks import ROUNDING
+from ctrlfast._stats.statistics import ClassStatistics
 from ctrlfast._util.memory import check_memory
 
 
@@ -29,7 +30,7 @@ def validation_points(moments: Moments, most: int | None = None) -> Points:
     return replace(points, rows=take_rows(points.rows, slice(None)))
 
 
-def class_statistics(moments: Moments) -> Statistics:
+def class_statistics(moments: Moments) -> ClassStatistics:
     """Each class's mean and scatter. That of a sketch is its Nyström approximation.
 
     The validation rows count in full, or leaving one out would not remove all of it.
@@ -62,17 +63,17 @@ def class_statistics(moments: Moments) -> Statistics:
         removed, core = np.vstack([own, np.sqrt(n) * mean]), to_host(moments.cores[j])
         seen = omega @ removed.T
         scales, axes = np.linalg.eigh(core - seen @ seen.T)
-        strong = scales > max(moments.precision, ZERO) * core.trace()
+        strong = scales > max(moments.precision, ROUNDING) * core.trace()
         whiten = axes.T[strong] / np.sqrt(scales[strong, None])
         scatters.append(np.vstack([whiten @ (kept - seen @ removed), own]))
-    return Statistics(moments.counts, means, scatters)
+    return ClassStatistics(moments.counts, means, scatters)
 
 
 def _root(scatter: np.ndarray, raw: np.ndarray) -> np.ndarray:
     """Rows L with LᵀL = `scatter`, whose rounding is that of sums with the diagonal `raw`."""
     scales = np.sqrt(np.where(raw > 0, raw, 1))
     scaled = scatter / scales / scales[:, None]
-    if scaled.diagonal().max() <= ZERO:
+    if scaled.diagonal().max() <= ROUNDING:
         return scaled[:0]
-    triangle, order, rank, _ = lapack.dpstrf(scaled, tol=ZERO)
+    triangle, order, rank, _ = lapack.dpstrf(scaled, tol=ROUNDING)
     return np.triu(triangle[:rank])[:, np.argsort(order)] * scales

@@ -9,24 +9,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ctrlfast._arrays import Array, to_host
-from ctrlfast._classifier.rules import Gaussians
-from ctrlfast._classifier.statistics import (
-    ZERO,
-    Statistics,
-    Turned,
-    principal_rows,
-    squares,
-    unit_rows,
-)
 from ctrlfast._classifier.validation import Points, Trial, best_gaussians, try_gaussians
 from ctrlfast._data.validation import beside
 from ctrlfast._exact import codes, iterative
 from ctrlfast._exact.moments import Moments
 from ctrlfast._exact.objective import Objective
 from ctrlfast._exact.probes import probes
-from ctrlfast._exact.products import eigh_descending
 from ctrlfast._exact.solve import TOLERANCE_WITH_RIDGE, Solution
 from ctrlfast._exact.summary import class_statistics, validation_points
+from ctrlfast._stats.eigen import leading_eigenpairs, principal_rows, squares, unit_rows
+from ctrlfast._stats.ranks import ROUNDING
+from ctrlfast._stats.rda import RDA
+from ctrlfast._stats.statistics import ClassStatistics, Eigenbasis
 
 # The principal directions in which classes have shapes of their own, and where the game is played.
 _SHAPED, _PLAYED = 128, 256
@@ -43,11 +37,11 @@ class View:
 
     scales: np.ndarray | None  # (D,) what the columns are multiplied by
     basis: np.ndarray | None  # (m, D) orthonormal rows that span the scaled rows, strongest first
-    statistics: Statistics
-    trial: Trial[Gaussians]
+    statistics: ClassStatistics
+    trial: Trial[RDA]
 
     @classmethod
-    def best(cls, statistics: Statistics, points: Points, scales: np.ndarray | None) -> "View":
+    def best(cls, statistics: ClassStatistics, points: Points, scales: np.ndarray | None) -> "View":
         basis = None
         if scales is not None:
             statistics, points = statistics.mapped(scales), points.mapped(scales)
@@ -126,7 +120,7 @@ class ValidatedGame:
         roots = statistics.pooled_rows()
         roots = principal_rows(roots) if len(roots) > roots.shape[1] else roots
         encoded = roots @ F.T
-        variances, turn = eigh_descending(encoded.T @ encoded)
+        variances, turn = leading_eigenpairs(encoded.T @ encoded)
         size = min(self.objective.d, F.shape[1])
         alive = int((variances > _FAINT * variances[0]).sum())
         wanted = np.zeros((0, F.shape[1]))
@@ -158,19 +152,19 @@ class ValidatedGame:
         factors = map(codes.rows_factor, self.statistics.mapped(wide).moment_rows())
         return [beside(factor, F) for factor in factors], beside(G, F)
 
-    def on_codes(self, F: Array) -> Trial[Gaussians]:
+    def on_codes(self, F: Array) -> Trial[RDA]:
         """The rule of the rows, for the codes of the encoder F. Its ridge is encoded with them."""
         F, before = to_host(F).astype(np.float64), self.view.trial
         encoded = self.statistics.mapped(F)
-        variances, axes = eigh_descending(sum(rows.T @ rows for rows in encoded.moment_rows()))
+        variances, axes = leading_eigenpairs(sum(rows.T @ rows for rows in encoded.moment_rows()))
         axes = axes[: max(int((variances > codes.NEGLIGIBLE * variances[0]).sum()), 1)]
         # In coordinates that undo F's scaling, the encoded ridge is again the same everywhere.
         scaled = axes @ (F if self.view.scales is None else F / self.view.scales)
         turn, gains, _ = np.linalg.svd(np.transpose(np.linalg.qr(scaled.T, mode="r")))
-        unbend = turn.T / np.maximum(gains, ZERO * gains[0] or 1)[:, None] @ axes
+        unbend = turn.T / np.maximum(gains, ROUNDING * gains[0] or 1)[:, None] @ axes
         points = self.points.mapped(unbend @ F)
         [trial] = try_gaussians(
-            Turned(encoded.mapped(unbend)), points, [before.ridge], [before.rule.pooling]
+            Eigenbasis(encoded.mapped(unbend)), points, [before.ridge], [before.rule.pooling]
         )
         centre, whiten = encoded.means.mean(axis=0), trial.rule.whiten @ unbend
         rule = replace(trial.rule, centre=centre, whiten=whiten, excess=before.rule.excess)
@@ -180,10 +174,10 @@ class ValidatedGame:
         return replace(before, rule=rule, sharpness=min(trial.sharpness, before.sharpness))
 
 
-def _column_scales(statistics: Statistics) -> np.ndarray | None:
+def _column_scales(statistics: ClassStatistics) -> np.ndarray | None:
     """Factors that give the columns one variance within classes, if they are far from it."""
     total = statistics.variances() + statistics.means.var(axis=0)
-    varying = total > ZERO * (statistics.means**2).mean(axis=0)
+    varying = total > ROUNDING * (statistics.means**2).mean(axis=0)
     if varying.sum() < 2:
         return None
     # A column that is constant in each class still gets a finite factor.

@@ -27,10 +27,10 @@ from ctrlfast._data.validation import (
 )
 from ctrlfast._exact import dask
 from ctrlfast._exact.moments import Moments, plan
-from ctrlfast._exact.products import inner
 from ctrlfast._exact.spectra import check_scale
 from ctrlfast._games import gdmax
 from ctrlfast._io.saving import fitted_attributes
+from ctrlfast._stats.products import inner
 
 _DEFAULT_COMPONENTS = 128
 

@@ -9,11 +9,11 @@ from sklearn.utils.metaestimators import available_if
 from ctrlfast._arrays import Array, namespace, to_host
 from ctrlfast._data.validation import beside
 from ctrlfast._exact.moments import Moments
-from ctrlfast._exact.products import combine, gram, inner
 from ctrlfast._exact.spectra import Spectrum, class_spectra
 from ctrlfast._games import gdmax
 from ctrlfast._games.linear import LinearEstimator
 from ctrlfast._rates.api import rate_from_moment
+from ctrlfast._stats.products import combine, gram, inner
 from ctrlfast._util.memory import check_memory
 
 # Past this order, a whole eigendecomposition is too dear for directions that hold only noise.

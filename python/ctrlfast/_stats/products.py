@@ -50,7 +50,12 @@ def row_energies(X: Any, dtype: Any) -> np.ndarray:
 
 
 def gram(A: Array, left: Array | None = None) -> Array:
-    """M Mᵀ in float64, for M = A or M = left @ A."""
+    """M Mᵀ in float64, for M = A or M = left @ A. Without `left`, A may be sparse."""
+    if sparse.issparse(A):
+        A = A.astype(np.float64)
+        return (A @ A.T).toarray()
+    if left is None and A.dtype == np.float64:
+        return A @ A.T
     total: Any = 0
     for columns in column_tiles(A, len(A)):
         tile = A[:, columns].astype("float64", copy=False)
@@ -66,10 +71,3 @@ def combine(weights: Array, A: Array, out: Array, dtype: Any = "float64") -> Arr
     for columns in column_tiles(A, len(A) + len(weights)):
         out[:, columns] = weights @ A[:, columns].astype(dtype, copy=False)
     return out
-
-
-def eigh_descending(matrix: Array) -> tuple[Array, Array]:
-    """Eigenvalues, largest first, and eigenvectors as rows."""
-    xp = namespace(matrix)
-    values, vectors = xp.linalg.eigh(matrix)
-    return values[::-1], xp.ascontiguousarray(vectors.T[::-1])

@@ -1,4 +1,4 @@
-"""What a rule is fitted from: each class's count, mean and scatter, in float64 on the host."""
+"""Each class's count, mean and scatter, in float64 on the host."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -8,13 +8,12 @@ from typing import Self
 import numpy as np
 
 from ctrlfast._data.rows import class_members
-
-# Squares below this share of the largest are rounding errors.
-ZERO = 1e-13
+from ctrlfast._stats.eigen import leading_eigenpairs, principal_rows, squares
+from ctrlfast._stats.ranks import ROUNDING
 
 
 @dataclass(frozen=True)
-class Statistics:
+class ClassStatistics:
     counts: np.ndarray  # (k,) all positive
     means: np.ndarray  # (k, p)
     scatters: list[np.ndarray]  # (r_j, p) rows L with LᵀL = Σ (z - mean)ᵀ(z - mean)
@@ -40,13 +39,13 @@ class Statistics:
         """The degrees of freedom within classes."""
         return max(int(self.counts.sum()) - len(self.counts), 1)
 
-    def mapped(self, matrix: np.ndarray) -> "Statistics":
+    def mapped(self, matrix: np.ndarray) -> "ClassStatistics":
         """The statistics of the points times `matrix`ᵀ, or times its entries if it is a vector."""
 
         def apply(rows: np.ndarray) -> np.ndarray:
             return rows * matrix if matrix.ndim == 1 else rows @ matrix.T
 
-        return Statistics(self.counts, apply(self.means), list(map(apply, self.scatters)))
+        return ClassStatistics(self.counts, apply(self.means), list(map(apply, self.scatters)))
 
     def within(self) -> np.ndarray:
         """The pooled covariance about the class means."""
@@ -60,7 +59,11 @@ class Statistics:
     def variance(self) -> float:
         """The mean eigenvalue of `within`, or a stand-in if no class varies."""
         inside, size = float(self.variances().mean()), float((self.means**2).mean())
-        return inside if inside > ZERO * size else float(self.means.var(axis=0).mean()) or size or 1
+        return (
+            inside
+            if inside > ROUNDING * size
+            else float(self.means.var(axis=0).mean()) or size or 1
+        )
 
     def quietest(self) -> float:
         """The least `variance` of a single class that varies."""
@@ -96,12 +99,12 @@ class Statistics:
         return float(self.counts @ self.energies() / self.counts.sum() / self.means.shape[1])
 
 
-class Turned:
+class Eigenbasis:
     """Statistics along the axes of their pooled covariance, where every ridge is diagonal."""
 
-    def __init__(self, statistics: Statistics) -> None:
-        variances, vectors = np.linalg.eigh(statistics.within())
-        self.variances, self.axes = np.maximum(variances, ZERO * variances[-1]), vectors.T
+    def __init__(self, statistics: ClassStatistics) -> None:
+        variances, self.axes = leading_eigenpairs(statistics.within())
+        self.variances = np.maximum(variances, ROUNDING * variances[0])
         self.statistics, self.centre = statistics, statistics.means.mean(axis=0)
 
     def apply(self, points: np.ndarray) -> np.ndarray:
@@ -110,20 +113,3 @@ class Turned:
     @cached_property
     def scatters(self) -> list[np.ndarray]:
         return [L @ self.axes.T for L in self.statistics.scatters]
-
-
-def principal_rows(rows: np.ndarray) -> np.ndarray:
-    """Orthogonal rows L, longest first, with LᵀL = rowsᵀrows."""
-    tall = len(rows) > rows.shape[1]
-    values, vectors = np.linalg.eigh(rows.T @ rows if tall else rows @ rows.T)
-    real = np.flatnonzero(values > ZERO * values.max(initial=0))[::-1]
-    return vectors.T[real] * np.sqrt(values[real, None]) if tall else vectors.T[real] @ rows
-
-
-def unit_rows(rows: np.ndarray) -> np.ndarray:
-    return rows / np.sqrt(squares(rows))[:, None]
-
-
-def squares(rows: np.ndarray) -> np.ndarray:
-    """Each row's squared length."""
-    return np.einsum("ij,ij->i", rows, rows)
