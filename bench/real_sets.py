@@ -1,7 +1,8 @@
 """Public data sets for the classification and clustering benchmarks.
 
-Four come with scikit-learn. The rest are read from a folder of the files named in `_FILES`, which
-docs/results.md credits, and `embeddings` reads what `python -m bench.embeddings` wrote.
+Four come with scikit-learn. The rest are read from a folder of the files named in `_FILES`, with
+`more/NAME.npz` (arrays `X` and `y`) for each of `MORE`. docs/results.md credits them.
+`embeddings` reads what `python -m bench.embeddings` wrote.
 """
 
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from scipy.io import loadmat
 from sklearn import datasets
+from sklearn.feature_extraction.text import TfidfTransformer
 from sklearn.model_selection import train_test_split
 
 Labelled = tuple[np.ndarray, np.ndarray]
@@ -29,10 +31,26 @@ _FILES = {
 }
 CLASSIFIED = (*_BUNDLED, *_FILES)
 CLUSTERED = ("digits", "ORL", "COIL20", "Yale", "orlraws", "PIE", "USPS", "YaleB10")
+_WORD_COUNTS = ("BASEHOCK", "RELATHE")
+MORE = (
+    "Isolet",
+    *_WORD_COUNTS,
+    "AR",
+    "COIL100",
+    "lymphoma",
+    "lung_small",
+    "warpAR10P",
+    "wei1",
+    "keck1",
+)
 
 
 def load(name: str, folder: Path) -> Labelled:
-    """One set's float64 rows and its labels."""
+    """One set's float64 rows and its labels. Word counts come as sparse tf-idf."""
+    if name in MORE:
+        with np.load(folder / "more" / f"{name}.npz") as arrays:
+            X, y = arrays["X"].astype(np.float64), arrays["y"]
+        return TfidfTransformer().fit_transform(X) if name in _WORD_COUNTS else X, y
     if name in _BUNDLED:
         return getattr(datasets, f"load_{_BUNDLED[name]}")(return_X_y=True)
     stem, samples, labels, axis = _FILES[name]
@@ -45,10 +63,13 @@ def load(name: str, folder: Path) -> Labelled:
     return X, arrays[labels]
 
 
-def hopkins(folder: Path) -> list[Labelled]:
-    """Motion sequences: a row per tracked point, labelled by the body that it lies on."""
-    with np.load(folder / "hopkins52.npz") as arrays:
-        stems = [name.removesuffix(".X") for name in arrays if name.endswith(".X")]
+def hopkins(folder: Path, name: str = "hopkins52") -> list[Labelled]:
+    """Motion sequences: a row per tracked point, labelled by the body that it lies on.
+
+    "hopkins52" is every third sequence of Hopkins155, and "more/hopkins" is 53 others.
+    """
+    with np.load(folder / f"{name}.npz") as arrays:
+        stems = [key.removesuffix(".X") for key in arrays if key.endswith(".X")]
         return [(arrays[f"{stem}.X"].astype(np.float64), arrays[f"{stem}.y"]) for stem in stems]
 
 
@@ -60,11 +81,11 @@ def embeddings(folder: Path) -> dict[str, Labelled]:
 
 def split(X: np.ndarray, y: np.ndarray) -> tuple[Labelled, Labelled]:
     """A stratified 70:30 split, cut to 3,000 training and 1,000 test rows."""
-    train, test = train_test_split(np.arange(len(X)), test_size=0.3, stratify=y, random_state=0)
+    train, test = train_test_split(np.arange(len(y)), test_size=0.3, stratify=y, random_state=0)
     return (X[train[:3000]], y[train[:3000]]), (X[test[:1000]], y[test[:1000]])
 
 
 def shuffled(X: np.ndarray, y: np.ndarray) -> Labelled:
     """At most 2,000 rows, in a random order."""
-    order = np.random.default_rng(0).permutation(len(X))[:2000]
+    order = np.random.default_rng(0).permutation(len(y))[:2000]
     return X[order], y[order]
