@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ctrlfast._io import old_paths as _old_paths  # noqa: F401
 from ctrlfast._rates.api import (
     class_rates,
     coding_rate,
@@ -57,6 +58,10 @@ __all__ = [
     "set_num_threads",
     "tune",
 ]
+
+# A public class reports its public module, so that its pickles outlive the private one. The
+# estimators, which are imported late, say so in their own definitions.
+ClassMoments.__module__ = __name__
 
 # These load scikit-learn or an extra, so they are imported when first named.
 _SUBMODULES = ("compression", "datasets", "jax", "metrics", "plots", "projections", "torch")

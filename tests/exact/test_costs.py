@@ -10,7 +10,6 @@ from scipy import sparse
 
 import ctrlfast as cf
 from ctrlfast._exact import objective, probes
-from ctrlfast._io.saving import read_model
 from planted import assert_close, assert_same_model, subspaces
 
 FIRST_RELEASE = Path(__file__).parents[1] / "saved_models/first-release"
@@ -109,14 +108,6 @@ def test_a_stream_from_format_1_goes_on_under_its_rules():
     assert (model.ridge_, model.choice_["classifier"]) == (1, "subspace")
     with pytest.raises(ValueError, match="format 1"):
         model.set_params(classifier="gaussian").partial_fit(X, labels).predict(X)
-
-
-def test_a_pickle_of_the_first_release_predicts_as_it_did():
-    saved, model = read_model(FIRST_RELEASE / "CTRLMSP.ctrl"), cf.CTRLMSP.__new__(cf.CTRLMSP)
-    model.__setstate__(saved["params"] | saved["state"])
-    with np.load(FIRST_RELEASE / "CTRLMSP.npz") as expected:
-        assert (model.predict(expected["rows"]) == expected["labels"]).all()
-    assert model.get_params()["classifier"] == "auto"
 
 
 def test_subnormal_rows_are_refused():

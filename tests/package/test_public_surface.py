@@ -135,6 +135,14 @@ def test_no_module_is_public_by_accident():
         assert all(module.name[0] == "_" for module in pkgutil.iter_modules(folders))
 
 
+def test_public_classes_report_their_public_module():
+    pytest.importorskip("torch")
+    for module in (cf, cf.compression, cf.metrics, cf.torch):
+        for name in [*module.__all__, *(["CTRL", "CTRLSG"] if module is cf else [])]:
+            if inspect.isclass(thing := getattr(module, name)):
+                assert thing.__module__ == module.__name__, name
+
+
 def test_importing_loads_no_extra():
     heavy = {"sklearn", "scipy", "torch", "jax", "cupy", "dask", "matplotlib", "cvxpy"}
     script = "import sys, ctrlfast; ctrlfast.coding_rate([[1]], eps_sq=1); print(*sys.modules)"

@@ -89,6 +89,8 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
         `ranks_[j]` rows of `components_` and of `variances_`, in turn.
     """
 
+    __module__ = "ctrlfast"
+
     def __init__(
         self,
         n_clusters: int | str = "auto",

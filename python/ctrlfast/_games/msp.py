@@ -75,6 +75,7 @@ class CTRLMSP(CodeClassifier, LinearEstimator):
         rows of X for validation. Nothing else needs it once `encoder_` exists.
     """
 
+    __module__ = "ctrlfast"
     _labelled = True
     classifier = "auto"  # for pickles of the first release
     class_count_, class_factors_ = solved("class_count_"), solved("class_factors_")

@@ -133,6 +133,8 @@ class PCAGame(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     n_iter_ : the rounds played.
     """
 
+    __module__ = "ctrlfast"
+
     def __init__(
         self,
         n_components: int | None = None,

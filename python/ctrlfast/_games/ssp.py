@@ -51,6 +51,8 @@ class CTRLSSP(LinearEstimator):
     optimality_gap_ : (bound - Q) / bound on the subspace, or None if the sketch was too narrow.
     """
 
+    __module__ = "ctrlfast"
+
     def fit(self, X: Any, y: Any = None) -> Self:
         """Fit to the rows of X: an array, a memory map, or a sparse, CuPy or Dask array."""
         return self._fit(X)

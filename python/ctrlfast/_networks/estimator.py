@@ -237,16 +237,18 @@ class NetworkEstimator(
 
     def _import_state(self, state: dict[str, Any]) -> None:
         self._check_params()
-        self.__dict__.update(state)
-        if "classifier_" not in state:  # format 1
-            factors, alpha = (
-                map(moment_factor, self.class_moments_),
-                self.n_components_ / self.eps_sq,
-            )
-            counts = np.ones(len(self.classes_), int)
-            self.__dict__.update(released_classifier(list(factors), alpha, counts))
+        self.__setstate__(state)
         saved = [state["encoder_"], state["decoder_"]]
         self.encoder_, self.decoder_ = building.rebuild((self.encoder, self.decoder), saved)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # The first release had no `classifier`, and predicted from the class moments.
+        vars(self).setdefault("classifier", "auto")
+        if "class_moments_" in state and "classifier_" not in state:
+            factors = [moment_factor(moment) for moment in self.class_moments_]
+            alpha, counts = self.n_components_ / self.eps_sq, np.ones(len(factors), int)
+            self.__dict__.update(released_classifier(factors, alpha, counts))
 
 
 @contextmanager

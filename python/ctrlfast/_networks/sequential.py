@@ -128,6 +128,8 @@ class CTRLSG(NetworkEstimator):
     classes_, n_components_, n_features_in_
     """
 
+    __module__ = "ctrlfast"
+
     def __init__(
         self,
         n_components: int | None = None,

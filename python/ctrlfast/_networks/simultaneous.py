@@ -44,6 +44,8 @@ class CTRL(NetworkEstimator):
     "utility" above.
     """
 
+    __module__ = "ctrlfast"
+
     def __init__(
         self,
         n_components: int | None = None,

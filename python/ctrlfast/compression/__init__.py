@@ -30,3 +30,6 @@ __all__ = [
     "reconstruction_loss",
     "sampling_rademacher_width",
 ]
+
+for _class in (GroupCode, GroupCoder, SpectralAutoencoder, TensorPowerPCA):
+    _class.__module__ = __name__

@@ -25,3 +25,6 @@ __all__ = [
     "evaluate",
     "residuals",
 ]
+
+for _class in (Assumption, CosineMap, Report):
+    _class.__module__ = __name__
