@@ -127,8 +127,9 @@ bool needs_double(const Term& term, double alpha, Use use, double stake) {
       const Index at = rows.first + i * rows.count / count;
       index[i] = rows.index ? rows.index[at] : static_cast<std::int32_t>(at);
     }
-    return Term({rows.data, rows.dtype, rows.row_stride, rows.col_stride, index, 0, count}, {},
-                term.d);
+    return Term({rows.data, rows.dtype, rows.row_stride, rows.col_stride, index, 0, count, 0,
+                 rows.inverse_norms},
+                {}, term.d);
   };
   alpha *= rows.count;
 

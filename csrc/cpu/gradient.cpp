@@ -5,6 +5,7 @@
 // rounded. Threads take whole panels.
 #include <utility>
 
+#include "cpu/normalize.h"
 #include "cpu/term.h"
 
 namespace ctrlfast::cpu {
@@ -12,11 +13,12 @@ namespace {
 
 template <class T>
 void multiply_into(Product<T> job, const Rows& out, Scratch& scratch) {
-  const bool narrows = out.dtype == Dtype::f32 && sizeof(T) == 8 && job.depth <= kProductDepth;
-  if (out.dtype == kDtypeOf<T> || narrows) {
+  const bool rounds_to_float =
+      out.dtype == Dtype::f32 && sizeof(T) == 8 && job.depth <= kProductDepth;
+  if (out.dtype == kDtypeOf<T> || rounds_to_float) {
     void* const data = const_cast<void*>(out.data);
     const Index offset = out.index ? 0 : out.first * out.row_stride;
-    if (narrows) {
+    if (rounds_to_float) {
       job.float_c = static_cast<float*>(data) + offset;
     } else {
       job.c = static_cast<T*>(data) + offset;
@@ -36,7 +38,7 @@ void multiply_into(Product<T> job, const Rows& out, Scratch& scratch) {
 
 template <class T>
 void apply_in(const Term& term, int part, const Operator& op, const Output& out, bool accumulate,
-              int threads) {
+              bool is_last, int threads) {
   const Rows& rows = term.parts[part];
   const Index d = term.d, above = part == 0 ? 0 : term.parts[0].count;
   const Term own = term.by_rows ? term : Term::by_columns(rows, d);
@@ -50,6 +52,10 @@ void apply_in(const Term& term, int part, const Operator& op, const Output& out,
   }
   const T* matrix = static_cast<const T*>(op.matrix);
   const T scale = static_cast<T>(op.scale);
+  // Whole rows are projected from their panel, while they are in the cache.
+  const bool projects = is_last && rows.inverse_norms;
+  const bool in_panels =
+      projects && out.is_double == (sizeof(T) == 8) && (!term.by_rows || step >= length);
   parallel_for((length + step - 1) / step, threads, [&](Index i) {
     const Index first = i * step, count = std::min(step, length - first);
     Scratch scratch;
@@ -73,7 +79,11 @@ void apply_in(const Term& term, int part, const Operator& op, const Output& out,
       job.upcoming = &next;
       multiply_into(job, out.rows(slice(rows, first, count), d), scratch);
     }
+    if (!in_panels) return;
+    kernels<T>().project(term.by_rows ? z + above * ld : z, ld, d, rows.inverse_norms,
+                         out.rows(term.by_rows ? rows : slice(rows, first, count), d));
   });
+  if (projects && !in_panels) project(rows, d, out, threads);
 }
 
 template <class T>
@@ -101,38 +111,40 @@ void apply_weighted_in(const Rows& rows, Index d, const Operator& op, const doub
 
 Operator fold(const Operator* operators, int count, Index d, Scratch& scratch) {
   if (count == 1) return operators[0];
-  const bool wide = std::any_of(operators, operators + count, [](auto& op) { return op.wide; });
-  return with_type(wide, [&](auto tag) -> Operator {
+  const bool is_double =
+      std::any_of(operators, operators + count, [](auto& op) { return op.is_double; });
+  return with_type(is_double, [&](auto tag) -> Operator {
     using T = decltype(tag);
     const Panel<T> total = scratch.panel<T>(d, d);
     const void* rows = nullptr;
     for (int i = 0; i < count; ++i) {
       const Operator& op = operators[i];
       const T* matrix = static_cast<const T*>(op.matrix);
-      if (op.wide == wide) {
+      if (op.is_double == is_double) {
         rows = op.rows;
       } else {
-        const Panel<T> widened = scratch.panel<T>(d, d);
+        const Panel<T> in_double = scratch.panel<T>(d, d);
         kernels<T>().load({op.matrix, Dtype::f32, op.ld, 1, nullptr, 0, d}, 0, d, nullptr,
-                          widened.data, widened.ld);
-        matrix = widened.data;
+                          in_double.data, in_double.ld);
+        matrix = in_double.data;
       }
       kernels<T>().combine(d * total.ld, i > 0, total.data, static_cast<T>(op.scale), matrix);
     }
-    return {total.data, total.ld, wide, 1, rows};
+    return {total.data, total.ld, is_double, 1, rows};
   });
 }
 
 void apply(const Term& term, int part, const Operator& op, const Output& out, bool accumulate,
-           int threads) {
+           bool is_last, int threads) {
   if (term.parts[part].count == 0) return;
-  (op.wide ? apply_in<double> : apply_in<float>)(term, part, op, out, accumulate, threads);
+  (op.is_double ? apply_in<double> : apply_in<float>)(term, part, op, out, accumulate, is_last,
+                                                      threads);
 }
 
 void apply_weighted(const Rows& rows, Index d, const Operator& op, const double* weights,
                     const Output& out, double* forms) {
-  (op.wide ? apply_weighted_in<double> : apply_weighted_in<float>)(rows, d, op, weights, out,
-                                                                   forms);
+  (op.is_double ? apply_weighted_in<double> : apply_weighted_in<float>)(rows, d, op, weights, out,
+                                                                        forms);
 }
 
 }  // namespace ctrlfast::cpu

@@ -13,16 +13,20 @@ class GramSum {
  public:
   GramSum(const Panel<T>& out, Scratch& scratch) : out_(out), scratch_(scratch) {}
 
-  void add_stretches(const Term& term, Index begin, Index end, Panel<T>& panel) {
+  // Adds [begin, end) of the term's Gram, or of its derivative if there is a direction.
+  void add_stretches(const Term& term, const Term* direction, Index begin, Index end,
+                     Panel<T>& panel) {
+    Panel<T> other = direction ? direction->panel<T>(scratch_) : Panel<T>{};
     for (Index first = begin, step = term.stretch<T>(); first < end; first += step) {
-      const Panel<T> z = term.view(first, std::min(step, end - first), panel);
-      const bool accumulate = make_room(term.by_rows ? 1 : (z.rows + kSumBlock - 1) / kSumBlock);
-      if (term.by_rows) {
-        kernels<T>().row_gram(z.data, z.data, z.rows, z.cols, z.ld, out_.data, out_.ld, accumulate);
+      const Index count = std::min(step, end - first);
+      const Panel<T> z = term.view(first, count, panel);
+      const Upcoming next = term.by_rows ? Upcoming{} : term.after<T>(first, count);
+      if (direction) {
+        direction->load(first, count, other);
+        add_product(term.by_rows, other, z, next);
+        add_product(term.by_rows, z, other, {});
       } else {
-        const Upcoming next = term.after<T>(first, z.rows);
-        kernels<T>().product({z.cols, z.padded_cols(), z.rows, z.data, z.ld, z.data, z.ld,
-                              out_.data, out_.ld, accumulate, 1, true, 0, nullptr, false, &next});
+        add_product(term.by_rows, z, z, next);
       }
     }
   }
@@ -39,6 +43,17 @@ class GramSum {
   }
 
  private:
+  // Adds the lower triangle of XYᵀ, for panels of one stride, or of XᵀY.
+  void add_product(bool by_rows, const Panel<T>& x, const Panel<T>& y, const Upcoming& next) {
+    const bool accumulate = make_room(by_rows ? 1 : (x.rows + kSumBlock - 1) / kSumBlock);
+    if (by_rows) {
+      kernels<T>().row_gram(x.data, y.data, x.rows, x.cols, x.ld, out_.data, out_.ld, accumulate);
+    } else {
+      kernels<T>().product({x.cols, x.padded_cols(), x.rows, x.data, x.ld, y.data, y.ld, out_.data,
+                            out_.ld, accumulate, 1, true, 0, nullptr, false, &next});
+    }
+  }
+
   // Counts more blocks in, and says whether the matrix holds any that they must be added to.
   bool make_room(Index blocks) {
     if (sizeof(T) == 4 && blocks_ + blocks > kBlocksPerFlush) flush();
@@ -59,11 +74,9 @@ class GramSum {
   Index blocks_ = 0;
 };
 
-}  // namespace
-
 template <class T>
-void gram(const Term& whole, const KnownGrams* known, const Panel<T>& out, Panel<T>& rows,
-          int threads) {
+void sum_gram(const Term& whole, const KnownGrams* known, const Term* direction,
+              const Panel<T>& out, Panel<T>& rows, int threads) {
   const Term& term = known ? known->rest : whole;
   const Index length = term.length();
   Scratch scratch;
@@ -77,14 +90,14 @@ void gram(const Term& whole, const KnownGrams* known, const Panel<T>& out, Panel
     ranges = std::min<Index>(useful_threads(threads, term.work() / 3), 4 * length / out.rows);
   }
   if (ranges <= 1) {
-    sum.add_stretches(term, 0, length, rows);
+    sum.add_stretches(term, direction, 0, length, rows);
   } else {
     T* partial = scratch.take<T>(ranges * out.rows * out.ld);
     parallel_for(ranges, threads, [&](Index r) {
       Scratch own;
       Panel<T> panel = term.panel<T>(own);
       GramSum<T> part({partial + r * out.rows * out.ld, out.rows, out.cols, out.ld}, own);
-      part.add_stretches(term, length * r / ranges, length * (r + 1) / ranges, panel);
+      part.add_stretches(term, direction, length * r / ranges, length * (r + 1) / ranges, panel);
       part.finish();
     });
     for (Index r = 0; r < ranges; ++r) sum.add_gram(partial + r * out.rows * out.ld);
@@ -92,6 +105,23 @@ void gram(const Term& whole, const KnownGrams* known, const Panel<T>& out, Panel
   sum.finish();
 }
 
+}  // namespace
+
+template <class T>
+void gram(const Term& term, const KnownGrams* known, const Panel<T>& out, Panel<T>& rows,
+          int threads) {
+  sum_gram(term, known, nullptr, out, rows, threads);
+}
+
+template <class T>
+void gram_derivative(const Term& term, const Term& direction, const Panel<T>& out, int threads) {
+  Scratch scratch;
+  Panel<T> rows = term.panel<T>(scratch);
+  sum_gram(term, nullptr, &direction, out, rows, threads);
+}
+
+template void gram_derivative(const Term&, const Term&, const Panel<float>&, int);
+template void gram_derivative(const Term&, const Term&, const Panel<double>&, int);
 template void gram(const Term&, const KnownGrams*, const Panel<float>&, Panel<float>&, int);
 template void gram(const Term&, const KnownGrams*, const Panel<double>&, Panel<double>&, int);
 

@@ -19,7 +19,18 @@ struct Rows {
   // In an array too large for the cache: the end of the rows, or of the index, that will be read
   // next. Else 0.
   Index cold_end = 0;
+  // If the rows are normalised: what `load` multiplies each row of the whole matrix by.
+  const double* inverse_norms = nullptr;
 };
+
+// Which row of the matrix is the i-th of `rows`. It is static so that no copy built for one
+// instruction set serves another.
+static inline Index row_number(const Rows& rows, Index i) {
+  return rows.index ? rows.index[rows.first + i] : rows.first + i;
+}
+
+// The inverse norm of a row that is shorter than kLeastNorm, and of no other.
+constexpr double kLargestInverseNorm = 1 / kLeastNorm;
 
 // Rows to bring into the cache, a little at a time, while a product is made.
 struct Upcoming {
@@ -68,8 +79,9 @@ struct LaneTerms {
   Index n, d;
   T* entries;  // a row per term: its n·d numbers, and afterwards those of scale·(its gradient)/α
   Index ld;
-  T* work;  // 2·ld + min(n, d)² vectors
-  T alpha;
+  T* work;  // 2·ld + min(n, d)² + n vectors
+  bool normalize;
+  const T* alpha;
   const T* scale;  // null if no gradient is wanted
   T* excess;       // a vector per pivot
   LaneSums<T>* sums;
@@ -103,6 +115,13 @@ struct Kernels {
   // The sum of a panel's squares, made in double.
   double (*squares)(const T* x, Index rows, Index cols, Index ld);
 
+  // inverses[i] ← 1/max(‖row i‖, kLeastNorm), for rows of type T with adjacent columns.
+  void (*inverse_norms)(const Rows& rows, Index cols, double* inverses);
+  // Each row g of `out`, of type T ← (g − (u·g)u)/r, with u from the panel `units`. `inverse_norms`
+  // is indexed like the matrix of `out`.
+  void (*project)(const T* units, Index ld, Index cols, const double* inverse_norms,
+                  const Rows& out);
+
   void (*product)(const Product<T>& job);
   // The lower triangle of G ← (or +=) XYᵀ, for panels of at most lanes·kSumBlock columns.
   void (*row_gram)(const T* x, const T* y, Index rows, Index cols, Index ld, T* g, Index ldg,
@@ -124,8 +143,8 @@ struct Kernels {
 
 struct InstructionSet {
   const char* name;
-  Kernels<float> narrow;
-  Kernels<double> wide;
+  Kernels<float> float32;
+  Kernels<double> float64;
 };
 
 }  // namespace ctrlfast::cpu

@@ -7,9 +7,11 @@
 namespace ctrlfast::cpu {
 namespace {
 
+constexpr Index kMostLanes = 16;
+
 // The entries that share a vector.
 struct Group {
-  Index entries[16], count = 0;
+  Index entries[kMostLanes], count = 0;
 };
 
 // Writes the outputs of the entries that can be trusted in T, and returns the others.
@@ -18,13 +20,15 @@ Group run_group(const Rates& job, const Index* group, Index count) {
   const Kernels<T>& k = kernels<T>();
   const Strided& input = job.source[0].rows;
   const Index n = input.rows, d = input.cols, m = std::min(n, d), lanes = k.lanes;
-  const double alpha = job.pooled[0].alpha_scale * d / (n * job.eps_sq.get());
+  const Source& source = job.source[0];
   const bool contiguous = input.col_stride == 1 && input.row_stride == d;
 
   Scratch scratch;
   // Rows are packed, so the padding that one is loaded with runs past it.
   const Panel<T> entries = scratch.panel<T>(lanes, n * d + lanes);
-  T *const scale = scratch.take<T>((1 + m) * lanes), *const excess = scale + lanes;
+  T *const scale = scratch.take<T>((2 + m) * lanes), *const lane_alphas = scale + lanes;
+  T* const excess = lane_alphas + lanes;
+  double alphas[kMostLanes];
   const auto weight = [&](Index entry) {
     return job.pooled[0].constant * (job.term_weights ? job.term_weights[entry] : 1);
   };
@@ -37,18 +41,30 @@ Group run_group(const Rates& job, const Index* group, Index count) {
       for (Index i = 0; i < n; ++i)
         k.load(slice(rows, i, 1), 0, d, nullptr, entries.row(lane) + i * d, 0);
     }
-    scale[lane] = static_cast<T>(alpha * weight(entry));
+    // A masked row becomes a row of zeros, which adds nothing and has no gradient.
+    Index kept = n;
+    if (source.mask.data) {
+      const Rows mask = entry_rows(job.batch, source.mask, entry);
+      for (Index i = 0; i < n; ++i) {
+        if (!is_kept(mask, i)) --kept, std::fill_n(entries.row(lane) + i * d, d, T{});
+      }
+    }
+    alphas[lane] = job.pooled[0].alpha_scale * d / (kept * job.eps_sq.get());
+    lane_alphas[lane] = static_cast<T>(alphas[lane]);
+    scale[lane] = static_cast<T>(alphas[lane] * weight(entry));
   }
   LaneSums<T> sums;
-  k.lane_terms({n, d, entries.data, entries.ld, scratch.take<T>((2 * entries.ld + m * m) * lanes),
-                static_cast<T>(alpha), job.gradient[0] ? scale : nullptr, excess, &sums});
+  k.lane_terms({n, d, entries.data, entries.ld,
+                scratch.take<T>((2 * entries.ld + m * m + n) * lanes), source.normalize,
+                lane_alphas, job.gradient[0] ? scale : nullptr, excess, &sums});
 
   const Index length = std::max(n, d);
   const Use use = job.gradient[0] ? Use::rows : Use::nothing;
   Group left;
   for (Index lane = 0; lane < count; ++lane) {
     const Index entry = group[lane];
-    const double logdet = sum_log1p(excess + lane, m, lanes), value = logdet / 2;
+    const double alpha = alphas[lane], logdet = sum_log1p(excess + lane, m, lanes),
+                 value = logdet / 2;
     const Conditioning c{sums.trace[lane], sums.squares[lane], sums.smallest_excess[lane],
                          sums.inverse_diagonal[lane]};
     const Details details{logdet, sums.inverse_trace[lane], sums.inverse_squares[lane],

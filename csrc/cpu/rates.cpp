@@ -8,6 +8,7 @@
 #include <cmath>
 
 #include "cpu/lanes.h"
+#include "cpu/normalize.h"
 #include "cpu/span.h"
 #include "cpu/term.h"
 
@@ -32,13 +33,13 @@ class Entry {
       const Index n = job.source[s].rows.rows;
       const Index long_from = has_classes_ && !soft_ ? std::max(d_, kShortestLongClass) : n + 1;
       sources_[s].buckets =
-          Buckets(job.batch, job.source[s], entry, job.classes, long_from, scratch_);
+          Buckets(job.batch, job.source[s], entry, job.classes, long_from, threads, scratch_);
       sources_[s].gradient = Output(job.gradient[s], dtype_, entry * n * d_);
     }
   }
 
   void run() {
-    const Index n = sources_[0].buckets.all().count;
+    const Index n = job_.source[0].rows.rows;
     const Output by_weight(job_.gradient_membership, dtype_, entry_ * n * job_.classes);
     double total = NAN;
     if (eps_sq_ > 0 && std::isfinite(eps_sq_)) {
@@ -60,10 +61,12 @@ class Entry {
       for (Index t = 0; t < terms_; ++t) total += weighted_[t];
     }
     Output(job_.total, dtype_, entry_).set(0, total);
+    by_weight.fill_rows(sources_[0].buckets.dropped(), job_.classes, 0);
+    for (const Side& side : sources_) side.gradient.fill_rows(side.buckets.dropped(), d_, 0);
     if (!std::isnan(total)) return;
     values_.fill(0, terms_, NAN);
-    by_weight.fill(0, n * job_.classes, NAN);
-    for (const Side& side : sources_) side.gradient.fill(0, side.buckets.all().count * d_, NAN);
+    by_weight.fill_rows(sources_[0].buckets.all(), job_.classes, NAN);
+    for (const Side& side : sources_) side.gradient.fill_rows(side.buckets.all(), d_, NAN);
   }
 
  private:
@@ -153,11 +156,10 @@ class Entry {
     Side& side = sources_[s];
     const Family& family = job_.pooled[s];
     const Term term(side.buckets.all(), {}, d_);
+    const bool in_classes = job_.within[s].present() || job_.joint.present();
     if (!family.present()) {
       // Hard classes write every row. Soft ones only add, and a source with no terms has no writer.
-      if (soft_ || !(job_.within[s].present() || job_.joint.present())) {
-        side.gradient.fill(0, term.size() * d_, 0);
-      }
+      if (soft_ || !in_classes) side.gradient.fill_rows(side.buckets.all(), d_, 0);
       return;
     }
     const Term rest = Term::by_columns(side.buckets.short_rows(), d_);
@@ -173,7 +175,7 @@ class Entry {
       op.rows = nullptr;
       side.pooled = op;
     }
-    apply(side.grams ? rest : term, 0, op, side.gradient, false, threads_);
+    apply(side.grams ? rest : term, 0, op, side.gradient, false, !in_classes, threads_);
   }
 
   void solve_class(Index j, int threads) {
@@ -191,10 +193,10 @@ class Entry {
       if (is_long && side.pooled.matrix) waiting[s][count[s]++] = side.pooled;
     }
     // An n-side operator is applied at once; a d-side one waits for the others.
-    const auto use = [&](int s, const Term& term, int part, const Operator& op) {
+    const auto use = [&](int s, const Term& term, int part, const Operator& op, bool is_last) {
       if (!sources_[s].gradient.data || !op.matrix) return;
       if (term.by_rows) {
-        apply(term, part, op, sources_[s].gradient, written[s], threads);
+        apply(term, part, op, sources_[s].gradient, written[s], is_last && count[s] == 0, threads);
         written[s] = true;
       } else {
         waiting[s][count[s]++] = op;
@@ -210,7 +212,7 @@ class Entry {
                            sources_[0].gradient.data || sources_[1].gradient.data, threads, scratch)
                         .gradient;
       if (!joint.by_rows) op.rows = nullptr;
-      for (int s = 0; s < 2; ++s) use(s, joint, s, op);
+      for (int s = 0; s < 2; ++s) use(s, joint, s, op, !job_.within[s].present());
     }
     for (int s = 0; s < 2; ++s) {
       const Family& family = job_.within[s];
@@ -222,11 +224,12 @@ class Entry {
         use(s, term, 0,
             record(job_.within_term(s, j), term, grams[s] ? &known : nullptr,
                    alpha(family, term.size()), weight, side.gradient.data, threads, scratch)
-                .gradient);
+                .gradient,
+            true);
       }
       if (count[s] == 0) continue;
       apply(Term::by_columns(joint.parts[s], d_), 0, fold(waiting[s], count[s], d_, scratch),
-            side.gradient, written[s], threads);
+            side.gradient, written[s], true, threads);
     }
   }
 
@@ -240,8 +243,8 @@ class Entry {
     Scratch scratch;
     double *shares = scratch.take<double>(n), *roots = scratch.take<double>(n);
     double* forms = scratch.take<double>(n);
-    const double mass =
-        read_weights(entry_rows(job_.batch, job_.source[0].membership, entry_), j, shares);
+    const Rows membership = entry_rows(job_.batch, job_.source[0].membership, entry_);
+    const double mass = read_weights(same_rows(membership, rows), j, shares);
     for (Index i = 0; i < n; ++i) roots[i] = std::sqrt(shares[i] = mass > 0 ? shares[i] / mass : 0);
     const bool invert = gradient.data || by_weight.data;
     // A class of no mass is still summed, so that a NaN among the rows shows.
@@ -254,7 +257,7 @@ class Entry {
     for (Index i = 0; i < n; ++i) mean += shares[i] * forms[i];
     const double through_weight = outer_weight(t) * family.per_source / n * solved.value;
     for (Index i = 0; i < n; ++i) {
-      by_weight.set(i * job_.classes + j,
+      by_weight.set(row_number(rows, i) * job_.classes + j,
                     mass > 0 ? (forms[i] - mean) / (2 * mass) + through_weight : 0);
     }
   }
@@ -263,7 +266,7 @@ class Entry {
   // own.
   void solve_soft_classes(const Output& by_weight) {
     const Side& side = sources_[0];
-    const Index k = job_.classes, size = side.buckets.all().count * d_;
+    const Index k = job_.classes, size = job_.source[0].rows.rows * d_;
     const double work = k * Term::by_columns(side.buckets.all(), d_).work();
     const Index ranges = std::min<Index>(k, useful_threads(threads_, work));
     with_type(dtype_ == Dtype::f64, [&](auto tag) {
@@ -280,6 +283,7 @@ class Entry {
         for (Index i = 0; i < size; ++i) total[i] += extra[(r - 1) * size + i];
       }
     });
+    project(side.buckets.all(), d_, side.gradient, threads_);
   }
 
   Scratch scratch_;
@@ -311,8 +315,9 @@ void run_rates(const Rates& job, int threads) {
   share_out(
       job.batch.size, threads, [&](Index) { return work; },
       [&](Index entry, int threads) {
-        if (!suits_span(job)) return Entry(job, entry, threads).run();
-        run_in_span(job, entry, [&](const Rates& small) { Entry(small, 0, threads).run(); });
+        const auto solve = [&](const Rates& small) { Entry(small, 0, threads).run(); };
+        if (source.membership.data && run_in_span(job, entry, solve)) return;
+        Entry(job, entry, threads).run();
       });
 }
 

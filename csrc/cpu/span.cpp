@@ -3,6 +3,7 @@
 // is zero.
 #include "cpu/span.h"
 
+#include "cpu/normalize.h"
 #include "cpu/term.h"
 
 namespace ctrlfast::cpu {
@@ -33,46 +34,55 @@ void orthonormalise(const Panel<double>& q, const Panel<double>& y) {
 
 }  // namespace
 
-bool suits_span(const Rates& job) {
+bool run_in_span(const Rates& job, Index entry, const std::function<void(const Rates&)>& solve) {
   const Source& source = job.source[0];
-  return source.membership.data && kSpanAspect * source.rows.rows <= source.rows.cols;
-}
-
-void run_in_span(const Rates& job, Index entry, const std::function<void(const Rates&)>& solve) {
-  const Source& source = job.source[0];
-  const Index n = source.rows.rows, d = source.rows.cols, terms = job.terms();
+  const Index d = source.rows.cols, k = job.classes, terms = job.terms();
+  if (!source.mask.data && kSpanAspect * source.rows.rows > d) return false;
   Scratch scratch;
+  const Buckets buckets(job.batch, source, entry, k, 0, 1, scratch);
+  const Rows& rows = buckets.all();
+  const Index n = rows.count;
+  if (n == 0 || kSpanAspect * n > d) return false;
   const Panel<double> q = scratch.panel<double>(n, d), y{scratch.zeros<double>(n * n), n, n, n};
-  kernels<double>().load(entry_rows(job.batch, source.rows, entry), 0, d, nullptr, q.data, q.ld);
+  kernels<double>().load(rows, 0, d, nullptr, q.data, q.ld);
   orthonormalise(q, y);
 
   Rates small = job;
   small.batch = {};
-  small.source[0].rows = {y.data, Dtype::f64, n, n, n, 1};
-  small.source[0].membership.data = entry_rows(job.batch, source.membership, entry).data;
+  const Rows membership = same_rows(entry_rows(job.batch, source.membership, entry), rows);
+  double* const weights = scratch.take<double>(k * n);
+  for (Index j = 0; j < k; ++j) read_weights(membership, j, weights + j * n);
+  small.source[0] = {{y.data, Dtype::f64, n, n, n, 1}, {}, {weights, Dtype::f64, n, k, 1, n}};
   small.pooled[0].alpha_scale *= 1.0 * d / n;
   small.within[0].alpha_scale *= 1.0 * d / n;
   if (job.term_weights) small.term_weights += entry * terms;
   small.total = scratch.take<double>(1);
   small.values = scratch.take<double>(terms);
-  if (job.gradient_membership) small.gradient_membership = scratch.take<double>(n * job.classes);
+  if (job.gradient_membership) small.gradient_membership = scratch.take<double>(n * k);
   const Panel<double> by_y{scratch.zeros<double>((n + 3) * n), n, n, n};
   small.gradient[0] = job.gradient[0] ? by_y.data : nullptr;
   solve(small);
 
-  const auto write = [&](void* to, const double* from, Index ld, Index rows, Index cols) {
-    if (!to) return;
-    const Output out(to, source.rows.dtype, entry * rows * cols);
-    kernels<double>().store(from, ld, cols, 1, false, out.rows(slice({}, 0, rows), cols));
+  const auto write_entry = [&](void* to, const void* from, Index count) {
+    const Output out(to, source.rows.dtype, entry * count);
+    for (Index i = 0; i < count; ++i) out.set(i, static_cast<const double*>(from)[i]);
   };
-  write(job.total, static_cast<double*>(small.total), 0, 1, 1);
-  write(job.values, static_cast<double*>(small.values), 0, 1, terms);
-  write(job.gradient_membership, static_cast<double*>(small.gradient_membership), 0, 1,
-        n * job.classes);
-  if (!job.gradient[0]) return;
+  const auto write_rows = [&](void* to, const double* from, Index ld, Index cols) {
+    const Output out(to, source.rows.dtype, entry * source.rows.rows * cols);
+    kernels<double>().store(from, ld, cols, 1, false, out.rows(rows, cols));
+    out.fill_rows(buckets.dropped(), cols, 0);
+    return out;
+  };
+  write_entry(job.total, small.total, 1);
+  write_entry(job.values, small.values, terms);
+  if (job.gradient_membership) {
+    write_rows(job.gradient_membership, static_cast<double*>(small.gradient_membership), k, k);
+  }
+  if (!job.gradient[0]) return true;
   const Panel<double> by_z = scratch.panel<double>(n, d);
   kernels<double>().product({n, d, n, by_y.data, by_y.ld, q.data, q.ld, by_z.data, by_z.ld});
-  write(job.gradient[0], by_z.data, by_z.ld, n, d);
+  project(rows, d, write_rows(job.gradient[0], by_z.data, by_z.ld, d), 1);
+  return true;
 }
 
 }  // namespace ctrlfast::cpu

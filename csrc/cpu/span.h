@@ -7,9 +7,8 @@
 
 namespace ctrlfast::cpu {
 
-bool suits_span(const Rates& job);
-
-// `solve` gets the entry as a job of its own, with as many columns as rows.
-void run_in_span(const Rates& job, Index entry, const std::function<void(const Rates&)>& solve);
+// `solve` gets the entry as a job of its own, with as many columns as rows. If the entry has too
+// many rows for that to pay, this writes nothing and returns false.
+bool run_in_span(const Rates& job, Index entry, const std::function<void(const Rates&)>& solve);
 
 }  // namespace ctrlfast::cpu

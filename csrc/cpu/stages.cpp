@@ -1,6 +1,7 @@
 // The Gram, factor and gradient stages as jobs of their own.
 #include <cmath>
 
+#include "cpu/normalize.h"
 #include "cpu/term.h"
 
 namespace ctrlfast::cpu {
@@ -17,7 +18,7 @@ void for_each_entry(const Batch& batch, const Source& source, Index classes, int
       batch.size, threads, [&](Index) { return work; },
       [&](Index entry, int threads) {
         Scratch scratch;
-        body(entry, Buckets(batch, source, entry, classes, 0, scratch), threads);
+        body(entry, Buckets(batch, source, entry, classes, 0, threads, scratch), threads);
       });
 }
 
@@ -70,7 +71,10 @@ void run_stage(const Grams& job, int threads) {
           double* out = job.grams + (entry * k + j) * d * d;
           Scratch scratch;
           double mass = rows.count, *roots = soft ? scratch.take<double>(rows.count) : nullptr;
-          if (soft) mass = read_weights(entry_rows(job.batch, source.membership, entry), j, roots);
+          if (soft) {
+            mass = read_weights(same_rows(entry_rows(job.batch, source.membership, entry), rows), j,
+                                roots);
+          }
           for (Index i = 0; soft && i < rows.count; ++i) roots[i] = std::sqrt(roots[i]);
           job.masses[entry * k + j] = mass;
           if (rows.count == 0) return Output(out, Dtype::f64, 0).fill(0, d * d, 0);
@@ -88,12 +92,12 @@ void run_stage(const Grams& job, int threads) {
 
 void run_stage(const Factors& job, int threads) {
   const Index m = job.matrices.rows;
-  const bool wide = resolve(job.precision, job.matrices.dtype) == Precision::float64;
+  const bool is_double = resolve(job.precision, job.matrices.dtype) == Precision::float64;
   share_out(
       job.batch.size, threads, [&](Index) { return kWorkPerTerm + 1.0 * m * m * m; },
       [&](Index entry, int threads) {
         const bool checked = job.precision == Precision::automatic;
-        if (wide || !factor_entry<float>(job, entry, checked, threads)) {
+        if (is_double || !factor_entry<float>(job, entry, checked, threads)) {
           factor_entry<double>(job, entry, false, threads);
         }
       });
@@ -113,29 +117,34 @@ void run_stage(const Products& job, int threads) {
                                  m.ld);
           return {m.data, m.ld, true};
         };
+        gradient.fill_rows(buckets.dropped(), d, 0);
         if (!source.membership.data) {
           if (!gradient.data) return;
           const auto work = [&](Index j) { return 2.0 * buckets.size(j) * d * d; };
           return share_out(k, threads, work, [&](Index j, int threads) {
             Scratch scratch;
             apply(Term::by_columns(buckets.of(j), d), 0, operator_of(j, scratch), gradient, false,
-                  threads);
+                  true, threads);
           });
         }
         const Output by_weight(job.gradient_membership, source.rows.dtype, entry * n * k);
         const Rows membership = entry_rows(job.batch, source.membership, entry);
-        gradient.fill(0, n * d, 0);
-        const Index ranges = std::min<Index>(n, useful_threads(threads, 2.0 * n * k * d * d));
+        const Index kept = buckets.all().count;
+        by_weight.fill_rows(buckets.dropped(), k, 0);
+        gradient.fill_rows(buckets.all(), d, 0);
+        const Index ranges = std::min<Index>(kept, useful_threads(threads, 2.0 * kept * k * d * d));
         parallel_for(ranges, threads, [&](Index r) {
-          const Index first = n * r / ranges, count = n * (r + 1) / ranges - first;
+          const Index first = kept * r / ranges, count = kept * (r + 1) / ranges - first;
+          const Rows rows = slice(buckets.all(), first, count);
           for (Index j = 0; j < k; ++j) {
             Scratch scratch;
             double *weights = scratch.take<double>(count), *forms = scratch.take<double>(count);
-            read_weights(slice(membership, first, count), j, weights);
-            apply_weighted(slice(buckets.all(), first, count), d, operator_of(j, scratch), weights,
-                           gradient, forms);
-            for (Index i = 0; i < count; ++i) by_weight.set((first + i) * k + j, forms[i] / 2);
+            read_weights(same_rows(membership, rows), j, weights);
+            apply_weighted(rows, d, operator_of(j, scratch), weights, gradient, forms);
+            for (Index i = 0; i < count; ++i)
+              by_weight.set(row_number(rows, i) * k + j, forms[i] / 2);
           }
+          project(rows, d, gradient, 1);
         });
       });
 }

@@ -74,8 +74,8 @@ struct Term {
   bool lies_as_panel() const {
     const Rows& rows = parts[0];
     return d * sizeof(T) <= kWidestInPlaceBytes && !by_rows && !scales && parts[1].count == 0 &&
-           !rows.index && rows.dtype == kDtypeOf<T> && rows.col_stride == 1 &&
-           rows.row_stride == d && (d & (kernels<T>().lanes - 1)) == 0;
+           !rows.index && !rows.inverse_norms && rows.dtype == kDtypeOf<T> &&
+           rows.col_stride == 1 && rows.row_stride == d && (d & (kernels<T>().lanes - 1)) == 0;
   }
 
   // That stretch, only to be read: where it lies, or loaded into `panel`. A product reads a row
@@ -104,6 +104,10 @@ struct KnownGrams {
 template <class T>
 void gram(const Term& term, const KnownGrams* known, const Panel<T>& out, Panel<T>& rows,
           int threads);
+
+// The lower triangle of the Gram's derivative along `direction`, a term of the same shape and side.
+template <class T>
+void gram_derivative(const Term& term, const Term& direction, const Panel<T>& out, int threads);
 
 // Scales the lower triangle of M by α. It must come before `sweep`.
 template <class T>
@@ -156,7 +160,7 @@ Details details_of(const Panel<float>& matrix, const Swept& swept, Use use);
 struct Operator {
   const void* matrix = nullptr;
   Index ld = 0;
-  bool wide = false;
+  bool is_double = false;
   double scale = 1;
   const void* rows = nullptr;  // the term's rows as one panel of the same type, if they are at hand
 };
@@ -184,8 +188,9 @@ bool needs_double(const Term& term, double alpha, Use use, double stake);
 Operator fold(const Operator* operators, int count, Index d, Scratch& scratch);
 
 // The gradient stage for one part of a term: its rows of ZM on the d side, or of MZ on the n side.
+// If nothing else will be added to these rows, `is_last` also projects normalised ones.
 void apply(const Term& term, int part, const Operator& op, const Output& out, bool accumulate,
-           int threads);
+           bool is_last, int threads);
 
 // For each of the rows, out += weights[i]·zᵢM, and forms[i] ← zᵢMzᵢᵀ. `out` may be absent.
 void apply_weighted(const Rows& rows, Index d, const Operator& op, const double* weights,

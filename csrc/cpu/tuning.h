@@ -18,6 +18,12 @@ constexpr double kColdBytes = 4 << 20;
 constexpr Index kPanelBytes = 512 << 10;
 constexpr Index kShortestPanel = 256;
 
+// Passes over whole rows take about this many numbers at a time, which then stay in L1.
+constexpr Index kBlockElements = 4096;
+
+// A float sum of squares is accurate up to this many columns. Longer rows are summed in double.
+constexpr Index kLongestFloatNorm = 1 << 16;
+
 // Packed rows up to this wide are read where they lie.
 constexpr std::size_t kWidestInPlaceBytes = 256;
 
@@ -47,6 +53,9 @@ constexpr double kWorkPerThread = 4e6;
 
 // What a term costs however small it is, in the same unit.
 constexpr double kWorkPerTerm = 3e4;
+
+// What a pass over memory costs for each number, in the same unit.
+constexpr double kWorkPerElement = 20;
 
 // Work between two looks at whether a job must stop, in the same unit.
 constexpr double kWorkPerLook = 1e7;

@@ -11,7 +11,7 @@ namespace {
 constexpr Index kLine = 64, kPieceBytes = 4 * kLine;
 
 CF_INLINE Index row_offset(const Rows& rows, Index i) {
-  return (rows.index ? rows.index[rows.first + i] : rows.first + i) * rows.row_stride;
+  return row_number(rows, i) * rows.row_stride;
 }
 
 // What one tile asks for.

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "common/precision.h"
+#include "cpu/simd/normalize.h"
 #include "cpu/simd/vector.h"
 #include "cpu/tuning.h"
 
@@ -150,6 +151,36 @@ void lane_inverses(const LaneInverses<T>& job) {
   lane_invert(reinterpret_cast<V*>(job.matrices), job.order, excess, *job.sums);
 }
 
+// Normalises n packed rows, and keeps their inverse norms. A row whose squares may have overflowed
+// becomes NaN, so that its term is done again by other means.
+template <class T>
+CF_OUTLINE void lane_normalize(Vector<T>* row, Index n, Index d, Vector<T>* inverses) {
+  using V = Vector<T>;
+  for (Index i = 0; i < n; ++i, row += d) {
+    V even{}, odd = d % 2 ? row[d - 1] * row[d - 1] : V{};
+    for (Index j = 0; j + 1 < d; j += 2) even += row[j] * row[j], odd += row[j + 1] * row[j + 1];
+    const V squares = even + odd;
+    V inverse =
+        squares < T(kLargestSquares) ? 1 / square_root<T>(squares) : V{} + T(__builtin_nan(""));
+    inverse = squares < T(kLeastNorm * kLeastNorm) ? V{} + T(kLargestInverseNorm) : inverse;
+    for (Index j = 0; j < d; ++j) row[j] *= inverse;
+    inverses[i] = inverse;
+  }
+}
+
+// Takes the gradient `g` at the unit rows `u` to the raw rows.
+template <class T>
+CF_OUTLINE void lane_project(const Vector<T>* u, Vector<T>* g, Index n, Index d,
+                             const Vector<T>* inverses) {
+  using V = Vector<T>;
+  for (Index i = 0; i < n; ++i, u += d, g += d) {
+    V even{}, odd = d % 2 ? u[d - 1] * g[d - 1] : V{};
+    for (Index j = 0; j + 1 < d; j += 2) even += u[j] * g[j], odd += u[j + 1] * g[j + 1];
+    const V inverse = inverses[i], along = inverse == T(kLargestInverseNorm) ? V{} : even + odd;
+    for (Index j = 0; j < d; ++j) g[j] = (g[j] - along * u[j]) * inverse;
+  }
+}
+
 template <class T>
 void lane_terms(const LaneTerms<T>& job) {
   constexpr int W = kLanes<T>;
@@ -158,7 +189,9 @@ void lane_terms(const LaneTerms<T>& job) {
   for (Index i = 0; i < n * d; i += W) copy_transposed(job.entries + i, ld, job.work + i * W, W);
   const LaneMatrix<T> z{work, n, d, d, 1}, a{work + 2 * ld, m, m, m, 1};
   const LaneMatrix<T> x = n < d ? z : z.transposed();
-  lane_product(x, x.transposed(), a, Vector<T>{} + job.alpha, true);
+  Vector<T>* const inverse_norms = a.data + m * m;
+  if (job.normalize) lane_normalize<T>(work, n, d, inverse_norms);
+  lane_product(x, x.transposed(), a, read(job.alpha), true);
 
   lane_invert(a.data, m, reinterpret_cast<Vector<T>*>(job.excess), *job.sums);
   if (!job.scale) return;
@@ -166,6 +199,7 @@ void lane_terms(const LaneTerms<T>& job) {
   LaneMatrix<T> gradient = x;
   gradient.data = work + ld;
   lane_product(a, x, gradient, -read(job.scale), false);
+  if (job.normalize) lane_project<T>(work, gradient.data, n, d, inverse_norms);
   for (Index i = 0; i < n * d; i += W)
     copy_transposed(job.work + (ld + i) * W, W, job.entries + i, ld);
 }

@@ -74,26 +74,43 @@ void load_from(const Rows rows, Index col, Index cols, T* panel, Index ld) {
   }
 }
 
+// The same, with each row times its inverse norm and its entry of `scales`, where there are such.
+template <class T, class From>
+void load_scaled(const Rows rows, Index col, Index cols, const double* scales, T* panel, Index ld) {
+  constexpr int W = kLanes<T>;
+  const bool in_one_pass = std::is_same_v<From, T> && rows.col_stride == 1;
+  if (!in_one_pass) load_from<T, From>(rows, col, cols, panel, ld);
+  const From* data = static_cast<const From*>(rows.data) + col * rows.col_stride;
+  for (Index i = 0; i < rows.count; ++i) {
+    note_row(i, cols);
+    const Index number = row_number(rows, i);
+    const double inverse = rows.inverse_norms ? rows.inverse_norms[number] : 1;
+    const double exact = scales ? inverse * scales[i] : inverse;
+    const T scale = static_cast<T>(exact);
+    const From* raw = data + number * rows.row_stride;
+    const T* from = in_one_pass ? reinterpret_cast<const T*>(raw) : panel + i * ld;
+    T* to = panel + i * ld;
+    Index j = 0;
+    for (; j + W <= cols; j += W) write(to + j, read(from + j) * scale);
+    if (j < cols) write(to + j, read_first(from + j, cols - j) * scale);
+    // The scale of a huge row may be too small for a float.
+    if (sizeof(T) == 4 && __builtin_expect(inverse < 1e-18, 0)) {
+      for (j = 0; j < cols; ++j) to[j] = static_cast<T>(raw[j * rows.col_stride] * exact);
+    }
+  }
+}
+
 template <class T>
 void load(const Rows& rows, Index col, Index cols, const double* scales, T* panel, Index ld) {
-  switch (rows.dtype) {
-    case Dtype::f16:
-      load_from<T, Half>(rows, col, cols, panel, ld);
-      break;
-    case Dtype::bf16:
-      load_from<T, Brain>(rows, col, cols, panel, ld);
-      break;
-    case Dtype::f32:
-      load_from<T, float>(rows, col, cols, panel, ld);
-      break;
-    default:
-      load_from<T, double>(rows, col, cols, panel, ld);
-  }
-  for (Index i = 0; scales && i < rows.count; ++i) {
-    T* row = panel + i * ld;
-    const T scale = static_cast<T>(scales[i]);
-    for (Index j = 0; j < cols; j += kLanes<T>) write(row + j, read(row + j) * scale);
-  }
+  const auto copy = [&](auto tag) {
+    using From = decltype(tag);
+    if (!scales && !rows.inverse_norms) return load_from<T, From>(rows, col, cols, panel, ld);
+    load_scaled<T, From>(rows, col, cols, scales, panel, ld);
+  };
+  if (rows.dtype == Dtype::f32) return copy(float{});
+  if (rows.dtype == Dtype::f16) return copy(Half{});
+  if (rows.dtype == Dtype::bf16) return copy(Brain{});
+  copy(double{});
 }
 
 template <class T, class To>

@@ -1,5 +1,6 @@
 // Compiled once per instruction set, with CF_ISA set to its name.
 #include "cpu/simd/lanes.h"
+#include "cpu/simd/normalize.h"
 #include "cpu/simd/product.h"
 #include "cpu/simd/rows.h"
 #include "cpu/simd/sweep.h"
@@ -12,8 +13,8 @@ namespace {
 
 template <class T>
 constexpr Kernels<T> table() {
-  return {kLanes<T>,    kInverseLanes<T>, load<T>,       store<T>,         combine<T>,
-          row_dots<T>,  squares<T>,       product<T>,    row_gram<T>,      prepare<T>,
+  return {kLanes<T>,    kInverseLanes<T>, load<T>,       store<T>,         combine<T>,  row_dots<T>,
+          squares<T>,   inverse_norms<T>, project<T>,    product<T>,       row_gram<T>, prepare<T>,
           eliminate<T>, mirror<T>,        lane_terms<T>, lane_inverses<T>, adam<T>};
 }
 

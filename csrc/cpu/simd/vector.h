@@ -136,13 +136,13 @@ CF_INLINE void write_first(T* to, Vector<T> v, Index count) {
 
 // Rounds to float, and writes or adds the first `count` lanes, or all of them.
 CF_INLINE void write_as_float(float* to, Vector<double> v, Index count, bool accumulate) {
-  HalfVector<float> narrow = __builtin_convertvector(v, HalfVector<float>), old = {};
+  HalfVector<float> rounded = __builtin_convertvector(v, HalfVector<float>), old = {};
   if (count >= kLanes<double>) {
     if (accumulate) __builtin_memcpy(&old, to, sizeof old);
-    narrow += old;
-    __builtin_memcpy(to, &narrow, sizeof narrow);
+    rounded += old;
+    __builtin_memcpy(to, &rounded, sizeof rounded);
   } else {
-    for (Index i = 0; i < count; ++i) to[i] = accumulate ? to[i] + narrow[i] : narrow[i];
+    for (Index i = 0; i < count; ++i) to[i] = accumulate ? to[i] + rounded[i] : rounded[i];
   }
 }
 
