@@ -6,16 +6,16 @@ from ctrlfast._diagnostics import timing
 from ctrlfast._diagnostics.frameworks import framework
 
 
-def _warmed(call: Callable[[], object], device: str) -> timing.Lap:
-    lap = framework("NumPy" if device == "cpu" else "PyTorch", device).eager_lap(call)
-    lap()
-    return lap
+def _warmed(call: Callable[[], object], device: str) -> timing.Timer:
+    timer = framework("NumPy" if device == "cpu" else "PyTorch", device).eager_timer(call)
+    timer()
+    return timer
 
 
 def replay_seconds(call: Callable[[], object], budget: float = 0.3) -> float:
     """The median time of `call` replayed as a CUDA graph."""
     torch = framework("PyTorch", "cuda")
-    return timing.median(torch.replay_lap(torch.capture(call)[0]), budget, at_least=3)
+    return timing.median(torch.replay_timer(torch.capture(call)[0]), budget, at_least=3)
 
 
 def median_seconds(call: Callable[[], object], device: str = "cpu", budget: float = 0.3) -> float:

@@ -24,12 +24,12 @@ def _targets(worker: Worker, args: argparse.Namespace) -> tuple[str, list[str]]:
 
 
 def _sweep(worker: Worker, args: argparse.Namespace) -> tuple[str, list[str]]:
-    races = sweep.Sweep(worker, args.device, args.only)
-    parts = [races.orders(), races.classes()]
+    shapes = sweep.Sweep(worker, args.device, args.only)
+    parts = [shapes.orders(), shapes.classes()]
     worker.stop()
     if not args.only:
         parts.append(sweep.resources(args.device))
-    return "\n\n".join(parts), races.faults
+    return "\n\n".join(parts), shapes.faults
 
 
 PARTS = {"targets": _targets, "sweep": _sweep}

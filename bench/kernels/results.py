@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ctrlfast._diagnostics.contenders import Timing
+from ctrlfast._diagnostics.bench import Timing
 
 
 class Pairing(NamedTuple):
     """An input type, and the framework whose baseline it is held against."""
 
     input: str
-    rival: str
+    baseline: str
     label: str
 
 
@@ -38,16 +38,16 @@ class Timings:
             return None
         return row.eager_seconds if eager else row.seconds
 
-    def ratio(self, library: str, rival: str, code: str = "tuned") -> float | None:
-        """The time of the rival's `code` over ctrlfast's with this library's arrays."""
-        ours, theirs = self.seconds(library), self.seconds(rival, code)
+    def ratio(self, library: str, baseline: str, code: str = "tuned") -> float | None:
+        """The time of the baseline's `code` over ctrlfast's with this library's arrays."""
+        ours, theirs = self.seconds(library), self.seconds(baseline, code)
         return theirs / ours if ours and theirs else None
 
     def is_wrong(self, library: str, code: str) -> bool:
         return (library, code) in self.rows and self.rows[library, code].status == "wrong"
 
     def over_the_faster(self, library: str) -> float | None:
-        ratios = (self.ratio(library, rival) for rival in ("PyTorch", "JAX"))
+        ratios = (self.ratio(library, baseline) for baseline in ("PyTorch", "JAX"))
         return min(filter(None, ratios), default=None)
 
     @property

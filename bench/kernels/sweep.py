@@ -38,7 +38,7 @@ class Sweep:
         self.pairings = pairings(device)
         self.faults: list[str] = []
 
-    def _race(self, case: Case) -> Timings:
+    def _benchmark(self, case: Case) -> Timings:
         label = f"{case.name}, {case.dtype}"
         if self.only not in label:
             return Timings([])
@@ -55,10 +55,10 @@ class Sweep:
         for m in (m for m in ORDERS if low <= m <= high):
             batch = min(4096, 2**18 // m**2) if batched else 1
             for n, d in _shapes(m, dtype) if batch > 1 or not batched else []:
-                found[n, d] = self._race(Case(batch, n, d, dtype=dtype))
+                found[n, d] = self._benchmark(Case(batch, n, d, dtype=dtype))
         cells = []
-        for library, rival, _ in self.pairings:
-            ratios = [(t.ratio(library, rival), shape) for shape, t in found.items()]
+        for library, baseline, _ in self.pairings:
+            ratios = [(t.ratio(library, baseline), shape) for shape, t in found.items()]
             ratio, (n, d) = min((pair for pair in ratios if pair[0]), default=(None, (0, 0)))
             cells.append(f"{times(ratio)} ({n}×{d})" if ratio else "")
         return cells
@@ -89,12 +89,14 @@ class Sweep:
         }
         rows = []
         for label, case in problems.items():
-            narrow, wide = (self._race(replace(case, dtype=t)) for t in ("float32", "float64"))
+            float32, float64 = (
+                self._benchmark(replace(case, dtype=t)) for t in ("float32", "float64")
+            )
             rows.append([label])
-            for library, rival, _ in self.pairings:
+            for library, baseline, _ in self.pairings:
                 cells = [
-                    times(found.ratio(library, rival)) + "†" * found.is_wrong(rival, "tuned")
-                    for found in (narrow, wide)
+                    times(found.ratio(library, baseline)) + "†" * found.is_wrong(baseline, "tuned")
+                    for found in (float32, float64)
                 ]
                 rows[-1].append(", ".join(filter(None, cells)))
         header = ["Reduction: float32, float64", *(pairing.label for pairing in self.pairings)]
@@ -104,13 +106,13 @@ class Sweep:
 
 def _second_thread(case: Case) -> float:
     Z = unit_rows(case.batch, case.n, case.d, dtype="float32")
-    lap = timing.on_the_clock(functools.partial(cf.coding_rate, Z, **OPTIONS))
+    timer = timing.wall_timer(functools.partial(cf.coding_rate, Z, **OPTIONS))
 
-    def lap_on(threads: int) -> float:
+    def time_on(threads: int) -> float:
         cf.set_num_threads(threads)
-        return lap()
+        return timer()
 
-    one, two = timing.best_turns([functools.partial(lap_on, n) for n in (1, 2)], 0.1, 7, 3)
+    one, two = timing.best_turns([functools.partial(time_on, n) for n in (1, 2)], 0.1, 7, 3)
     return one / two
 
 
@@ -121,7 +123,7 @@ def _overheads(name: str, device: str) -> dict[str, float]:
         "coding_rate": functools.partial(cf.coding_rate, Z, **OPTIONS),
         "rate_reduction": functools.partial(cf.rate_reduction, Z, y, n_classes=2, **OPTIONS),
     }
-    seconds = timing.best_turns([*map(timing.on_the_clock, calls.values())], 0.01, 30)
+    seconds = timing.best_turns([*map(timing.wall_timer, calls.values())], 0.01, 30)
     return dict(zip(calls, seconds, strict=True))
 
 

@@ -19,10 +19,10 @@ Results = dict[Case, Timings]
 
 def _line(case: Case, found: Timings, device: str) -> str:
     parts = []
-    for library, rival, _ in pairings(device):
+    for library, baseline, _ in pairings(device):
         # On a GPU the targets are for graph replays, over the faster of the two baselines.
         replayed = device == "cuda" and library != "JAX"
-        ratio = found.over_the_faster(library) if replayed else found.ratio(library, rival)
+        ratio = found.over_the_faster(library) if replayed else found.ratio(library, baseline)
         if seconds := found.seconds(library):
             goal = target(case, library, device) if replayed or device == "cpu" else 1
             parts.append(f"{library} {microseconds(seconds):>9} µs {times(ratio):>6} of {goal:<4g}")
@@ -49,7 +49,7 @@ def ceilings(device: str) -> tuple[dict[str, float], float]:
     """Float32 operations a second in a large product, by library, and bytes a second in a copy."""
 
     def seconds(name: str, call: Callable[[], object]) -> float:
-        return timing.best_turns([framework(name, device).eager_lap(call)], 0.1, 3, 2)[0]
+        return timing.best_turns([framework(name, device).eager_timer(call)], 0.1, 3, 2)[0]
 
     size, flops = 2048 if device == "cpu" else 8192, {}
     for name in ["PyTorch", "NumPy"] if device == "cpu" else ["PyTorch"]:
@@ -72,9 +72,9 @@ def against_tuned(results: Results, device: str) -> str:
     rows = []
     for case, found in results.items():
         cells = [case.name]
-        for library, rival, _ in (tensors, plain, jax):
-            ratio = times(found.ratio(library, rival))
-            cells += [microseconds(found.seconds(rival, "tuned"))] * (library == rival)
+        for library, baseline, _ in (tensors, plain, jax):
+            ratio = times(found.ratio(library, baseline))
+            cells += [microseconds(found.seconds(baseline, "tuned"))] * (library == baseline)
             cells += [microseconds(found.seconds(library)), ratio and f"**{ratio}**"]
         cells.append(error_cell(found.error))
         for code in ("tuned", "ctrlfast") * (device == "cuda"):
@@ -112,8 +112,8 @@ def chart(results: Results, device: str, path: Path) -> None:
     axes = figure.subplots()
     plain, tensors, jax = pairings(device)
     colours = {tensors: "#3b75af", jax: "#e1812c", plain: "#b5b5b5"}
-    for offset, ((library, rival, label), colour) in enumerate(colours.items(), -1):
-        ratios = [found.ratio(library, rival) for found in results.values()]
+    for offset, ((library, baseline, label), colour) in enumerate(colours.items(), -1):
+        ratios = [found.ratio(library, baseline) for found in results.values()]
         places = np.arange(len(ratios)) + 0.28 * offset
         bars = axes.barh(places, [r or 0 for r in ratios], 0.28, color=colour, label=label)
         axes.bar_label(bars, [*map(times, ratios)], padding=3, fontsize=7)

@@ -5,7 +5,7 @@ pytest bench/kernels --benchmark-autosave --benchmark-compare
 
 import pytest
 
-from ctrlfast._diagnostics import cases, contenders, frameworks
+from ctrlfast._diagnostics import cases, frameworks, implementations
 
 
 @pytest.mark.parametrize("name", frameworks.present("cpu"))
@@ -13,8 +13,8 @@ from ctrlfast._diagnostics import cases, contenders, frameworks
 def test_speed(benchmark, case, name):
     if case.features and name != "NumPy":
         pytest.skip("the decoder's loop takes NumPy arrays")
-    problem, library = cases.Problem(case), frameworks.framework(name, "cpu")
-    ours = contenders.ours(problem, library)
-    errors = ours.errors(problem, library, (ours.checked_call or ours.call)())
+    workload, library = cases.Workload(case), frameworks.framework(name, "cpu")
+    ours = implementations.ours(workload, library)
+    errors = ours.errors(workload, library)
     assert errors.within(cases.LIMITS[case.dtype])
-    benchmark(library.eager_lap(ours.call))
+    benchmark(library.eager_timer(ours.call))

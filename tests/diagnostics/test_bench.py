@@ -1,6 +1,7 @@
 """`ctrlfast bench`, its baselines, and the tables that bench/kernels makes of it."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,10 +10,9 @@ import ctrlfast as cf
 from bench.kernels import targets
 from bench.kernels.results import Timings
 from ctrlfast._cli import main
-from ctrlfast._diagnostics import cases, contenders, frameworks
-from ctrlfast._diagnostics.bench import measure
-from ctrlfast._diagnostics.cases import Case, Problem
-from ctrlfast._diagnostics.contenders import Timing
+from ctrlfast._diagnostics import bench, cases, frameworks, implementations
+from ctrlfast._diagnostics.bench import Timing, measure
+from ctrlfast._diagnostics.cases import Case, Workload
 from ctrlfast._diagnostics.isolation import Failure
 
 # Both sides of the Gram, and equal and uneven classes, shorter and longer than d.
@@ -25,33 +25,37 @@ SHAPES = [
     Case(1, 13, 3, (5, 4, 4)),
     Case(1, 11, 5, (6, 2, 2, 1)),
 ]
+SHAPES += [replace(case, normalize=True) for case in SHAPES[:4]]
 
 
-@pytest.mark.parametrize("case", [*SHAPES, cases.decoder_step(12, 7, 5, 3)], ids=lambda c: c.name)
+@pytest.mark.parametrize(
+    "case", [*SHAPES[:7], cases.decoder_step(12, 7, 5, 3)], ids=lambda c: c.name
+)
 def test_every_pytorch_baseline_computes_the_same_thing(case):
     pytest.importorskip("torch")
-    problem, library = Problem(case), frameworks.PyTorch("cpu")
-    for heat in contenders.heats(case, "PyTorch"):
-        for name in heat:
-            for one in contenders.contenders(problem, library, name):
-                errors = one.errors(problem, library, (one.checked_call or one.call)())
+    workload, library = Workload(case), frameworks.PyTorch("cpu")
+    for group in implementations.groups(case, "PyTorch"):
+        for name in group:
+            for one in implementations.variants(workload, library, name):
+                errors = one.errors(workload, library)
                 assert errors.worst < 1e-4, (name, one.method)
 
 
-@pytest.mark.parametrize("case", [SHAPES[1], SHAPES[3], SHAPES[4]], ids=lambda c: c.name)
+@pytest.mark.parametrize("case", [SHAPES[i] for i in (1, 3, 4, 7, 8, 9)], ids=lambda c: c.name)
 def test_every_jax_baseline_computes_the_same_thing(case):
     jax = pytest.importorskip("jax")
     from ctrlfast._diagnostics import jax_baselines
 
     @jax.jit
     def every(Z):
-        tuned = [jax_baselines.tuned(Z, case.sizes, 0.5, m) for m in jax_baselines.METHODS]
-        return [*tuned, jax_baselines.usual(Z, case.sizes, 0.5)]
+        options = {"sizes": case.sizes, "eps_sq": 0.5, "normalize": case.normalize}
+        tuned = [jax_baselines.tuned(Z, method=m, **options) for m in jax_baselines.METHODS]
+        return [*tuned, jax_baselines.usual(Z, **options)]
 
-    problem = Problem(case)
+    workload = Workload(case)
     with jax.default_matmul_precision("highest"):
-        for outputs in every(problem.rows):
-            assert problem.errors([*map(np.asarray, outputs)]).worst < 1e-5
+        for outputs in every(workload.rows):
+            assert workload.errors([*map(np.asarray, outputs)]).worst < 1e-5
 
 
 def test_the_command_gives_times_errors_and_ratios_as_json(capsys):
@@ -68,22 +72,22 @@ def test_the_command_gives_times_errors_and_ratios_as_json(capsys):
 
 
 def test_a_method_that_is_wrong_or_raises_cannot_win(monkeypatch):
-    def rivals(problem, library, name):
-        right = contenders.ours(problem, library, "reference")._replace(method="right")
+    def baselines(workload, library, name):
+        right = implementations.ours(workload, library, "reference")._replace(method="right")
         value, gradient = right.call()
         wrong = right._replace(call=lambda: (value, gradient * np.nan), method="wrong")
         return [wrong] if name == "ctrlfast" else [wrong, right._replace(call=lambda: 1 / 0), right]
 
-    monkeypatch.setattr(contenders, "contenders", rivals)
-    ours, tuned = contenders.race(Case(1, 9, 4), "NumPy", "cpu", ["ctrlfast", "tuned"], 1e-4, 1)
+    monkeypatch.setattr(bench, "variants", baselines)
+    ours, tuned = bench.benchmark(Case(1, 9, 4), "NumPy", "cpu", ["ctrlfast", "tuned"], 1e-4, 1)
     assert (ours.status, ours.failed) == ("wrong", True)
     assert (tuned.status, tuned.method) == ("ok", "right")
     assert "ZeroDivisionError" in tuned.note
 
 
-def test_a_heat_that_crashes_costs_its_own_cells_alone():
+def test_a_group_that_crashes_costs_its_own_cells_alone():
     class Flaky:
-        def run(self, race, case, library, device, names, *_):
+        def run(self, benchmark, case, library, device, names, *_):
             if library == "PyTorch":
                 raise Failure("crashed")
             seconds = {"ctrlfast": 2e-6, "tuned": 5e-6}

@@ -89,7 +89,7 @@ def test_a_crash_or_an_exception_hides_no_other_route(plant, capsys):
     assert main(["check", "--only", "cpu terms"]) == 1
     lines = [line for line in capsys.readouterr().out.splitlines() if " terms " in line]
     results = [line.rstrip("| ").rsplit(" | ", 1)[1] for line in lines]
-    assert results[0].startswith("FAILED: crashed (Killed")
+    assert results[0].startswith("FAILED: crashed (SIGKILL")
     assert results[1:] == ["ok", r"FAILED: RuntimeError: no \| luck", "ok"]
 
 
@@ -102,13 +102,13 @@ def test_a_hung_route_is_given_up(plant):
 def test_the_redo_route_needs_the_redo():
     (route,) = [route for route in routes.KERNEL_ROUTES["cpu"] if "redo" in route.name]
     for case in route.cases:
-        problem = cases.Problem(case)
+        workload = cases.Workload(case)
         options = {"eps_sq": case.eps_sq, "return_grad": True, "precision": "float32"}
         if case.sizes:
-            narrow = cf.rate_reduction(problem.rows, problem.labels, **options)
+            float32 = cf.rate_reduction(workload.rows, workload.labels, **options)
         else:
-            narrow = cf.coding_rate(problem.rows, **options)
-        assert not problem.errors(narrow).within(cases.LIMITS["float32"])
+            float32 = cf.coding_rate(workload.rows, **options)
+        assert not workload.errors(float32).within(cases.LIMITS["float32"])
 
 
 def test_words_that_match_nothing_are_an_error(capsys):

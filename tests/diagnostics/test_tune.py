@@ -9,7 +9,7 @@ import pytest
 
 import ctrlfast as cf
 from ctrlfast._cli import main
-from ctrlfast._diagnostics import cases, contenders, frameworks, routes, timing
+from ctrlfast._diagnostics import cases, frameworks, implementations, routes, timing
 from ctrlfast._diagnostics.cases import Case
 from ctrlfast._diagnostics.crossovers import Crossover, crossovers
 from ctrlfast._diagnostics.isolation import Failure, Worker
@@ -50,15 +50,15 @@ class Gpu:
         pose_as(kind, self.monkeypatch, self.request)
         tuning.load.cache_clear()
 
-    def lap(self, call):
+    def timer(self, call):
         launches = ctypes.CDLL(shim_module().__file__).shim_launches
 
-        def lap():
+        def timer():
             before = launches()
             gradient = call()[-1]
             return self.cost(Case(*gradient.shape), launches() - before, current())
 
-        return lap
+        return timer
 
     def spoil(self, when, factor):
         """Scale the kernels' gradients where `when(rows, settings)`."""
@@ -92,8 +92,8 @@ def gpu(monkeypatch, request, tmp_path):
     monkeypatch.setattr(frameworks, "present", lambda device: ["CuPy"] * (device == "cuda"))
     monkeypatch.setattr(frameworks, "_opened", lambda name, device: frameworks.CuPy(device))
     monkeypatch.setattr(frameworks.CuPy, "has_graphs", False)
-    monkeypatch.setattr(frameworks.CuPy, "eager_lap", gpu.lap)
-    monkeypatch.setattr(timing, "best_turns", lambda laps, **_: [lap() for lap in laps])
+    monkeypatch.setattr(frameworks.CuPy, "eager_timer", gpu.timer)
+    monkeypatch.setattr(timing, "best_turns", lambda timers, **_: [timer() for timer in timers])
     monkeypatch.setattr(TUNE, "crossovers", lambda processors: gpu.crossovers)
     staged = Route("staged", (Case(1, 33, 5),), settings=STAGED)
     monkeypatch.setitem(routes.KERNEL_ROUTES, "cuda", (staged,))
@@ -276,7 +276,7 @@ def test_on_an_h100_every_shape_and_every_value_tried_changes_the_launches(gpu, 
     library.put = ndarray
     by_case = []
     for case in crossover.cases:
-        ours, by_value = contenders.ours(cases.Problem(case), library), []
+        ours, by_value = implementations.ours(cases.Workload(case), library), []
         for value in crossover.values:
             settings = {**crossover.held, crossover.name: value}
             with tuning.overridden(settings), device.recording() as launches:

@@ -110,6 +110,9 @@ def _cases():
     yield "CTRLLoss", "loss", cf.torch.CTRLLoss(eps_sq=torch.tensor(0.5), n_classes=2), X, y
     yield "TotalCodingRateLoss", "loss", cf.torch.TotalCodingRateLoss(eps_sq=2, balance=True), X, y
     yield "GroupCode", "record", cf.compression.GroupCoder(**group).fit(X).encode(X), X, y
+    if hasattr(cf, "check"):
+        yield "check", "record", cf.check("numpy tiny", verbose=False), X, y
+        yield "bench", "record", cf.bench((1, 4, 3), library="numpy", verbose=False), X, y
     yield "Report", "record", cf.metrics.evaluate(cf.CTRLMSP(4).fit(X, y), X, y), X, y
 
 

@@ -30,6 +30,9 @@ def add_commands(command: Callable[[str, str, str, str], argparse.ArgumentParser
         "--shape", type=_three_sizes, metavar="BATCH,N,D", help="default: the standard shapes"
     )
     bench.add_argument("--classes", type=int, metavar="K", help="time the rate reduction")
+    bench.add_argument(
+        "--normalize", action="store_true", help="time the whole step, from rows of any length"
+    )
     bench.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     bench.add_argument("--dtype", choices=["float32", "float64"], default="float32")
     bench.add_argument("--eps-sq", type=float, default=0.5, metavar="X", help="default: 0.5")

@@ -1,16 +1,17 @@
-"""The problems that are checked and timed: their shapes, their inputs and their exact answers."""
+"""What is checked and timed: the shapes, their inputs and their exact answers."""
 
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from ctrlfast._arrays import Array
 from ctrlfast._games import decoder
 from ctrlfast._rates.api import coding_rate, rate_reduction
+from ctrlfast._util.memory import check_memory
 
 DECODER_RATE, CHECKED_STEPS = 1e-3, 5
 
@@ -71,6 +72,7 @@ class Case:
     rank: int = 0  # With this, each class has so many dimensions.
     dtype: str = "float32"
     eps_sq: float = 0.5
+    normalize: bool = False  # With this, the rows have many lengths, and the job normalises them.
 
     @property
     def kind(self) -> Literal["rate", "reduction", "decoder"]:
@@ -83,17 +85,19 @@ class Case:
             "reduction": [self.batch] * (self.batch > 1) + [self.n, self.d, len(self.sizes)],
             "decoder": [self.n, self.features, self.d, len(self.sizes)],
         }
-        return f"{self.kind} {', '.join(map(str, shape[self.kind]))}"
+        return (
+            f"{'normalized ' * self.normalize}{self.kind} {', '.join(map(str, shape[self.kind]))}"
+        )
 
     def runs_in(self, library: str) -> bool:
         """The decoder loop works in place, which JAX arrays cannot."""
         return library != "JAX" or self.kind != "decoder"
 
-    @property
-    def n_bytes(self) -> int:
-        """Roughly what the inputs, the float64 answer and the contenders hold at their peak."""
+    def check_memory(self) -> None:
+        """Refuse a case whose inputs, float64 answer and baselines would not fit."""
         cells = sum(min(rows, self.d) ** 2 for rows in (self.n, *self.sizes))
-        return 8 * self.batch * (7 * self.n * self.d + 6 * cells)
+        n_bytes = 8 * self.batch * (7 * self.n * self.d + 6 * cells)
+        check_memory(n_bytes, f"timing {self.name}", "try a smaller shape")
 
 
 def even_sizes(n: int, k: int) -> tuple[int, ...]:
@@ -126,9 +130,14 @@ STANDARD = (
     decoder_step(51, 50, 40, 3),
     decoder_step(200, 784, 150, 10),
 )
+# The fourth is the heads of a vision transformer.
+WHOLE_STEP = tuple(
+    Case(*shape, normalize=True)
+    for shape in [(1, 50, 40), (2, 64, 256), (1, 1000, 128), (384, 197, 64), (4096, 64, 32)]
+)
 
 
-class Problem:
+class Workload:
     """A case's inputs on the host. Rows are sorted by class, and `shuffle` is another order."""
 
     def __init__(self, case: Case) -> None:
@@ -142,15 +151,15 @@ class Problem:
                 basis = unit_rows(case.rank, case.d, dtype=case.dtype, seed=j)
                 block[...] = block[..., : case.rank] @ basis
             self.rows /= np.linalg.norm(self.rows, axis=-1, keepdims=True)
+        if case.normalize:
+            self.rows *= np.random.default_rng(0).lognormal(size=(case.batch, case.n, 1))
 
     def rate(self, Z: Array, y: Array, backend: str) -> tuple[Array, Array]:
         """The value and the gradient, through the public function."""
-        eps_sq, k = self.case.eps_sq, len(self.case.sizes)
-        if k:
-            return rate_reduction(
-                Z, y, eps_sq=eps_sq, n_classes=k, return_grad=True, backend=backend
-            )
-        return coding_rate(Z, eps_sq=eps_sq, return_grad=True, backend=backend)
+        case, k = self.case, len(self.case.sizes)
+        options: dict[str, Any] = {"eps_sq": case.eps_sq, "return_grad": True, "backend": backend}
+        options |= {"normalize": True} if case.normalize else {}
+        return rate_reduction(Z, y, n_classes=k, **options) if k else coding_rate(Z, **options)
 
     @functools.cached_property
     def players(self) -> tuple[np.ndarray, np.ndarray]:
@@ -181,8 +190,15 @@ class Problem:
     def exact(self) -> Answer:
         """By the float64 reference: value and gradient, or the decoder after the checked steps."""
         if self.case.features:
-            return (self.phase(decoder.decoder_phase, widened)(CHECKED_STEPS),)
-        value, gradient = self.rate(widened(self.rows), self.labels, "reference")
+            return (self.phase(decoder.decoder_phase, as_float64)(CHECKED_STEPS),)
+        Z = as_float64(self.rows)
+        if self.case.normalize:
+            lengths = np.linalg.norm(Z, axis=-1, keepdims=True)
+            U, plain = Z / lengths, Workload(replace(self.case, batch=1, normalize=False))
+            value, gradient = plain.rate(U, self.labels, "reference")
+            gradient = (gradient - (U * gradient).sum(-1, keepdims=True) * U) / lengths
+        else:
+            value, gradient = self.rate(Z, self.labels, "reference")
         return value, gradient.astype(self.case.dtype, copy=False)
 
     def errors(self, outputs: Sequence[np.ndarray], shuffled: bool = False) -> Errors:
@@ -195,8 +211,8 @@ class Problem:
         return errors_of(outputs, (value, gradient[:, self.shuffle] if shuffled else gradient))
 
 
-def widened(x: np.ndarray) -> np.ndarray:
+def as_float64(x: np.ndarray) -> np.ndarray:
     return x.astype(np.float64, copy=False) if x.dtype.kind == "f" else x
 
 
-problem_of = functools.lru_cache(maxsize=1)(Problem)
+workload_of = functools.lru_cache(maxsize=1)(Workload)

@@ -11,12 +11,15 @@ from ctrlfast import _native
 from ctrlfast._diagnostics import frameworks, routes
 from ctrlfast._diagnostics.cases import LIMITS
 from ctrlfast._diagnostics.isolation import Failure, Unavailable, Worker
-from ctrlfast._diagnostics.reports import Report, error_cell, machine
+from ctrlfast._diagnostics.reports import ResultTable, error_cell, machine
 from ctrlfast._diagnostics.routes import Route
+from ctrlfast._io.old_paths import old_names
+
+__getattr__ = old_names(__name__)
 
 
 @dataclass(frozen=True)
-class Result:
+class RouteResult:
     device: str
     input: str  # whose arrays go in and come out
     route: str
@@ -40,11 +43,11 @@ class Result:
 class Item(NamedTuple):
     """A row of the table, before it has run."""
 
-    row: Result
+    row: RouteResult
     routes: tuple[Route, ...] = ()
     isa: str | None = None
 
-    def run(self, worker: Worker) -> Result:
+    def run(self, worker: Worker) -> RouteResult:
         row = self.row
         if not self.routes:
             return row
@@ -65,19 +68,19 @@ class Item(NamedTuple):
         )
 
 
-def _items_on(device: str, carrier: str) -> Iterator[Item]:
-    """The kernels' own routes take the arrays of `carrier`."""
+def _items_on(device: str, main_library: str) -> Iterator[Item]:
+    """The kernels' own routes take the arrays of `main_library`."""
     kernels = routes.KERNEL_ROUTES[device] + routes.TENSOR_CORE_ROUTES * (device == "cuda")
     for library in frameworks.present(device):
         own = list(routes.FRAMEWORK_ROUTES[library])
         if device == "cuda" and library != "JAX":
             own.insert(0, routes.REPLAY)
-        if library == carrier:
+        if library == main_library:
             own[:0] = [route for route in kernels if route.cases[0].runs_in(library)]
-        yield from (Item(Result(device, library, route.name), (route,)) for route in own)
+        yield from (Item(RouteResult(device, library, route.name), (route,)) for route in own)
         for isa in _native.cpu_isas() if library == "NumPy" else ():
             if isa != _native.cpu_isa():
-                yield Item(Result(device, library, f"every route, with {isa}"), kernels, isa)
+                yield Item(RouteResult(device, library, f"every route, with {isa}"), kernels, isa)
 
 
 def _gpu_items(timeout: float) -> list[Item]:
@@ -87,27 +90,34 @@ def _gpu_items(timeout: float) -> list[Item]:
                 return list(_items_on("cuda", frameworks.first_on_gpu(worker)))
         except Unavailable as error:
             reason = str(error)
-    return [Item(Result("cuda", "", "every route", status="skipped", note=reason))]
+    return [Item(RouteResult("cuda", "", "every route", status="skipped", note=reason))]
 
 
-def _matches(row: Result, words: str) -> bool:
+def _matches(row: RouteResult, words: str) -> bool:
     text = f"{row.device} {row.input} {row.route}".lower()
     return all(word in text for word in words.lower().split())
 
 
-def check(only: str = "", *, timeout: float = 90, verbose: bool = True) -> Report[Result]:
+def check(only: str = "", *, timeout: float = 90, verbose: bool = True) -> ResultTable[RouteResult]:
     """Run every backend, route and installed framework, and compare each with float64.
 
-    The routes run in child processes, so one that crashes or hangs costs its own row alone.
+    A route is one way through the kernels or a framework, such as that for long classes. The
+    routes run in child processes, so one that crashes or hangs costs its own row alone.
 
-    Args:
-        only: Run only the rows that have all these words, such as "jax cuda".
-        timeout: Seconds after which a route counts as hung.
-        verbose: Print each row when it is ready.
+    Parameters
+    ----------
+    only : str, default=""
+        Run only the rows that have all these words, such as "jax cuda".
+    timeout : float, default=90
+        Seconds after which a route counts as hung.
+    verbose : bool, default=True
+        Print each row when it is ready.
 
-    Returns:
-        A report with `rows`, `to_json()` and `ok`. It is true if no route was wrong or failed, and
-        `str` gives its table.
+    Returns
+    -------
+    table
+        Has ``rows``, ``to_json()`` and ``ok``. It is true if no route was wrong or failed, and
+        ``str`` gives it as Markdown.
     """
     items = [*_items_on("cpu", "NumPy"), *_gpu_items(timeout)]
     items = [item for item in items if _matches(item.row, only)]
@@ -119,15 +129,17 @@ def check(only: str = "", *, timeout: float = 90, verbose: bool = True) -> Repor
         # Most of the time goes to importing and compiling, so the libraries run side by side.
         lanes = {}
         for library in dict.fromkeys(item.row.input for item in items):
-            worker = stack.enter_context(Worker(timeout))
-            lanes[library] = stack.enter_context(ThreadPoolExecutor(1)), worker
-            stack.callback(worker.interrupt)
+            thread = stack.enter_context(ThreadPoolExecutor(1))
+            lanes[library] = thread, stack.enter_context(Worker(timeout))
+        for thread, _ in lanes.values():
+            # After Ctrl-C, drop the routes that wait, so that none starts another child.
+            stack.callback(thread.shutdown, wait=False, cancel_futures=True)
         pending = [
             lanes[item.row.input][0].submit(item.run, lanes[item.row.input][1]) for item in items
         ]
         width = max(len(item.row.route) for item in items)
         columns = {"Device": 0, "Input": 7, "Route": width, "float32": 0, "float64": 0, "Result": 0}
-        report = Report[Result](machine(), columns, verbose)
+        report = ResultTable[RouteResult](machine(), columns, verbose)
         for future in pending:
             report.add(future.result())
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from ctrlfast._arrays import Array, to_host
 from ctrlfast._diagnostics.isolation import Failure, Unavailable, Worker
-from ctrlfast._diagnostics.timing import Lap, on_the_clock
+from ctrlfast._diagnostics.timing import Timer, wall_timer
 from ctrlfast._rates import runtime
 
 T = TypeVar("T")
@@ -65,26 +65,26 @@ class Framework:
         """Queue a read that pushes everything else out of a GPU's L2 cache."""
         return self._ballast.sum()
 
-    def eager_lap(self, call: Callable[[], object]) -> Lap:
+    def eager_timer(self, call: Callable[[], object]) -> Timer:
         """By the host's clock, from the call until its results are there."""
         if self.device == "cpu":
-            return on_the_clock(call)
-        lap = on_the_clock(lambda: self.wait(call()))
+            return wall_timer(call)
+        timer = wall_timer(lambda: self.wait(call()))
 
-        def cold_lap() -> float:
+        def cold_timer() -> float:
             self.wait(self.evict())
-            return lap()
+            return timer()
 
-        return cold_lap
+        return cold_timer
 
-    def replay_lap(self, replay: Callable[[], object]) -> Lap:
+    def replay_timer(self, replay: Callable[[], object]) -> Timer:
         """By the device's clock. The host queues the replay while the eviction still runs."""
 
-        def cold_lap() -> float:
+        def cold_timer() -> float:
             self.evict()
             return self.device_seconds(replay)
 
-        return cold_lap
+        return cold_timer
 
 
 class CuPy(Framework):
@@ -195,11 +195,11 @@ class Jax(Framework):
     def wait(self, outputs: object = None) -> None:
         self.xp.block_until_ready(outputs)
 
-    def eager_lap(self, call: Callable[[], object]) -> Lap:
+    def eager_timer(self, call: Callable[[], object]) -> Timer:
         if self.device == "cuda":
-            return super().eager_lap(call)
+            return super().eager_timer(call)
         # JAX is asynchronous on a CPU too. Its outputs come from one executable, all at once.
-        return on_the_clock(lambda: call()[0].block_until_ready())  # type: ignore[index]
+        return wall_timer(lambda: call()[0].block_until_ready())  # type: ignore[index]
 
 
 FRAMEWORKS = {"NumPy": Framework, "CuPy": CuPy, "PyTorch": PyTorch, "JAX": Jax}

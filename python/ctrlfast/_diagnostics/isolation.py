@@ -1,19 +1,18 @@
 """Calls in a child process, so that a crash, a hang or a poisoned CUDA context costs one result."""
 
-import multiprocessing.connection
 import os
-import signal
-import subprocess
+import re
 import sys
-import tempfile
-import threading
 from collections.abc import Callable
-from typing import ParamSpec, Self, TypeVar
+from typing import Any, Self, TypeVar
 
-P = ParamSpec("P")
+from joblib.externals import loky
+
 T = TypeVar("T")
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+# A child that gets no call for this long ends, so none outlives a parent that was killed.
+_IDLE_SECONDS = 60
 
 
 class Unavailable(RuntimeError):
@@ -29,104 +28,61 @@ def describe(error: BaseException) -> str:
     return " ".join(f"{type(error).__name__}: {error}".split())[:300]
 
 
-def check_timeout(seconds: float) -> None:
-    if not 0 < seconds <= 1e6:
-        raise ValueError(f"timeout must be above 0 and at most a million seconds, not {seconds}")
-
-
 class Worker:
     """A child process that starts when it is needed, and again after any failure.
 
-    It is a fresh interpreter, since CUDA does not survive a fork and multiprocessing's spawn would
-    run the caller's script again. With `threads`, it is kept to so many cores.
+    loky starts a fresh interpreter, which CUDA needs, and does not run the caller's script again.
+    With `threads`, the child is kept to so many cores.
     """
 
     def __init__(self, timeout: float, threads: int | None = None) -> None:
-        check_timeout(timeout)
+        if not 0 < timeout <= 1e6:
+            raise ValueError(f"timeout must be above 0 and at most 1e6 seconds, not {timeout}")
         self.timeout, self.threads = timeout, threads
-        self._process: subprocess.Popen[bytes] | None = None
-        self._closed, self._lock = False, threading.Lock()
+        self._executor: loky.ProcessPoolExecutor | None = None
 
-    def _start(self) -> subprocess.Popen[bytes]:
-        environment = {
-            **os.environ,
-            **dict.fromkeys(_THREAD_VARIABLES if self.threads else (), str(self.threads)),
-            "PYTHONPATH": os.pathsep.join(sys.path),
-            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-        }
-        self._pipe, theirs = multiprocessing.connection.Pipe()
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the child)
-        with theirs:
-            program = f"import {__name__} as worker; worker.serve({theirs.fileno()})"
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-c", program],
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                pass_fds=[theirs.fileno()],
-                env=environment,
-            )
-        if self.threads and hasattr(os, "sched_setaffinity"):
-            # XLA sizes its thread pool by the cores that it may use.
-            os.sched_setaffinity(process.pid, sorted(os.sched_getaffinity(0))[-self.threads :])
-        return process
-
-    def run(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Call a module's function in the child. It raises `Unavailable` or `Failure`."""
-        with self._lock:
-            if self._closed:
-                raise Failure("stopped")
-            process = self._process = self._process or self._start()
+    def run(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call a function in the child. Any error comes back as `Unavailable` or `Failure`."""
+        environment = dict.fromkeys(_THREAD_VARIABLES if self.threads else (), str(self.threads))
+        environment |= {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"}
+        environment |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        executor = self._executor = self._executor or loky.ProcessPoolExecutor(
+            1, timeout=_IDLE_SECONDS, env=environment
+        )
         try:
-            self._pipe.send((function, args, kwargs))
-            if self._pipe.poll(self.timeout):
-                reply = self._pipe.recv()
-            else:
-                reply = Failure(f"no answer in {self.timeout:g} s")
-        except (EOFError, OSError):
-            status = process.wait()
-            self._log.seek(0)
-            words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
-            cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-            reply = Failure(": ".join([f"crashed ({cause})", *words])[:300])
-        if isinstance(reply, Failure):
+            return executor.submit(_call, self.threads, function, *arguments).result(self.timeout)
+        except Unavailable:
+            raise
+        except Exception as error:
             self.stop()
-        if isinstance(reply, Failure | Unavailable):
-            raise reply
-        return reply
+            if isinstance(error, TimeoutError):
+                raise Failure(f"no answer in {self.timeout:g} s") from None
+            if isinstance(error, loky.BrokenProcessPool):
+                exit_codes = re.findall(r"\{(.*?)\}", str(error))
+                raise Failure(f"crashed ({', '.join(exit_codes)})") from None
+            raise Failure(str(error)) from None
 
-    def stop(self) -> None:
-        """End the child. The next call gets a new one."""
-        process, self._process = self._process, None
-        if process is not None:
-            process.kill()
-            process.wait()
-            self._pipe.close()
-            self._log.close()
-
-    def interrupt(self) -> None:
-        """From any thread: fail the call in progress, and all later ones."""
-        with self._lock:
-            self._closed = True
-            if process := self._process:
-                process.kill()
+    def stop(self, kill: bool = True) -> None:
+        """End the child, from any thread. The next call gets a new one."""
+        executor, self._executor = self._executor, None
+        if executor is not None:
+            executor.shutdown(kill_workers=kill)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.stop()
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        self.stop(kill=error_type is not None)
 
 
-def serve(descriptor: int) -> None:
-    """The child's loop. It ends with an EOFError if the parent goes away."""
-    pipe = multiprocessing.connection.Connection(descriptor)
-    while True:
-        function, args, kwargs = pipe.recv()
-        try:
-            reply = function(*args, **kwargs)
-        except Unavailable as reason:
-            reply = reason
-        except Exception as error:
-            reply = Failure(describe(error))
-        pipe.send(reply)
+def _call(threads: int | None, function: Callable[..., T], *arguments: Any) -> T:
+    if threads and hasattr(os, "sched_setaffinity"):
+        # XLA sizes its thread pool by the cores that it may use.
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-threads:])
+    try:
+        return function(*arguments)
+    except Unavailable:
+        raise
+    except Exception as error:
+        # A framework's own exception would make the parent import that framework.
+        raise Failure(describe(error)) from None

@@ -25,12 +25,21 @@ def _rows(blocks: list[Array]) -> Array:
     return jnp.concatenate([b.reshape(len(b), -1, b.shape[-1]) for b in blocks], 1)
 
 
-def usual(Z: Array, sizes: Sequence[int], eps_sq: float) -> tuple[Array, Array]:
+def _inverse_lengths(squares: Array) -> Array:
+    return jax.lax.rsqrt(jnp.maximum(squares, 1e-24))
+
+
+def _row_dots(A: Array, B: Array) -> Array:
+    return jnp.einsum("bnd,bnd->bn", A, B)[..., None]
+
+
+def usual(Z: Array, sizes: Sequence[int], eps_sq: float, normalize: bool) -> tuple[Array, Array]:
     def rate(Z: Array) -> Array:
         n, d = Z.shape[-2:]
         return jnp.linalg.slogdet(jnp.eye(d, dtype=Z.dtype) + d / (n * eps_sq) * Z.mT @ Z)[1] / 2
 
     def loss(Z: Array) -> tuple[Array, Array]:
+        Z = Z * _inverse_lengths(_row_dots(Z, Z)) if normalize else Z
         value = rate(Z)
         for block in _blocks(Z, sizes):
             value -= block.shape[2] / Z.shape[1] * jax.lax.map(rate, block.swapaxes(0, 1)).sum(0)
@@ -65,10 +74,38 @@ def _rate(Z: Array, eps_sq: float, method: str) -> tuple[Array, Array]:
     return value, operator @ Z if n < d else Z @ operator
 
 
-def tuned(Z: Array, sizes: Sequence[int], eps_sq: float, method: str) -> tuple[Array, Array]:
+def _normalized_rate(Z: Array, eps_sq: float, method: str) -> tuple[Array, Array]:
     _, n, d = Z.shape
+    alpha = d / (n * eps_sq)
+    if n < d:
+        # The squared lengths are the Gram's diagonal, and u·g is 1 less the inverse's diagonal.
+        gram = Z @ Z.mT
+        scales = _inverse_lengths(gram.diagonal(axis1=1, axis2=2))
+        scales = scales[:, :, None] * scales[:, None]
+        value, lower = _factor(alpha * scales * gram)
+        inverse = _inverse(lower, method)
+        return value, scales * (alpha * inverse + jnp.eye(n, dtype=Z.dtype) * (inverse - 1)) @ Z
+    W = Z * _inverse_lengths(_row_dots(Z, Z)) ** 2
+    value, lower = _factor(alpha * (W.mT @ Z))
+    gradient = W @ (alpha * _inverse(lower, method))
+    return value, gradient - _row_dots(Z, gradient) * W
+
+
+def tuned(
+    Z: Array, sizes: Sequence[int], eps_sq: float, method: str, normalize: bool
+) -> tuple[Array, Array]:
     if not sizes:
-        return _rate(Z, eps_sq, method)
+        return (_normalized_rate if normalize else _rate)(Z, eps_sq, method)
+    if not normalize:
+        return _reduction(Z, sizes, eps_sq, method)
+    scales = _inverse_lengths(_row_dots(Z, Z))
+    U = Z * scales
+    value, gradient = _reduction(U, sizes, eps_sq, method)
+    return value, scales * (gradient - _row_dots(U, gradient) * U)
+
+
+def _reduction(Z: Array, sizes: Sequence[int], eps_sq: float, method: str) -> tuple[Array, Array]:
+    _, n, d = Z.shape
     blocks, gradients = _blocks(Z, sizes), []
     if min(sizes) < d:
         value, gradient = _rate(Z, eps_sq, method)

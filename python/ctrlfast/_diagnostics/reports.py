@@ -10,7 +10,10 @@ from collections.abc import Sequence
 from typing import ClassVar, Generic, Protocol, TypeVar
 
 from ctrlfast import _native
+from ctrlfast._io.old_paths import old_names
 from ctrlfast._rates import runtime, tuning
+
+__getattr__ = old_names(__name__)
 
 _PACKAGES = ("ctrlfast", "numpy", "cupy", "cupy-cuda12x", "cupy-cuda13x", "torch", "jax")
 
@@ -52,7 +55,7 @@ def error_cell(error: float | None) -> str:
     return "" if error is None else f"{error:.0e}"
 
 
-class Report(Generic[R]):
+class ResultTable(Generic[R]):
     """A table of results. `str` gives it as Markdown, and it is true if no row has failed."""
 
     def __init__(self, facts: dict[str, object], columns: dict[str, int], verbose: bool) -> None:

@@ -10,20 +10,19 @@ import numpy as np
 
 from ctrlfast import _native
 from ctrlfast._arrays import Array
-from ctrlfast._diagnostics import cases, contenders
-from ctrlfast._diagnostics.cases import Case, Errors, Problem, errors_of, reduction, widened
+from ctrlfast._diagnostics import cases, implementations
+from ctrlfast._diagnostics.cases import Case, Errors, Workload, as_float64, errors_of, reduction
 from ctrlfast._diagnostics.frameworks import Framework, framework
 from ctrlfast._diagnostics.isolation import Unavailable
 from ctrlfast._rates import api, tuning
 from ctrlfast._rates.moments import ClassMoments
 
-# Runs a problem on a library's arrays, and compares the result with the exact one.
-Job = Callable[[Problem, Framework], Errors]
+# Runs a workload on a library's arrays, and compares the result with the exact one.
+Comparison = Callable[[Workload, Framework], Errors]
 
 
-def main_job(problem: Problem, library: Framework) -> Errors:
-    ours = contenders.ours(problem, library)
-    return ours.errors(problem, library, (ours.checked_call or ours.call)())
+def main_job(workload: Workload, library: Framework) -> Errors:
+    return implementations.ours(workload, library).errors(workload, library)
 
 
 def _compare(
@@ -31,57 +30,59 @@ def _compare(
 ) -> Errors:
     """`function(*inputs, backend)` on the kernels, against itself on the reference."""
     actual = function(*map(library.put, inputs), "native")
-    return errors_of([library.get(x) for x in actual], function(*map(widened, inputs), "reference"))
+    return errors_of(
+        [library.get(x) for x in actual], function(*map(as_float64, inputs), "reference")
+    )
 
 
-def _soft_classes(problem: Problem, library: Framework) -> Errors:
+def _soft_classes(workload: Workload, library: Framework) -> Errors:
     def run(Z: Array, weights: Array, backend: str) -> tuple[Array, ...]:
         value, gradients = api.rate_reduction(
             Z, membership=weights, eps_sq=0.5, return_grad=True, backend=backend
         )
         return value, *gradients
 
-    case = problem.case
+    case = workload.case
     weights = cases.unit_rows(case.n, len(case.sizes), dtype=case.dtype) ** 2
-    return _compare(library, run, problem.rows[0], weights)
+    return _compare(library, run, workload.rows[0], weights)
 
 
-def _two_inputs(problem: Problem, library: Framework) -> Errors:
+def _two_inputs(workload: Workload, library: Framework) -> Errors:
     def run(Z: Array, Z_hat: Array, y: Array, backend: str) -> tuple[Array, ...]:
         value, gradients = api.ctrl_objective(
             Z, Z_hat, y, eps_sq=0.5, return_grad=True, backend=backend
         )
         return value, *gradients
 
-    Z = problem.rows[0]
-    return _compare(library, run, Z, Z[problem.shuffle], problem.labels)
+    Z = workload.rows[0]
+    return _compare(library, run, Z, Z[workload.shuffle], workload.labels)
 
 
-def _moments(problem: Problem, library: Framework) -> Errors:
+def _moments(workload: Workload, library: Framework) -> Errors:
     def run(Z: Array, y: Array, A: Array, backend: str) -> tuple[Array, ...]:
-        sums = ClassMoments(len(problem.case.sizes), backend=backend).update(Z, y)
+        sums = ClassMoments(len(workload.case.sizes), backend=backend).update(Z, y)
         value, gradient = api.rate_from_moment(A, eps_sq=0.5, return_grad=True, backend=backend)
         return value, gradient, sums.moments, *api.logdet(A, return_grad=True, backend=backend)
 
-    Z = problem.rows[0]
-    return _compare(library, run, Z, problem.labels, Z.T @ Z / len(Z))
+    Z = workload.rows[0]
+    return _compare(library, run, Z, workload.labels, Z.T @ Z / len(Z))
 
 
-def _reference(problem: Problem, library: Framework) -> Errors:
+def _reference(workload: Workload, library: Framework) -> Errors:
     """The reference itself, against the definition."""
-    Z, (n, d) = widened(problem.rows), problem.rows.shape[1:]
-    alpha = d / (n * problem.case.eps_sq)
+    Z, (n, d) = as_float64(workload.rows), workload.rows.shape[1:]
+    alpha = d / (n * workload.case.eps_sq)
     A = np.eye(d) + alpha * Z.mT @ Z
-    actual = problem.rate(library.put(problem.rows), None, "reference")
+    actual = workload.rate(library.put(workload.rows), None, "reference")
     exact = np.linalg.slogdet(A)[1] / 2, alpha * Z @ np.linalg.inv(A)
     return errors_of([library.get(x) for x in actual], exact)
 
 
-def _replayed(problem: Problem, library: Framework) -> Errors:
+def _replayed(workload: Workload, library: Framework) -> Errors:
     """Capture on other rows. Arrays made after the capture must come through a replay untouched."""
-    Z, y = library.put(problem.rows[:, problem.shuffle]), library.put(problem.labels)
-    replay, outputs = library.capture(functools.partial(problem.rate, Z, y, "native"))
-    Z[...] = library.put(problem.rows)
+    Z, y = library.put(workload.rows[:, workload.shuffle]), library.put(workload.labels)
+    replay, outputs = library.capture(functools.partial(workload.rate, Z, y, "native"))
+    Z[...] = library.put(workload.rows)
     with library.side_stream():
         bystanders = [library.put(np.ones(1 << size, np.float32)) for size in range(21, 5, -1)]
     library.wait()
@@ -90,41 +91,43 @@ def _replayed(problem: Problem, library: Framework) -> Errors:
     library.wait()
     if not all((library.get(x) == 1).all() for x in bystanders):
         raise RuntimeError("a replay wrote into an array that is not its own")
-    return problem.errors([library.get(x) for x in outputs])
+    return workload.errors([library.get(x) for x in outputs])
 
 
-def _torch_loss(problem: Problem, library: Framework, compiled: bool = False) -> Errors:
+def _torch_loss(workload: Workload, library: Framework, compiled: bool = False) -> Errors:
     from ctrlfast.torch import MCR2Loss
 
-    case = problem.case
+    case = workload.case
     loss: Callable[..., Any] = MCR2Loss(
         eps_sq=case.eps_sq, n_classes=len(case.sizes), backend="native"
     )
     if compiled:
         # This backend traces both passes, and needs no C++ compiler.
         loss = library.xp.compile(loss, backend="aot_eager", fullgraph=True)
-    Z = library.put(problem.rows).requires_grad_()
-    value = -loss(Z, library.put(problem.labels))
+    Z = library.put(workload.rows).requires_grad_()
+    value = -loss(Z, library.put(workload.labels))
     value.backward()
-    return problem.errors([library.get(value[None]), library.get(Z.grad)])
+    return workload.errors([library.get(value[None]), library.get(Z.grad)])
 
 
-def _jax_loss(problem: Problem, library: Framework, compiled: bool = False) -> Errors:
+def _jax_loss(workload: Workload, library: Framework, compiled: bool = False) -> Errors:
     from ctrlfast.jax import mcr2_loss
 
-    jax, case = library.xp, problem.case
+    jax, case = library.xp, workload.case
     loss = functools.partial(
         mcr2_loss, eps_sq=case.eps_sq, n_classes=len(case.sizes), backend="native"
     )
     run = jax.vmap(jax.value_and_grad(loss), (0, None))
-    outputs = (jax.jit(run) if compiled else run)(*map(library.put, (problem.rows, problem.labels)))
-    return problem.errors([-library.get(x) for x in outputs])
+    outputs = (jax.jit(run) if compiled else run)(
+        *map(library.put, (workload.rows, workload.labels))
+    )
+    return workload.errors([-library.get(x) for x in outputs])
 
 
 class Route(NamedTuple):
     name: str
     cases: tuple[Case, ...]
-    job: Job = main_job
+    job: Comparison = main_job
     settings: Mapping[str, int] = {}  # of the CUDA kernels, which make small inputs take the route
 
 
@@ -223,7 +226,7 @@ def _forced(route: Route, device: str, isa: str | None) -> Iterator[None]:
         _native.set_cpu_isa(before)
 
 
-_problem = functools.lru_cache(maxsize=128)(Problem)
+_workload = functools.lru_cache(maxsize=128)(Workload)
 
 
 def worst_errors(
@@ -236,7 +239,7 @@ def worst_errors(
         for route in routes:
             with _forced(route, device, isa):
                 found += [
-                    route.job(_problem(replace(c, dtype=dtype)), library) for c in route.cases
+                    route.job(_workload(replace(c, dtype=dtype)), library) for c in route.cases
                 ]
         worst[dtype] = Errors(*map(float, np.max(found, axis=0)))
     return worst

@@ -3,6 +3,9 @@
 "usual" is what papers ship: `logdet` with autograd, one call per class. "tuned" is the best that
 the framework gives: the smaller Gram side, classes already sorted, batched Cholesky and the
 analytic gradient, by whichever of `METHODS` is fastest on the shape.
+
+A whole step also normalises. With u = z/‖z‖ and g the gradient at u, that at z is (g − (u·g)u)/‖z‖.
+Tuned folds the lengths into its small matrices where it can, and keeps its scratch between calls.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,6 +18,8 @@ from ctrlfast._diagnostics.cases import equal_runs
 METHODS = ("cholesky_solve", "triangular_solves", "cholesky_inverse", "triangular_inverse")
 # On a GPU the other two may wait for the device, which a graph cannot hold.
 CAPTURABLE = ("triangular_solves", "triangular_inverse")
+# The least length that a row is divided by, as in `torch.nn.functional.normalize`.
+_TINY = 1e-12
 
 ValueAndGradient = Callable[[Tensor], tuple[Tensor, Tensor]]
 
@@ -34,10 +39,12 @@ def usual_reduction(Z: Tensor, y: Tensor, n_classes: int, eps_sq: float) -> Tens
     return value
 
 
-def with_autograd(loss: Callable[[Tensor], Tensor], Z: Tensor) -> tuple[Tensor, Tensor]:
+def with_autograd(
+    loss: Callable[[Tensor], Tensor], Z: Tensor, normalize: bool = False
+) -> tuple[Tensor, Tensor]:
     """A loss's value and gradient."""
     Z = Z.detach().requires_grad_()
-    value = loss(Z)
+    value = loss(torch.nn.functional.normalize(Z, dim=-1) if normalize else Z)
     return value.detach(), torch.autograd.grad(value.sum(), Z)[0]
 
 
@@ -66,18 +73,6 @@ class _Factor:
         return torch.linalg.solve_triangular(self.lower.mT, half, upper=True)
 
 
-def _gram_factor(
-    Z: Tensor, eps_sq: float, method: str, identity: Tensor
-) -> tuple[_Factor, Tensor, float]:
-    _, n, d = Z.shape
-    alpha, wide = d / (n * eps_sq), Z if n < d else Z.mT
-    return (
-        _Factor(torch.baddbmm(identity, wide, wide.mT, alpha=alpha), method, identity),
-        wide,
-        alpha,
-    )
-
-
 def _identity(order: int, like: Tensor) -> Tensor:
     return torch.eye(order, dtype=like.dtype, device=like.device)
 
@@ -85,10 +80,11 @@ def _identity(order: int, like: Tensor) -> Tensor:
 def tuned_rate(Z: Tensor, eps_sq: float, method: str, weight: float = 1.0) -> ValueAndGradient:
     """For inputs shaped like Z (batch, n, d): their rates, and `weight` times the gradients."""
     _, n, d = Z.shape
-    identity = _identity(min(n, d), Z)
+    identity, alpha = _identity(min(n, d), Z), d / (n * eps_sq)
 
     def run(Z: Tensor) -> tuple[Tensor, Tensor]:
-        factor, wide, alpha = _gram_factor(Z, eps_sq, method, identity)
+        wide = Z if n < d else Z.mT
+        factor = _Factor(torch.baddbmm(identity, wide, wide.mT, alpha=alpha), method, identity)
         if method.endswith("inverse"):
             inverse = factor.inverse().mul_(alpha * weight)
             return factor.value(), inverse @ Z if n < d else Z @ inverse
@@ -173,6 +169,76 @@ def tuned_reduction(
         return values[:, 0] - values[:, 1:] @ shares, gradient
 
     return folded
+
+
+def _normalized_wide_rate(Z: Tensor, eps_sq: float, method: str) -> ValueAndGradient:
+    """For n < d. The squared lengths S are the Gram's diagonal, so the rows need no other pass.
+
+    With K = (S + αZZᵀ)⁻¹, the gradient is (αK + diag(Kᵢᵢ − 1/Sᵢᵢ)) Z.
+    """
+    _, n, d = Z.shape
+    identity, alpha = _identity(n, Z), d / (n * eps_sq)
+
+    def run(Z: Tensor) -> tuple[Tensor, Tensor]:
+        gram = Z.bmm(Z.mT)
+        diagonal = gram.diagonal(dim1=1, dim2=2)
+        inverse_squares = diagonal.clamp_min(_TINY**2).reciprocal_()
+        diagonal.mul_(1 + 1 / alpha).clamp_min_(_TINY**2 / alpha)
+        factor = _Factor(gram, method, identity)  # of K⁻¹/α
+        operator = factor.inverse()
+        operator.diagonal(dim1=1, dim2=2).mul_(1 + 1 / alpha).sub_(inverse_squares)
+        value = factor.value().add_(inverse_squares.mul_(alpha).log_().sum(1), alpha=0.5)
+        return value, operator.bmm(Z)
+
+    return run
+
+
+def _normalized_tall_rate(Z: Tensor, eps_sq: float, method: str) -> ValueAndGradient:
+    """For n ≥ d. With W = Z/‖z‖² and G = αW(I + αWᵀZ)⁻¹, the gradient is G − (z·g)W."""
+    _, n, d = Z.shape
+    identity, alpha = _identity(d, Z), d / (n * eps_sq)
+    W, scratch = torch.empty_like(Z), torch.empty_like(Z)
+
+    def run(Z: Tensor) -> tuple[Tensor, Tensor]:
+        torch.mul(Z, _lengths(Z).pow_(-2), out=W)
+        factor = _Factor(torch.baddbmm(identity, W.mT, Z, alpha=alpha), method, identity)
+        if method.endswith("inverse"):
+            gradient = W.bmm(factor.inverse().mul_(alpha))
+        else:
+            gradient = factor.solve(W.mT).mul_(alpha).mT
+        along = torch.mul(Z, gradient, out=scratch).sum(-1, keepdim=True)
+        return factor.value(), gradient.addcmul_(W, along, value=-1)
+
+    return run
+
+
+def _normalized(step: ValueAndGradient, like: Tensor) -> ValueAndGradient:
+    U, scratch = torch.empty_like(like), torch.empty_like(like)
+
+    def run(Z: Tensor) -> tuple[Tensor, Tensor]:
+        inverse_lengths = _lengths(Z).reciprocal_()
+        value, gradient = step(torch.mul(Z, inverse_lengths, out=U))
+        along = torch.mul(U, gradient, out=scratch).sum(-1, keepdim=True)
+        return value, gradient.addcmul_(U, along, value=-1).mul_(inverse_lengths)
+
+    return run
+
+
+def _lengths(Z: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(Z, dim=-1, keepdim=True).clamp_min_(_TINY)
+
+
+def tuned(
+    Z: Tensor, sizes: Sequence[int], eps_sq: float, method: str, normalize: bool = False
+) -> ValueAndGradient:
+    """The rate, or with `sizes` the rate reduction, for inputs shaped like Z (batch, n, d)."""
+    if sizes:
+        step = tuned_reduction(Z, sizes, eps_sq, method)
+        return _normalized(step, Z) if normalize else step
+    if not normalize:
+        return tuned_rate(Z, eps_sq, method)
+    wide = Z.shape[1] < Z.shape[2]
+    return (_normalized_wide_rate if wide else _normalized_tall_rate)(Z, eps_sq, method)
 
 
 def tuned_decoder_step(

@@ -7,12 +7,15 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ctrlfast._diagnostics import cases, contenders, frameworks, routes, timing
+from ctrlfast._diagnostics import cases, frameworks, implementations, routes, timing
 from ctrlfast._diagnostics.cases import LIMITS, Case, Errors
 from ctrlfast._diagnostics.crossovers import Crossover, crossovers
 from ctrlfast._diagnostics.isolation import Failure, Worker
-from ctrlfast._diagnostics.reports import Report, machine
+from ctrlfast._diagnostics.reports import ResultTable, machine
+from ctrlfast._io.old_paths import old_names
 from ctrlfast._rates import tuning
+
+__getattr__ = old_names(__name__)
 
 Settings = Mapping[str, int]
 
@@ -25,7 +28,7 @@ _ERROR_GROWTH = 10
 
 
 @dataclass(frozen=True)
-class Choice:
+class TunedSetting:
     setting: str
     default: int
     chosen: int
@@ -59,21 +62,21 @@ def route_errors(library: str, settings: Settings) -> dict[tuple[str, str], Erro
 
 def trials(case: Case, library_name: str, tried: Sequence[Settings]) -> list[tuple[Errors, float]]:
     """A case's errors and seconds under each of these settings."""
-    library, problem = frameworks.framework(library_name, "cuda", case.dtype), cases.Problem(case)
-    ours = contenders.ours(problem, library)
+    library, workload = frameworks.framework(library_name, "cuda", case.dtype), cases.Workload(case)
+    ours = implementations.ours(workload, library)
 
-    def lap_under(settings: Settings) -> timing.Lap:
+    def timer_under(settings: Settings) -> timing.Timer:
         if library.has_graphs:
             with tuning.overridden(settings):
-                return library.replay_lap(library.capture(ours.call)[0])
-        eager = library.eager_lap(ours.call)
+                return library.replay_timer(library.capture(ours.call)[0])
+        eager = library.eager_timer(ours.call)
         return tuning.overridden(settings)(eager)
 
     errors = []
     for settings in tried:
         with tuning.overridden(settings):
-            errors.append(ours.errors(problem, library, (ours.checked_call or ours.call)()))
-    seconds = timing.best_turns([*map(lap_under, tried)], budget=0.005, turns=3, at_least=5)
+            errors.append(ours.errors(workload, library))
+    seconds = timing.best_turns([*map(timer_under, tried)], budget=0.005, turns=3, at_least=5)
     return list(zip(errors, seconds, strict=True))
 
 
@@ -104,9 +107,9 @@ class _Tuner:
                 return f"{route}, {dtype}: error {errors.worst:.0e}"
         return None
 
-    def settle(self, crossover: Crossover) -> Choice:
+    def settle(self, crossover: Crossover) -> TunedSetting:
         name, known = crossover.name, self.known[crossover.name]
-        choice = Choice(name, known.default, known.default)
+        choice = TunedSetting(name, known.default, known.default)
         values = [v for v in crossover.values if known.least <= v <= known.most]
         values = list(dict.fromkeys([known.default, *values]))
         shapes = [case for case in crossover.cases if case.runs_in(self.library)]
@@ -134,21 +137,27 @@ class _Tuner:
         return replace(choice, chosen=chosen, best_gain=float(gain), note=note, seconds=seconds)
 
 
-def tune(*, verbose: bool = True) -> Report[Choice]:
+def tune(*, verbose: bool = True) -> ResultTable[TunedSetting]:
     """Find the best settings of the CUDA kernels for the first visible GPU, and keep them.
 
     A setting leaves its default only for a value that is faster and as accurate. Tensor cores are
     such a setting. The result goes to the user's cache folder, and holds for this model of GPU and
-    this build, in this process and in later ones. `info()["cuda_tuned"]` says if it is in use.
+    this build, in this process and in later ones. ``info()["cuda_tuned"]`` says if it is in use.
 
-    Args:
-        verbose: Print each setting when it is settled.
+    Parameters
+    ----------
+    verbose : bool, default=True
+        Print each setting when it is settled.
 
-    Returns:
-        A report with `rows`, `to_json()` and `ok`. If it is not ok, nothing was saved.
+    Returns
+    -------
+    table
+        Has ``rows``, ``to_json()`` and ``ok``. If it is not ok, nothing was saved.
 
-    Raises:
-        RuntimeError: There is no GPU, or the kernels are wrong at their defaults.
+    Raises
+    ------
+    RuntimeError
+        There is no GPU, or the kernels are wrong at their defaults.
     """
     frameworks.require_gpu("tuning")
     # An unwritable folder should not cost a whole run.
@@ -156,14 +165,18 @@ def tune(*, verbose: bool = True) -> Report[Choice]:
     with Worker(timeout=120) as worker:
         tuner = _Tuner(worker, frameworks.first_on_gpu(worker))
         columns = {"Setting": max(map(len, tuner.known)), "Default": 9, "Chosen": 9}
-        report = Report[Choice](machine(), columns | {"Best gain": 0, "Note": 0}, verbose)
+        report = ResultTable[TunedSetting](
+            machine(), columns | {"Best gain": 0, "Note": 0}, verbose
+        )
         for crossover in crossovers(tuning.gpu().processors):
             try:
                 report.add(tuner.settle(crossover))
             except Failure as failure:
                 default = tuner.known[crossover.name].default
                 report.add(
-                    Choice(crossover.name, default, default, note=f"a trial failed: {failure}")
+                    TunedSetting(
+                        crossover.name, default, default, note=f"a trial failed: {failure}"
+                    )
                 )
     report.say(f"\nSaved in {tuning.save(tuner.settings)}" if report else "\nNothing was saved.")
     return report

@@ -6,13 +6,18 @@ for every module that is gone, and leads each of its names to where that now is.
 
 import pkgutil
 import sys
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-# From the path in a pickle to today's path. A module that still exists is not replaced, so it must
-# itself keep, or import, every name that a pickle knows it by.
+# From the path in a pickle to today's path. A module that still exists, and has lost a name, sets
+# `__getattr__ = old_names(__name__)`.
 OLD_PATHS = {
+    "ctrlfast._diagnostics.check:Result": "ctrlfast._diagnostics.check:RouteResult",
+    "ctrlfast._diagnostics.contenders:Timing": "ctrlfast._diagnostics.bench:Timing",
+    "ctrlfast._diagnostics.reports:Report": "ctrlfast._diagnostics.reports:ResultTable",
+    "ctrlfast._diagnostics.tune:Choice": "ctrlfast._diagnostics.tune:TunedSetting",
     "ctrlfast._games.networks:CTRLSG": "ctrlfast:CTRLSG",
     "ctrlfast._games.simultaneous:CTRL": "ctrlfast:CTRL",
     "ctrlfast._games.two_layers:Decoder": "ctrlfast._networks.two_layers:Decoder",
@@ -23,6 +28,17 @@ OLD_PATHS = {
     "ctrlfast._saving:save": "ctrlfast:save",
     "ctrlfast._threads:set_num_threads": "ctrlfast:set_num_threads",
 }
+
+
+def old_names(module: str) -> Callable[[str], Any]:
+    """A `__getattr__` for a module, which finds the names that it once had."""
+
+    def find(name: str) -> Any:
+        if (new := OLD_PATHS.get(f"{module}:{name}")) is None:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        return pkgutil.resolve_name(new)
+
+    return find
 
 
 class _OldModules:
@@ -36,12 +52,7 @@ class _OldModules:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        def find(name: str) -> Any:
-            if (new := OLD_PATHS.get(f"{module.__name__}:{name}")) is None:
-                raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
-            return pkgutil.resolve_name(new)
-
-        vars(module)["__getattr__"] = find
+        vars(module)["__getattr__"] = old_names(module.__name__)
 
 
 sys.meta_path.append(_OldModules())
