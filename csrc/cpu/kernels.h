@@ -29,7 +29,7 @@ static inline Index row_number(const Rows& rows, Index i) {
   return rows.index ? rows.index[rows.first + i] : rows.first + i;
 }
 
-// The inverse norm of a row that is shorter than kLeastNorm, and of no other.
+// The inverse norm of a row that is shorter than kLeastNorm. Its gradient is not projected.
 constexpr double kLargestInverseNorm = 1 / kLeastNorm;
 
 // Rows to bring into the cache, a little at a time, while a product is made.

@@ -102,6 +102,14 @@ CF_INLINE Mask<T> lanes_below(Index count) {
   return lane_numbers<T>(Lanes<T>{}) < static_cast<Integer<T>>(count);
 }
 
+template <class T>
+CF_INLINE bool all(Mask<T> mask) {
+  std::uint64_t words[kVectorBytes / 8], common = ~std::uint64_t{0};
+  __builtin_memcpy(words, &mask, sizeof mask);
+  for (const std::uint64_t word : words) common &= word;
+  return common == ~std::uint64_t{0};
+}
+
 // The first `count` ≤ lanes elements, then zeros. No other memory is touched.
 template <class T>
 CF_INLINE Vector<T> read_first(const T* from, Index count) {
@@ -259,6 +267,18 @@ CF_OUTLINE void copy_transposed(const T* from, Index from_ld, T* to, Index to_ld
 // Lane i of the result is the sum of the lanes of v[i].
 template <class T, int Count = kLanes<T>>
 CF_INLINE Vector<T> sums(const Vector<T>* v) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // AVX2's cheap shuffles stay within 16 bytes. So each half is summed by itself, and they meet
+  // last.
+  if constexpr (sizeof(T) == 4 && Count == 8) {
+    const auto pairs = [](__m256 a, __m256 b) {
+      return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd);
+    };
+    const __m256 a = pairs(pairs(v[0], v[1]), pairs(v[2], v[3]));
+    const __m256 b = pairs(pairs(v[4], v[5]), pairs(v[6], v[7]));
+    return _mm256_blend_ps(a, b, 0xf0) + _mm256_permute2f128_ps(a, b, 0x21);
+  }
+#endif
   if constexpr (Count == 1) {
     return v[0];
   } else {
