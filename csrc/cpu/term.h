@@ -42,12 +42,13 @@ struct Term {
     return std::clamp(fitting, kShortestPanel, kSumBlock * kBlocksPerFlush);
   }
 
-  // How much it is given. Rows from memory share the cache with those that are fetched next, so
-  // they come in short stretches, unless one would hold the term and spare a second copy.
+  // How much it is given. A term that one panel holds is copied only once. Any other comes in short
+  // stretches, which leave room in the cache for the caller's rows, and so do scattered rows from
+  // memory.
   template <class T>
   Index stretch() const {
-    const bool is_cold = !by_rows && parts[0].cold_end > 0;
-    return is_cold && (parts[0].index || size() > room<T>()) ? kShortestPanel : room<T>();
+    const bool is_scattered = parts[0].index && parts[0].cold_end > 0;
+    return !by_rows && (is_scattered || size() > room<T>()) ? kShortestPanel : room<T>();
   }
 
   template <class T>
