@@ -8,6 +8,9 @@ namespace ctrlfast::cpu {
 // A product keeps this many rows of its right factor in L1, and this many of its left in L2.
 constexpr Index kProductDepth = 128, kProductRows = 256;
 
+// The Gram of a term's rows keeps about this much of them in L1.
+constexpr Index kRowGramBytes = 16 << 10;
+
 // A result of this size has left L2 by the time that a product comes back to it.
 constexpr Index kPrefetchElements = 1 << 18;
 

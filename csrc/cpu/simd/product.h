@@ -140,13 +140,18 @@ CF_INLINE void dot_tile(const T* x, const T* y, Index cols, Index ld, T* g, Inde
 template <class T>
 void row_gram(const T* x, const T* y, Index rows, Index cols, Index ld, T* g, Index ldg,
               bool accumulate) {
-  const Index group = whole(kPanelBytes / 2 / (ld * sizeof(T)) + 1, kDotCols);
-  for (Index first = 0; first < rows; first += group) {
-    note_work(2.0 * (rows - first) * least(group, rows) * cols);
-    for (Index i = first; i < rows; i += kDotRows) {
-      const Index end = least(least(first + group, i + kDotRows), rows);
-      for (Index j = first; j < end; j += kDotCols) {
-        dot_tile(x + i * ld, y + j * ld, cols, ld, g + i * ldg + j, ldg, rows - i, accumulate);
+  // A block of X's rows stays in L2, and a group of Y's in L1 while that block passes.
+  const auto rows_in = [&](Index bytes) { return whole(bytes / (ld * sizeof(T)) + 1, kDotCols); };
+  const Index block = rows_in(kPanelBytes / 2), group = rows_in(kRowGramBytes);
+  for (Index top = 0; top < rows; top += block) {
+    const Index bottom = least(rows, top + block);
+    note_work(2.0 * (bottom - top) * bottom * cols);
+    for (Index first = 0; first < bottom; first += group) {
+      for (Index i = first < top ? top : first; i < bottom; i += kDotRows) {
+        const Index end = least(least(first + group, i + kDotRows), rows);
+        for (Index j = first; j < end; j += kDotCols) {
+          dot_tile(x + i * ld, y + j * ld, cols, ld, g + i * ldg + j, ldg, rows - i, accumulate);
+        }
       }
     }
   }
