@@ -29,6 +29,15 @@ SHIMS = {
     "sm_75": ("forward", 2, 64),
     "sm_86": ("reverse", 2, 99),
 }
+# Settings that force each route.
+STAGED = {"fused_work": 0, "fused_batch_percent": 10**9}
+FUSED = {"fused_work": 10**12, "warp_terms": 10**9}
+ROUTES = {
+    "warp": {**FUSED, "warp_terms": 0},
+    "block": FUSED,
+    "staged": {**STAGED, "sharing_work": 10**12},
+    "shared": {**STAGED, "sharing_work": 1, "factor_parts": 0},
+}
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 
 
@@ -131,6 +140,28 @@ def seeded_rows(*shape, dtype=np.float32, rank=None, seed=0):
     if rank is None:
         return unit_rows(random, *shape, dtype=dtype)
     return low_rank(random, *shape, rank, 1, dtype)
+
+
+def raw_rows(*shape, dtype=np.float32):
+    """Rows of differing norms."""
+    norms = np.random.default_rng(shape).uniform(0.3, 3, (*shape[:-1], 1))
+    return (seeded_rows(*shape, dtype=dtype) * norms).astype(dtype)
+
+
+def padded(request):
+    """The request with about a third of its rows masked, and garbage in their place."""
+    changes = {}
+    for s, soft in (("1", request.membership), ("2", None)):
+        Z, y = getattr(request, "rows" + s), getattr(request, "labels" + s)
+        if Z is None:
+            continue
+        mask = changes["mask" + s] = np.random.default_rng(Z.shape).random(Z.shape[:-1]) < 0.7
+        changes["rows" + s] = np.where(mask[..., None], Z, np.nan)
+        if y is not None:
+            changes["labels" + s] = np.where(mask, y, -100)
+        if soft is not None:
+            changes["membership"] = np.where(mask[..., None], soft, -np.inf)
+    return request._replace(**changes)
 
 
 def shuffled_labels(*sizes):

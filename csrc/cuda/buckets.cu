@@ -39,10 +39,11 @@ __global__ void __launch_bounds__(kBlock) masses_kernel(const __grid_constant__ 
   for (Index task = blockIdx.x; task < job.batch.size * job.classes; task += gridDim.x) {
     const Line weights =
         column_of(job.source[0].membership, job.batch, task / job.classes, task % job.classes);
+    const Mask mask = problem.mask(task / job.classes, 0);
     double mass = 0;
     for (Index row = threadIdx.x; row < problem.rows(0); row += kBlock) {
       const double weight = weights[row];
-      mass += weight >= 0 ? weight : NAN;
+      if (mask.keeps(row)) mass += weight >= 0 ? weight : NAN;
     }
     mass = block_sum(mass);
     if (threadIdx.x == 0) problem.masses[task] = std::isfinite(mass) ? mass : NAN;
@@ -53,28 +54,29 @@ __global__ void __launch_bounds__(kBlock) masses_kernel(const __grid_constant__ 
 
 Bucketing::Bucketing(Problem& problem, const Queue& queue, Workspace& workspace) {
   const Rates& job = problem.job;
-  const Index batch = job.batch.size, k = job.classes;
+  const Index batch = job.batch.size, k = sorted_classes(problem), buckets = k + kOtherBuckets;
   one_block_ = std::max(problem.rows(0), problem.rows(1)) <= queue.settings().one_block_sort_rows ||
                batch >= queue.processors();
-  if (problem.soft()) problem.masses = workspace.take<double>(batch * k);
+  if (problem.soft()) problem.masses = workspace.take<double>(batch * job.classes);
   for (int s = 0; s < 2; ++s) {
-    if (!job.source[s].labels.data) continue;
+    if (!job.source[s].labels.data && !problem.masked(s)) continue;
     const Index n = problem.rows(s);
     const Index wanted = one_block_ ? kWarps : smaller(ceil_div(n, kSegmentRows), kMostSegments);
     // Counters must not outgrow the rows, or many classes would make them quadratic.
-    const Index count = std::max<Index>(1, smaller(wanted, 4 * n / (k + 1)));
+    const Index count = std::max<Index>(1, smaller(wanted, 4 * n / buckets));
     segments_.of[s] = {count, std::max<Index>(kWarp, round_up(ceil_div(n, count), kWarp)),
-                       workspace.take<Index>(batch * count * (k + 1)),
+                       workspace.take<Index>(batch * count * buckets),
                        workspace.take<Index>(batch * n)};
-    problem.buckets[s] = {workspace.take<Index>(batch * n), workspace.take<Index>(batch * k),
+    problem.buckets[s] = {k, workspace.take<Index>(batch * n), workspace.take<Index>(batch * k),
                           workspace.take<Index>(batch * k),
                           workspace.take<Buckets::Summary>(batch)};
   }
 }
 
 void Bucketing::enqueue(const Problem& problem, const Queue& queue) const {
-  const Index batch = problem.job.batch.size, k = problem.job.classes;
-  if (problem.soft()) queue.launch(masses_kernel, batch * k, kBlock, kBlockSumBytes, problem);
+  const Index batch = problem.job.batch.size, k = sorted_classes(problem);
+  if (problem.soft())
+    queue.launch(masses_kernel, batch * problem.job.classes, kBlock, kBlockSumBytes, problem);
   if (segments_.of[0].count + segments_.of[1].count == 0) return;
   if (one_block_) {
     queue.launch(sort_kernel, 2 * batch, kBlock, sort_shared_bytes(k), problem, segments_);
@@ -87,7 +89,7 @@ void Bucketing::enqueue(const Problem& problem, const Queue& queue) const {
                    segments_.of[s], phase, threads);
     };
     launch(Phase::rank, segments_.of[s].count * kWarp);
-    launch(Phase::tally, (k + 1) * kWarp);
+    launch(Phase::tally, (k + kOtherBuckets) * kWarp);
     launch(Phase::arrange, kWarp);
     launch(Phase::scatter, problem.rows(s));
   }

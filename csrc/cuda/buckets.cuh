@@ -6,12 +6,19 @@
 
 namespace ctrlfast::cuda {
 
+constexpr Index kOtherBuckets = 2;  // after those of the classes: see sort.cuh
+
 // Each warp of the sort counts the classes of one segment of the rows.
 struct Segments {
   Index count = 0, rows = 0;
-  Index* counters = nullptr;  // batch × count × (classes + 1). The last is for bad labels.
+  Index* counters = nullptr;  // batch × count × (classes + kOtherBuckets)
   Index* ranks = nullptr;     // batch × n: how many rows of its class precede a row in its segment
 };
+
+// The classes that a source is sorted into. Membership leaves the sort nothing but the mask.
+inline Index sorted_classes(const Problem& problem) {
+  return problem.soft() ? 1 : problem.job.classes;
+}
 
 struct BothSegments {
   Segments of[2];
@@ -19,7 +26,9 @@ struct BothSegments {
 
 class Bucketing {
  public:
-  // Fills in `problem.buckets`, or `problem.masses` if the job has membership.
+  Bucketing() = default;  // has nothing to do
+  // Fills in `problem.buckets` for each source with labels or a mask, and `problem.masses` if the
+  // job has membership.
   Bucketing(Problem& problem, const Queue& queue, Workspace& workspace);
   void enqueue(const Problem& problem, const Queue& queue) const;
 
@@ -30,7 +39,7 @@ class Bucketing {
   }
 
  private:
-  bool one_block_;
+  bool one_block_ = true;
   BothSegments segments_;
 };
 

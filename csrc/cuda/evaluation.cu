@@ -18,6 +18,19 @@ Bounds bounds_of(const Problem& problem, std::optional<Index> largest_class) {
   return {smaller(rows, problem.cols()), std::max(rows, problem.cols())};
 }
 
+// Fused terms measure their own rows, all at once, so each kind of term needs an array of its own.
+void take_scales(Problem& problem, bool fused, Workspace& workspace) {
+  for (int s = 0; s < 2; ++s) {
+    double* scales = nullptr;
+    for (int kind = 0; kind < kKinds; ++kind) {
+      if (!problem.has_terms(kind, s)) continue;
+      if (fused || !scales)
+        scales = workspace.take<double>(problem.job.batch.size * problem.rows(s));
+      problem.scales[kind][s] = scales;
+    }
+  }
+}
+
 std::size_t run(const Problem& problem, const OtherArrays& other, const Launch& launch) {
   if (problem.job.batch.size == 0) return 0;
   const Queue queue(launch);
@@ -43,14 +56,18 @@ Problem by_class(Goal goal, const Batch& batch, const Source& source, Index clas
 
 Evaluation::Evaluation(const Problem& problem, const OtherArrays& other, const Queue& queue,
                        Workspace& workspace, std::optional<Index> largest_class)
-    : problem_(problem), bucketing_(problem_, queue, workspace) {
+    : problem_(problem) {
   if (problem_.soft() && problem.job.joint.present()) {
     throw std::invalid_argument("membership cannot be combined with joint terms");
   }
   problem_.terms = problem.job.terms();
   problem_.outcomes = workspace.take<Outcome>(problem.job.batch.size * problem_.terms);
   const Bounds bounds = bounds_of(problem_, largest_class);
-  if (problem.goal == Goal::rates && FusedRoute::suits(problem_, bounds, queue)) {
+  const bool fused = problem.goal == Goal::rates && FusedRoute::suits(problem_, bounds, queue);
+  if (!fused || !FusedRoute::applies_masks(problem_))
+    bucketing_ = Bucketing(problem_, queue, workspace);
+  if (problem_.normalized()) take_scales(problem_, fused, workspace);
+  if (fused) {
     fused_.emplace(problem_, bounds, workspace);
   } else {
     staged_.emplace(problem_, other, queue, workspace);

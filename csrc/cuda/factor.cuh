@@ -157,7 +157,9 @@ struct FactorScratch {
 __device__ inline Rows all_rows(const Planned& term) {
   Rows rows = term.rows;
   if (term.shared_rows == 0) return rows;
-  rows.part[0].order = rows.part[1].order = nullptr;
+  if (term.rows.part[term.source].order) {
+    rows.part[0].order = rows.part[1].order = term.rows.part[term.source].order - term.shared_rows;
+  }
   rows.count += term.shared_rows;
   rows.split = term.source == 0 ? rows.count : 0;
   return rows;

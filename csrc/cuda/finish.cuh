@@ -1,4 +1,5 @@
-// The last launch of a job: totals, sums of partial gradients, and NaN for entries that failed.
+// The last launch of a job: totals, sums of partial gradients, NaN for entries that failed, and
+// what masks and normalising do to each row of a gradient.
 #pragma once
 
 #include "cuda/terms.cuh"
@@ -10,10 +11,12 @@ namespace ctrlfast::cuda {
 struct Output {
   void* data = nullptr;
   Index count = 0;
-  bool wide = false;
+  bool float64 = false;
   bool written = true;
   Index parts = 0;
   void* part_data = nullptr;  // parts × batch × count
+  int source = -1;            // the source whose rows it has, and whose mask applies to it, if any
+  const double* scales = nullptr;  // for a gradient that is yet to be projected: see normalize.cuh
 };
 
 struct Outputs {

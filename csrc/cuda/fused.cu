@@ -5,9 +5,15 @@
 // for the gradient. The Gram is summed and inverted in registers (sweep.cuh), and the scaled
 // inverse goes to shared memory as the left operand of the gradient.
 //
-// Shared memory: the term, scratch, the inverse, the chunks.
+// A team lists the rows that a mask keeps, unless they have been sorted by label, and measures the
+// rows that it normalises. So neither takes a launch of its own. Both are compiled only into the
+// kernels with `Options`, which keeps them from the registers of the others.
+//
+// Shared memory: the term, scratch that the inverse later replaces, the chunks.
 #include "cuda/fused.cuh"
 
+#include "cuda/normalize.cuh"
+#include "cuda/sort.cuh"
 #include "cuda/verdict.cuh"
 
 namespace ctrlfast::cuda {
@@ -25,10 +31,16 @@ struct Layout {
   static constexpr int kChunk = kChunkBytes / sizeof(T);
   static constexpr int kChunkCells = S::kOrder * shared_pitch<T>(kChunk);
 
+  struct Scratch {
+    SweepScratch<T, S> sweep;
+    VerdictScratch<S> verdict;
+  };
+
   Term term;
-  SweepScratch<T, S> scratch;
-  VerdictScratch<S> verdict;
-  alignas(16) T inverse[S::kOrder * shared_pitch<T>(S::kOrder)];
+  union {
+    Scratch scratch;
+    alignas(16) T inverse[S::kOrder * shared_pitch<T>(S::kOrder)];
+  };
 
   static std::size_t bytes(int slots) { return sizeof(Layout) + sizeof(T) * slots * kChunkCells; }
 
@@ -43,7 +55,7 @@ struct Layout {
 // Calls use(x, columns) on each chunk of the term. `held` says that they are in place, if they fit.
 template <class T, class S, class Use>
 __device__ __forceinline__ void for_each_chunk(const Team<S>& team, const Term& term, int slots,
-                                               bool held, Use use) {
+                                               bool normalized, bool held, Use use) {
   using L = Layout<T, S>;
   const int order = term.order, length = static_cast<int>(term.length);
   const int chunks = ceil_div(length, L::kChunk);
@@ -65,7 +77,13 @@ __device__ __forceinline__ void for_each_chunk(const Team<S>& team, const Term& 
                        !term.row_side);
     }
     __pipeline_commit();
-    if (chunk >= 0) use(Pitched<T>{buffer(chunk), shared_pitch<T>(L::kChunk)}, columns(chunk));
+    if (chunk < 0) continue;
+    if (normalized && !(held && fits)) {
+      scale_staged<L::kChunk>(buffer(chunk), term.rows, Range{0, order}, columns(chunk),
+                              !term.row_side);
+      team.sync();
+    }
+    use(Pitched<T>{buffer(chunk), shared_pitch<T>(L::kChunk)}, columns(chunk));
   }
 }
 
@@ -100,7 +118,14 @@ __device__ __forceinline__ void store(const Strip<T, Height>& strip, int order, 
   }
 }
 
-template <class T, class S>
+// A mask may leave a term far below the order that its kernel was chosen for. Products that skip
+// the missing rows pay for their branches once those fill a whole row of registers.
+template <bool Options, class S>
+__device__ bool partly_filled(int order) {
+  return Options && order <= S::kOrder - S::kHeight;
+}
+
+template <bool Options, class T, class S>
 __device__ __forceinline__ void write_gradient(const Team<S>& team, const Problem& problem,
                                                const Term& term, const Pitched<T>& inverse,
                                                void* const (&targets)[2], int slots) {
@@ -111,26 +136,33 @@ __device__ __forceinline__ void write_gradient(const Team<S>& team, const Proble
     return target ? target + term.rows.output_row(r) * d : nullptr;
   };
   // The usual term is a run of consecutive rows, whose addresses need no looking up.
-  const bool consecutive = term.kind == kPooled && problem.float64_results() == (sizeof(T) == 8);
+  const bool consecutive = term.kind == kPooled && !(Options && problem.masked(term.source)) &&
+                           problem.float64_results() == (sizeof(T) == 8);
   T* const first_output = consecutive ? output(T{}, 0) : nullptr;
   // Neighbouring lanes must write neighbouring features, which are X's rows on the d side.
   const bool swap = S::kRatio == 1 && !row_side;
   const int first_row = swap ? team.x : team.y, first_col = (swap ? team.y : team.x) * kLanes<T>;
-  for_each_chunk<T>(team, term, slots, true, [&](const Pitched<T>& x, Range cols) {
+  for_each_chunk<T>(
+      team, term, slots, Options && problem.normalized(), true,
+      [&](const Pitched<T>& x, Range cols) {
 #pragma unroll 1
-    for (int col = first_col; col < cols.count; col += S::kWidth * kLanes<T>) {
-      Strip<T, S::kRows> strip{first_row, S::kHeight, col};
-      strip.add_product(inverse, x, order);
-      const int at = static_cast<int>(cols.first) + col, count = cols.count - col;
-      if (first_output) {
-        store(strip, order, row_side, at, count, [&](int r) { return first_output + r * d; });
-      } else if (sizeof(T) == 8 && problem.float64_results()) {
-        store(strip, order, row_side, at, count, [&](int r) { return output(T{}, r); });
-      } else {
-        store(strip, order, row_side, at, count, [&](int r) { return output(float{}, r); });
-      }
-    }
-  });
+        for (int col = first_col; col < cols.count; col += S::kWidth * kLanes<T>) {
+          Strip<T, S::kRows> strip{first_row, S::kHeight, col};
+          if (partly_filled<Options, S>(order)) {
+            strip.template add_product<true>(inverse, x, order);
+          } else {
+            strip.add_product(inverse, x, order);
+          }
+          const int at = static_cast<int>(cols.first) + col, count = cols.count - col;
+          if (first_output) {
+            store(strip, order, row_side, at, count, [&](int r) { return first_output + r * d; });
+          } else if (sizeof(T) == 8 && problem.float64_results()) {
+            store(strip, order, row_side, at, count, [&](int r) { return output(T{}, r); });
+          } else {
+            store(strip, order, row_side, at, count, [&](int r) { return output(float{}, r); });
+          }
+        }
+      });
 }
 
 // Among this block's tasks. Each warp looks at 32 at a time.
@@ -153,11 +185,49 @@ __device__ __forceinline__ void find_term(const Problem& problem, const Shortcut
   term.rows.first_output[0] = task * problem.rows(0);
 }
 
+// For the team's first warp.
+__device__ __noinline__ void find_masked_term(const Problem& problem, Index* lists, Index task,
+                                              Term& term) {
+  const Index entry = task / problem.terms;
+  const auto list = [&](int s) -> KeptRows {
+    if (!problem.masked(s)) return {nullptr, problem.rows(s), false};
+    Index* order = lists + task * (problem.rows(0) + problem.rows(1)) + s * problem.rows(0);
+    return list_kept_rows(problem.mask(entry, s), problem.rows(s), order);
+  };
+  const KeptRows first = list(0), second = list(1);
+  if (threadIdx.x == 0)
+    describe(problem, entry, task % problem.terms, term, [&](int s) { return s ? second : first; });
+}
+
+template <class T>
+__device__ __noinline__ void measure_term(const Problem& problem, const Term& term) {
+  const Rows& rows = term.rows;
+#pragma unroll 1
+  for (int s = 0; s < 2; ++s) {
+    const Index count = s == 0 ? rows.split : rows.count - rows.split;
+    if (count > 0)
+      measure_rows<T>(rows.part[s], {}, 0, count, problem.cols(),
+                      problem.scales[term.kind][s] + rows.first_output[s]);
+  }
+}
+
+// Does the work of the last launch (finish.cuh) on the gradient of an entry that is one term.
+template <class T>
+__device__ __forceinline__ void finish_gradient(const Problem& problem, Index entry) {
+  const auto finish = [&](auto* gradient) {
+    finish_rows(problem, 0, entry, 0, problem.rows(0), gradient, problem.cols(),
+                problem.scales[kPooled][0]);
+  };
+  if (sizeof(T) == 8 && problem.float64_results())
+    return finish(static_cast<T*>(problem.job.gradient[0]));
+  finish(static_cast<float*>(problem.job.gradient[0]));
+}
+
 // Float kernels of small orders are held to 128 registers, so that 16 warps fit a multiprocessor.
 template <class T, class S>
 constexpr int kResidentBlocks = sizeof(T) == 4 && S::kOrder <= 64 ? 16 * kWarp / S::kThreads : 1;
 
-template <class T, class S>
+template <bool Options, class T, class S>
 __global__ void __launch_bounds__(S::kThreads, kResidentBlocks<T, S>)
     fused_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Targets targets,
                  const __grid_constant__ Shortcuts shortcuts, Tier tier, Pass pass) {
@@ -171,49 +241,68 @@ __global__ void __launch_bounds__(S::kThreads, kResidentBlocks<T, S>)
   for (Index task = blockIdx.x; task < tasks; task += gridDim.x) {
     if (pass == Pass::redo && !problem.outcomes[task].redo) continue;
     team.sync();
-    if (team.thread == 0) find_term(problem, shortcuts, task, shared.term);
+    if (!Options || !shortcuts.kept_rows) {
+      if (team.thread == 0) find_term(problem, shortcuts, task, shared.term);
+    } else if (team.thread < kWarp) {
+      find_masked_term(problem, shortcuts.kept_rows, task, shared.term);
+    }
     team.sync();
     const int order = term.order;
     if (order < tier.least_order || (order > tier.order && !tier.last)) continue;
-    if (order == 0 || order > tier.order || term.length > tier.length) {
-      if (team.thread == 0) problem.outcomes[task] = {order ? NAN : term.idle_value(), 0, false};
-      continue;
-    }
-
-    Triangle<T, S> matrix;
-    for_each_chunk<T>(team, term, tier.slots, false, [&](const Pitched<T>& x, Range cols) {
-      Fragment<T, S> block;
-      block.template add_product<true>(team, x, x, cols.count);
-      block.template for_each<true>([&](T value, int i, int j) { matrix.at[i][j] += value; });
-    });
-    if constexpr (sizeof(T) == 4) matrix.copy_diagonal(team, shared.verdict.diagonal);
-    const Evidence<T> evidence =
-        matrix.invert(team, order, static_cast<T>(term.alpha), Matrix::gram, shared.scratch);
-    const auto& gradient = targets.gradient[term.kind];
-    const bool wanted =
-        term.kind == kJoint ? targets.any(kJoint) : gradient[term.source] != nullptr;
-    const auto second_look = [&](const auto& found, float worst) {
-      const auto inverse = matrix.measure_inverse(team, order, shared.scratch);
-      return holds_closely(found.conditioning(), found.details(inverse, worst), term.alpha,
-                           use_of(term, Matrix::gram, wanted), problem.value_wanted(),
-                           {term.rows, problem.cols(), shared.verdict.diagonal, order, 1},
-                           shared.verdict.sums);
-    };
-    const int sums = ceil_div(static_cast<int>(term.length), kSumBlock);
-    const Outcome outcome = judge(evidence, term, Matrix::gram, pass, sums, second_look);
-    if (team.thread == 0) {
+    const auto record = [&](const Outcome& outcome) {
+      if (team.thread != 0) return;
       problem.outcomes[task] = outcome;
       if (shortcuts.final && job.total)
         problem.store_result(job.total, task, outcome.weight * outcome.value);
       if (shortcuts.final && job.values) problem.store_result(job.values, task, outcome.value);
+    };
+    if (order == 0 || order > tier.order || term.length > tier.length) {
+      record({order ? NAN : term.idle_value(), 0, false});
+      if (Options && shortcuts.finishes_rows) finish_gradient<T>(problem, task);
+      continue;
     }
+    if (Options && problem.normalized()) measure_term<T>(problem, term);
+
+    Triangle<T, S> matrix;
+    for_each_chunk<T>(
+        team, term, tier.slots, Options && problem.normalized(), false,
+        [&](const Pitched<T>& x, Range cols) {
+          Fragment<T, S> block;
+          if (partly_filled<Options, S>(order)) {
+            block.template add_product<true, true>(team, x, x, cols.count, order);
+          } else {
+            block.template add_product<true>(team, x, x, cols.count);
+          }
+          block.template for_each<true>([&](T value, int i, int j) { matrix.at[i][j] += value; });
+        });
+    if constexpr (sizeof(T) == 4) matrix.copy_diagonal(team, shared.scratch.verdict.diagonal);
+    const Evidence<T> evidence =
+        matrix.invert(team, order, static_cast<T>(term.alpha), Matrix::gram, shared.scratch.sweep);
+    const auto& gradient = targets.gradient[term.kind];
+    const bool wanted =
+        term.kind == kJoint ? targets.any(kJoint) : gradient[term.source] != nullptr;
+    const auto second_look = [&](const auto& found, float worst) {
+      const auto inverse = matrix.measure_inverse(team, order, shared.scratch.sweep);
+      return holds_closely(found.conditioning(), found.details(inverse, worst), term.alpha,
+                           use_of(term, Matrix::gram, wanted), problem.value_wanted(),
+                           {term.rows, problem.cols(), shared.scratch.verdict.diagonal, order, 1},
+                           shared.scratch.verdict.sums);
+    };
+    const int sums = ceil_div(static_cast<int>(term.length), kSumBlock);
+    const Outcome outcome = judge(evidence, term, Matrix::gram, pass, sums, second_look);
+    record(outcome);
     if (outcome.redo || !wanted) continue;
 
     const T scale = static_cast<T>(std::isnan(outcome.value) ? NAN : -term.weight * term.alpha);
     const Pitched<T> inverse{shared.inverse, shared_pitch<T>(S::kOrder)};
+    team.sync();  // the inverse overwrites the scratch
     matrix.for_each_mirrored(team, order,
                              [&](T value, int row, int col) { inverse(row)[col] = scale * value; });
-    write_gradient(team, problem, term, inverse, gradient, tier.slots);
+    write_gradient<Options>(team, problem, term, inverse, gradient, tier.slots);
+    if (Options && shortcuts.finishes_rows) {
+      team.sync();
+      finish_gradient<T>(problem, task);
+    }
   }
 }
 
@@ -231,10 +320,12 @@ void for_each_launch(const Problem& problem, const Bounds& bounds, const Queue& 
   for_each_pass(problem, [&](auto real, Pass pass) {
     const auto launch = [&](auto shape, int least_order) {
       using S = decltype(shape);
-      using L = Layout<decltype(real), S>;
+      using T = decltype(real);
+      using L = Layout<T, S>;
       const int slots = L::slots(length, queue);
       const Tier tier{least_order, S::kOrder, order <= S::kOrder, length, slots};
-      f(fused_kernel<decltype(real), S>, S::kThreads, L::bytes(slots), tier, pass);
+      f(problem.masks_or_normalizes() ? fused_kernel<true, T, S> : fused_kernel<false, T, S>,
+        S::kThreads, L::bytes(slots), tier, pass);
     };
     if (warps) WarpTiers::pick(order, [&](auto shape) { launch(shape, 0); });
     if (warps && order <= kWarpOrder) return;
@@ -259,14 +350,27 @@ bool FusedRoute::suits(const Problem& problem, const Bounds& bounds, const Queue
   return suits;
 }
 
+bool FusedRoute::applies_masks(const Problem& problem) {
+  const Rates& job = problem.job;
+  return (problem.masked(0) || problem.masked(1)) && !job.source[0].labels.data &&
+         !job.source[1].labels.data && job.classes <= 1;
+}
+
 FusedRoute::FusedRoute(const Problem& problem, const Bounds& bounds, Workspace& workspace)
     : bounds_(bounds), targets_(place_gradients(problem, true, outputs_, workspace)) {
   const Rates& job = problem.job;
   shortcuts_.final =
       problem.terms == 1 && job.pooled[0].present() && !job.gradient[1] && bounds.order > 0;
+  shortcuts_.finishes_rows =
+      shortcuts_.final && job.gradient[0] && (problem.normalized() || problem.masked(0));
+  if (applies_masks(problem)) {
+    shortcuts_.kept_rows =
+        workspace.take<Index>(job.batch.size * problem.terms * (problem.rows(0) + problem.rows(1)));
+  }
   // With none of these, `describe` reads nothing from the device.
   shortcuts_.described = shortcuts_.final && !job.source[0].labels.data &&
-                         !job.source[1].labels.data && !job.term_weights && !job.eps_sq.pointer;
+                         !job.source[1].labels.data && !problem.masked(0) && !problem.masked(1) &&
+                         !job.term_weights && !job.eps_sq.pointer;
   if (shortcuts_.described) describe(problem, 0, 0, shortcuts_.first);
 }
 

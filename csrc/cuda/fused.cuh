@@ -10,16 +10,21 @@ struct Bounds {
   Index order = 0, length = 0;
 };
 
-// What the host can settle for a job whose entries are one pooled term each.
+// What spares a job the launches before and after the fused kernel. All but the last are for
+// entries of one pooled term each.
 struct Shortcuts {
-  bool final = false;      // the term writes the total and the values itself
-  bool described = false;  // every term is `first`, but for where its rows lie
+  bool final = false;          // the term writes the total and the values itself
+  bool finishes_rows = false;  // and masks or projects its gradient
+  bool described = false;      // every term is `first`, but for where its rows lie
   Term first = {};
+  Index* kept_rows = nullptr;  // tasks × (n₁ + n₂), if each term lists the rows that its masks keep
 };
 
 class FusedRoute {
  public:
   static bool suits(const Problem& problem, const Bounds& bounds, const Queue& queue);
+  // Whether the kernel reads the masks itself. Where rows are sorted by label, the sort does that.
+  static bool applies_masks(const Problem& problem);
 
   FusedRoute(const Problem& problem, const Bounds& bounds, Workspace& workspace);
   void enqueue(const Problem& problem, const Queue& queue) const;

@@ -7,6 +7,7 @@
 // Small input has one round instead, in which each kind of term writes to an array of its own.
 #pragma once
 
+#include "cuda/normalize.cuh"
 #include "cuda/staged.cuh"
 
 namespace ctrlfast::cuda {
@@ -73,9 +74,28 @@ __device__ __forceinline__ void store(const Team<S>& team, const Tile<T, S>& til
   }
 }
 
+// Adds a tile of Z·Mᵀ on the d side, or of M·Z on the row side, over the first `order` columns of
+// M.
+template <class T, class S>
+__device__ __forceinline__ void add_applied(const Team<S>& team, Tile<T, S>& tile,
+                                            const Dense<T>& matrix, const Rows& z, bool normalized,
+                                            bool row_side, int order, Range rows, Range cols) {
+  constexpr int kDepth = Tile<T, S>::kDepth;
+  const auto stage_chunk = [&](T* a, T* b, Range depth) {
+    stage<kDepth>(team, row_side ? b : a, z, row_side ? cols : rows, depth, row_side);
+    stage<kDepth>(team, row_side ? a : b, matrix, row_side ? rows : cols, depth, false);
+  };
+  const auto scale_chunk = [&](T* a, T* b, Range depth) {
+    if (!normalized) return;
+    scale_staged<kDepth>(row_side ? b : a, z, row_side ? cols : rows, depth, row_side);
+    team.sync();
+  };
+  tile.multiply(team, 0, order, rows.count, Tile<T, S>::kGeneral, stage_chunk, scale_chunk);
+}
+
 template <class T, class S>
 __device__ __forceinline__ void multiply_gradient_tiles(const Plan& plan, const Rounds& rounds,
-                                                        int round, Worker worker) {
+                                                        int round, bool normalized, Worker worker) {
   using Product = Tile<T, S>;
   const Team<S> team;
   plan.for_each_item(kRounds + round, worker, [&](Index task, Index item) {
@@ -88,30 +108,24 @@ __device__ __forceinline__ void multiply_gradient_tiles(const Plan& plan, const 
                                                        : plan.scale(plan.planned[owner]));
     const Dense<T> matrix = plan.storage<T>(plan.planned[owner]).matrix;
     const Index across = ceil_div(plan.cols, plan.tile);
-    for_each_tile<S>(
-        plan, {item / across, item % across}, term.rows.count, plan.cols,
-        [&](Range rows, Range cols) {
-          void* const* gradient = rounds.targets.gradient[term.kind];
-          if (!gradient[term.rows.source(rows.first)] &&
-              !gradient[term.rows.source(rows.first + rows.count - 1)])
-            return;
-          const bool row_side = term.row_side;
-          Product tile;
-          tile.multiply(team, 0, live ? term.order : 0, rows.count, Product::kGeneral,
-                        [&](T* a, T* b, Range depth) {
-                          stage<Product::kDepth>(team, row_side ? b : a, term.rows,
-                                                 row_side ? cols : rows, depth, row_side);
-                          stage<Product::kDepth>(team, row_side ? a : b, matrix,
-                                                 row_side ? rows : cols, depth, false);
-                        });
-          const Destination to{rounds.targets.gradient[term.kind],
-                               plan.pass == Pass::redo ? ~0u : rounds.written_before[round]};
-          if (rounds.wide) {
-            store<double>(team, tile, scale, term.rows, to, plan.cols, rows, cols);
-          } else {
-            store<float>(team, tile, scale, term.rows, to, plan.cols, rows, cols);
-          }
-        });
+    for_each_tile<S>(plan, {item / across, item % across}, term.rows.count, plan.cols,
+                     [&](Range rows, Range cols) {
+                       void* const* gradient = rounds.targets.gradient[term.kind];
+                       if (!gradient[term.rows.source(rows.first)] &&
+                           !gradient[term.rows.source(rows.first + rows.count - 1)])
+                         return;
+                       Product tile;
+                       add_applied(team, tile, matrix, term.rows, normalized, term.row_side,
+                                   live ? term.order : 0, rows, cols);
+                       const Destination to{
+                           rounds.targets.gradient[term.kind],
+                           plan.pass == Pass::redo ? ~0u : rounds.written_before[round]};
+                       if (rounds.float64) {
+                         store<double>(team, tile, scale, term.rows, to, plan.cols, rows, cols);
+                       } else {
+                         store<float>(team, tile, scale, term.rows, to, plan.cols, rows, cols);
+                       }
+                     });
   });
 }
 

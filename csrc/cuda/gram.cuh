@@ -5,6 +5,7 @@
 // and scales the sum. For `Factors`, it copies the caller's matrix instead.
 #pragma once
 
+#include "cuda/normalize.cuh"
 #include "cuda/staged.cuh"
 
 namespace ctrlfast::cuda {
@@ -25,14 +26,24 @@ __device__ __forceinline__ void sum_gram_tiles(const Plan& plan, Worker worker) 
                                                         : Product::kLowerHalfOfSquare;
           const Index first = split * plan.split, end = smaller(first + plan.split, term.length);
           Product tile;
-          tile.multiply(team, first, end, rows.count, symmetry, [&](T* a, T* b, Range depth) {
+          const int operands = symmetry == Product::kLowerHalfOfSquare ? 1 : 2;
+          const auto stage_chunk = [&](T* a, T* b, Range depth) {
 #pragma unroll 1
-            for (int right = 0; right < (symmetry == Product::kLowerHalfOfSquare ? 1 : 2);
-                 ++right) {
+            for (int right = 0; right < operands; ++right) {
               stage<Product::kDepth>(team, right ? b : a, term.rows, right ? cols : rows, depth,
-                                     transposed, weighted && right ? &term.rows.weights : nullptr);
+                                     transposed);
             }
-          });
+          };
+          const auto scale_chunk = [&](T* a, T* b, Range depth) {
+            if (!plan.normalized && !weighted) return;
+#pragma unroll 1
+            for (int right = !plan.normalized; right < operands; ++right) {
+              scale_staged<Product::kDepth>(right ? b : a, term.rows, right ? cols : rows, depth,
+                                            transposed, weighted && right);
+            }
+            team.sync();
+          };
+          tile.multiply(team, first, end, rows.count, symmetry, stage_chunk, scale_chunk);
           const Dense<T> partial{
               static_cast<T*>(plan.partials) + term.partials + split * term.order * term.pitch,
               term.pitch};

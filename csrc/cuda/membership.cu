@@ -6,7 +6,7 @@
 // divided by their mass, and the second gradient is qᵢⱼ/2.
 //
 // A block takes a band of rows and a group of classes. No product Z·Mⱼ leaves the registers.
-#include "cuda/staged.cuh"
+#include "cuda/gradient.cuh"
 
 namespace ctrlfast::cuda {
 namespace {
@@ -23,8 +23,10 @@ __global__ void __launch_bounds__(kBlock, 1)
   for (Index slot = blockIdx.x; slot < plan.batch * bands * soft.groups; slot += gridDim.x) {
     const Index entry = slot / soft.groups / bands, group = slot % soft.groups;
     if (plan.idle(entry)) continue;
-    const Range rows = clip(slot / soft.groups % bands * S::kOrder, n, S::kOrder);
     const Index first_task = entry * plan.terms + problem.job.within_term(0, 0);
+    const Rows& kept = plan.planned[first_task].rows;
+    const Range rows = clip(slot / soft.groups % bands * S::kOrder, kept.count, S::kOrder);
+    if (rows.count <= 0) continue;
     for (Index first_col = 0; first_col < d; first_col += S::kOrder) {
       const Range cols = clip(first_col, d, S::kOrder);
       const auto inside = [&](int i, int j) {
@@ -32,9 +34,9 @@ __global__ void __launch_bounds__(kBlock, 1)
       };
       Fragment<T, S> z, gradient;
       z.template for_each<false>([&](T& value, int i, int j) {
-        const Rows& all = plan.planned[first_task].rows;
+        const Index row = rows.first + team.row(i);
         if (inside(i, j))
-          value = static_cast<T>(all.line(rows.first + team.row(i))[first_col + team.col(j)]);
+          value = static_cast<T>(kept.line(row)[first_col + team.col(j)] * kept.scale(row));
       });
 
       for (Index label = group; label < k; label += soft.groups) {
@@ -42,14 +44,12 @@ __global__ void __launch_bounds__(kBlock, 1)
         if (term.order == 0 || !plan.contributes(first_task + label)) continue;
         const Dense<T> matrix = plan.storage<T>(term).matrix;
         Product tile;
-        tile.multiply(team, 0, d, rows.count, Product::kGeneral, [&](T* a, T* b, Range depth) {
-          stage<Product::kDepth>(team, a, term.rows, rows, depth, false);
-          stage<Product::kDepth>(team, b, matrix, cols, depth, false);
-        });
+        add_applied(team, tile, matrix, term.rows, plan.normalized, false, term.order, rows, cols);
 #pragma unroll
         for (int i = 0; i < S::kRows; ++i) {
           const Index row = rows.first + team.row(i);
-          const T factor = static_cast<T>(row < n ? plan.scale(term) * term.rows.weights[row] : 0);
+          const bool exists = team.row(i) < rows.count;
+          const T factor = static_cast<T>(exists ? plan.scale(term) * term.rows.weights[row] : 0);
           double form = 0;
 #pragma unroll
           for (int j = 0; j < S::kCols; ++j) {
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kBlock, 1)
           }
           if (!soft.forms) continue;
           form = team.row_sum(form);
-          if (team.x != 0 || row >= n) continue;
+          if (team.x != 0 || !exists) continue;
           double& sum = soft.forms[(entry * k + label) * n + row];
           sum = first_col == 0 ? form : sum + form;
         }
@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(kBlock, 1)
       if (!soft.parts) continue;
       gradient.template for_each<false>([&](T value, int i, int j) {
         if (!inside(i, j)) return;
-        const Index at = ((group * plan.batch + entry) * n + rows.first + team.row(i)) * d +
+        const Index at = (group * plan.batch * n + kept.output_row(rows.first + team.row(i))) * d +
                          first_col + team.col(j);
         // Only float results have a redo.
         problem.store_result(
@@ -90,14 +90,14 @@ __global__ void __launch_bounds__(kBlock)
     const double* forms = soft.forms + slot * n;
     double mean = 0;
     if (problem.factored() && term.order > 0) {
-      for (Index row = threadIdx.x; row < n; row += kBlock)
+      for (Index row = threadIdx.x; row < term.rows.count; row += kBlock)
         mean += term.rows.weights[row] * forms[row];
       mean = block_sum(mean);
     }
     const double offset = term.slope * plan.outcomes[task].value, scale = plan.scale(term) / 2;
-    for (Index row = threadIdx.x; row < n; row += kBlock) {
+    for (Index row = threadIdx.x; row < term.rows.count; row += kBlock) {
       problem.store_result(
-          problem.job.gradient_membership, (entry * n + row) * k + label,
+          problem.job.gradient_membership, (entry * n + term.rows.part[0].index(row)) * k + label,
           term.order > 0 ? offset + scale * (forms[row] - mean) / term.rows.weights.mass : 0);
     }
   }

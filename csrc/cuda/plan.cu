@@ -2,9 +2,10 @@
 //
 // A block plans an entry, after sorting its rows if they are few. A thread per term describes it
 // and counts its items, a warp per list turns the counts into starts, and a thread per term reads
-// its offsets from those.
+// its offsets from those. Meanwhile, further blocks measure the rows that are to be normalised.
 #include <vector>
 
+#include "cuda/normalize.cuh"
 #include "cuda/sort.cuh"
 #include "cuda/staged.cuh"
 
@@ -14,12 +15,12 @@ namespace {
 // Leaves a pooled term the rows of the short classes, which the sort puts last.
 __device__ void drop_shared_rows(const Problem& problem, Index entry, Planned& term) {
   const Buckets& buckets = problem.buckets[term.source];
-  const Index n = problem.rows(term.source);
-  const Index shared = buckets.summary ? buckets.summary[entry].long_rows : n;
+  const Index n = problem.rows(term.source), kept = term.rows.count;
+  const Index shared = buckets.summary ? buckets.summary[entry].long_rows : kept;
   if (buckets.order) term.rows.part[term.source].order = buckets.order + entry * n + shared;
   term.shared_rows = shared;
-  term.length = term.rows.count = n - shared;
-  term.rows.split = term.source == 0 ? n - shared : 0;
+  term.length = term.rows.count = kept - shared;
+  term.rows.split = term.source == 0 ? kept - shared : 0;
 }
 
 __device__ void count_items(const Plan& plan, const Problem& problem, Index entry, Index t) {
@@ -62,25 +63,54 @@ __device__ void place(const Plan& plan, const Rates& job, Index entry, Index t) 
                       ? base + column_side[plan.terms] + plan.starts_of(entry, kRowSideCells)[t]
                       : base + column_side[t];
   term.shared_partials = term.shared_splits = 0;
-  if (term.kind == kPooled && plan.shares[term.source]) {
+  if (term.shared_rows > 0) {
     const Index* classes = column_side + job.within_term(term.source, 0);
     term.shared_partials = base + classes[0];
     term.shared_splits = (classes[job.classes] - classes[0]) / (term.order * term.pitch);
   }
 }
 
+// A block measures a band of this many rows.
+CF_SHARED Index band_rows(const Problem& problem) {
+  return RowGroups(0, kBlock, problem.cols()).rows_at_once();
+}
+
+CF_SHARED Index bands(const Problem& problem, int s) {
+  return problem.source_scales(s) ? ceil_div(problem.rows(s), band_rows(problem)) : 0;
+}
+
+// The blocks after the first `planners` stride over the bands of both sources.
+template <class T>
+__device__ void measure_bands(const Problem& problem, Index planners) {
+  const Index split = bands(problem, 0), both = split + bands(problem, 1);
+  for (Index task = blockIdx.x - planners; task < problem.job.batch.size * both;
+       task += gridDim.x - planners) {
+    const Index entry = task / both, band = task % both;
+    const int s = band >= split;
+    const Index n = problem.rows(s), first = (band - s * split) * band_rows(problem);
+    measure_rows<T>(problem.lines(entry, s), problem.mask(entry, s), first,
+                    smaller(first + band_rows(problem), n), problem.cols(),
+                    problem.source_scales(s) + entry * n);
+  }
+}
+
+// Rows are measured in T, or not at all if that is void.
+template <class T>
 __global__ void __launch_bounds__(kBlock)
     plan_kernel(const __grid_constant__ Plan plan, const __grid_constant__ Problem problem,
-                const __grid_constant__ Segments unsorted, double* masses) {
+                const __grid_constant__ Segments unsorted, double* masses, unsigned planners) {
+  if constexpr (!std::is_void_v<T>) {
+    if (blockIdx.x >= planners) return measure_bands<T>(problem, planners);
+  }
   if (grid_thread() == 0) *plan.redo = {};
-  for (Index entry = blockIdx.x; entry < plan.batch; entry += gridDim.x) {
+  for (Index entry = blockIdx.x; entry < plan.batch; entry += planners) {
     if (unsorted.count > 0) sort_in_block(problem, 0, unsorted, entry);
     if (threadIdx.x == 0) plan.any_redo[entry] = false;
     for (Index t = threadIdx.x; t < plan.terms; t += kBlock) {
       count_items(plan, problem, entry, t);
       const Index task = entry * plan.terms + t;
       if (masses)
-        masses[task] = problem.soft() ? problem.masses[task] : problem.class_size(entry, 0, t);
+        masses[task] = problem.soft() ? problem.masses[task] : plan.planned[task].rows.count;
     }
     __syncthreads();
     const int lane = threadIdx.x % kWarp;
@@ -225,9 +255,17 @@ void measure(Plan& plan, const Problem& problem, bool any_float32, const Queue& 
 
 void launch_plan(const Plan& plan, const Problem& problem, const Segments& unsorted, double* masses,
                  const Queue& queue) {
-  queue.launch(plan_kernel, plan.batch, kBlock,
+  bool float32 = false;
+  for_each_pass(problem, [&](auto real, Pass) { float32 |= sizeof real == 4; });
+  const auto kernel = !problem.normalized() ? plan_kernel<void>
+                      : float32             ? plan_kernel<float>
+                                            : plan_kernel<double>;
+  const Index planners = smaller(plan.batch, kMostBlocks / 2);
+  const Index measurers = smaller(plan.batch * (bands(problem, 0) + bands(problem, 1)),
+                                  queue.processors() * kGridBlocks);
+  queue.launch(kernel, planners + measurers, kBlock,
                unsorted.count > 0 ? sort_shared_bytes(problem.job.classes) : 0, plan, problem,
-               unsorted, masses);
+               unsorted, masses, static_cast<unsigned>(planners));
 }
 
 }  // namespace ctrlfast::cuda

@@ -86,7 +86,8 @@ struct Plan {
   Index split;           // longest run of a Gram's sum in one block
   int tile;              // side of Gram and gradient items
   bool value, gradient;  // whether they are wanted
-  bool second_look;      // at float terms that fail the first test
+  bool normalized;
+  bool second_look;  // at float terms that fail the first test
   Index measured_length;
   bool shares[2];                   // whether a source's long classes share with its pooled term
   bool one_round;                   // every gradient tile is in the first round's list

@@ -80,16 +80,18 @@ struct Strip {
 
   __device__ int row(int i) const { return first + step * i; }
 
-  template <class Left, class Right>
+  // With Partial, `a` is square, and most of the rows past its `depth` are left alone.
+  template <bool Partial = false, class Left, class Right>
   __device__ __forceinline__ void add_product(const Left& a, const Right& b, int depth) {
     const int whole = depth / kLanes<T> * kLanes<T>;
-#pragma unroll(Rows > 4 ? 1 : 2)
+#pragma unroll(Partial || Rows > 4 ? 1 : 2)
     for (int k = 0; k < whole; k += kLanes<T>) {
       Packet<T> right[kLanes<T>];
 #pragma unroll
       for (int l = 0; l < kLanes<T>; ++l) right[l] = load_packet<T>(b(k + l) + col);
 #pragma unroll
       for (int i = 0; i < Rows; ++i) {
+        if (Partial && step * i >= depth) break;
         const Packet<T> left = load_packet<T>(a(row(i)) + k);
 #pragma unroll
         for (int l = 0; l < kLanes<T>; ++l) add(i, left.lane[l], right[l]);
@@ -132,11 +134,17 @@ struct Tile : Fragment<T, S> {
 
   enum Symmetry { kGeneral, kLowerHalf, kLowerHalfOfSquare };  // the last stages `a` only
 
-  // Sums over k in [first, end). stage_chunk(a, b, depth) stages both operands for a range of k.
-  // What lies past the `rows` of a, or past the rows of b, comes out as garbage.
-  template <class StageChunk>
+  struct AsStaged {
+    __device__ void operator()(T*, T*, Range) const {}
+  };
+
+  // Adds the sum over k in [first, end). stage_chunk(a, b, depth) stages both operands for a range
+  // of k. Once they have arrived, adjust_chunk(a, b, depth) may change them, and must then meet a
+  // barrier. What lies past the `rows` of a, or past the rows of b, comes out as garbage.
+  template <class StageChunk, class AdjustChunk = AsStaged>
   __device__ __forceinline__ void multiply(const Team<S>& team, Index first, Index end, int rows,
-                                           Symmetry symmetry, StageChunk stage_chunk) {
+                                           Symmetry symmetry, StageChunk stage_chunk,
+                                           AdjustChunk adjust_chunk = {}) {
     const auto buffer = [](int chunk, int operand) {
       return shared_memory<T>() + ((chunk & 1) * 2 + operand) * kSize * kPitch;
     };
@@ -155,6 +163,7 @@ struct Tile : Fragment<T, S> {
       const Pitched<T> a{buffer(chunk, 0), kPitch};
       const Pitched<T> b{buffer(chunk, symmetry != kLowerHalfOfSquare), kPitch};
       const int depth = clip(next - kDepth, end, kDepth).count;
+      adjust_chunk(a.data, b.data, Range{next - kDepth, depth});
       if (rows <= kSize - S::kHeight) {
         if (symmetry == kGeneral) block.template add_product<false, true>(team, a, b, depth, rows);
         if (symmetry != kGeneral) block.template add_product<true, true>(team, a, b, depth, rows);

@@ -24,6 +24,8 @@ CF_SHARED constexpr T smaller(T a, std::common_type_t<T> b) {
   return b < a ? b : a;
 }
 
+constexpr Index kMostBlocks = 1 << 20;
+
 // The caller's stream. Its device is current while the queue lives.
 class Queue {
  public:
@@ -51,7 +53,6 @@ class Queue {
   void launch(void (*kernel)(Parameters...), Index blocks, int threads, std::size_t shared_bytes,
               const Arguments&... arguments) const {
     constexpr std::size_t kDefaultSharedLimit = 48 << 10;
-    constexpr Index kMostBlocks = 1 << 20;
     if (blocks <= 0) return;
     if (shared_bytes > kDefaultSharedLimit)
       allow_all_shared_memory(number_, reinterpret_cast<const void*>(kernel));

@@ -5,8 +5,9 @@
 //   arrange:  a warp places the classes, the long ones first
 //   scatter:  a thread per row writes it to its position
 //
-// A label out of range is counted as class `classes`: its row is placed last, where no class reads
-// it.
+// Two more buckets follow the classes, and no class reads them: the rows whose label or mask is out
+// of range, and then the masked rows. A source with a mask and no labels has every other row in
+// class 0.
 #pragma once
 
 #include "cuda/buckets.cuh"
@@ -17,38 +18,44 @@ namespace ctrlfast::cuda {
 struct Sort {
   Index n, classes, long_size;
   Line labels;
+  Mask mask;
   Segments segments;
   Buckets buckets;
 
   __device__ Sort(const Problem& problem, int s, const Segments& all, Index entry)
       : n(problem.rows(s)),
-        classes(problem.job.classes),
+        classes(problem.buckets[s].classes),
         long_size(problem.cols()),
         labels(column_of(problem.job.source[s].labels, problem.job.batch, entry, 0)),
-        segments{all.count, all.rows, all.counters + entry * all.count * (classes + 1),
+        mask(problem.mask(entry, s)),
+        segments{all.count, all.rows, all.counters + entry * all.count * (classes + kOtherBuckets),
                  all.ranks + entry * n} {
     const Buckets& whole = problem.buckets[s];
-    buckets = {whole.order + entry * n, whole.first + entry * classes, whole.size + entry * classes,
-               whole.summary + entry};
+    buckets = {classes, whole.order + entry * n, whole.first + entry * classes,
+               whole.size + entry * classes, whole.summary + entry};
   }
 
-  __device__ Index label(Index row) const {
-    const Index value = labels.dtype == Dtype::i64 ? labels.raw<Index>(row) : labels.raw<int>(row);
-    return value >= 0 && value < classes ? value : classes;
+  __device__ Index bad() const { return classes; }
+  __device__ Index masked() const { return classes + 1; }
+
+  __device__ Index bucket(Index row) const {
+    const Index kept = mask[row], label = labels.data ? labels.integer(row) : 0;
+    if (kept == 0) return masked();
+    return kept == 1 && label >= 0 && label < classes ? label : bad();
   }
 
   __device__ Index& counter(Index segment, Index j) const {
-    return segments.counters[segment * (classes + 1) + j];
+    return segments.counters[segment * (classes + kOtherBuckets) + j];
   }
 
   __device__ void rank(Index segment) const {
     const unsigned lane = threadIdx.x % kWarp;
     const Index first = segment * segments.rows, end = smaller(first + segments.rows, n);
-    Index next = first + lane < end ? label(first + lane) : -1;
-    for (Index j = lane; j <= classes; j += kWarp) counter(segment, j) = 0;
+    Index next = first + lane < end ? bucket(first + lane) : -1;
+    for (Index j = lane; j <= masked(); j += kWarp) counter(segment, j) = 0;
     for (Index round = first; round < end; round += kWarp) {
       const Index row = round + lane, j = next;
-      next = row + kWarp < end ? label(row + kWarp) : -1;
+      next = row + kWarp < end ? bucket(row + kWarp) : -1;
       const unsigned peers = __match_any_sync(kAllLanes, static_cast<long long>(j));
       const int below = __popc(peers & ((1u << lane) - 1));
       __syncwarp();
@@ -83,8 +90,10 @@ struct Sort {
     if (first > 0) return;
     if (j < classes) {
       buckets.size[j] = total;
+    } else if (j == bad()) {
+      buckets.summary->bad_input = total > 0;
     } else {
-      buckets.summary->bad_label = total > 0;
+      buckets.summary->kept_rows = n - total;
     }
   }
 
@@ -103,13 +112,14 @@ struct Sort {
   }
 
   __device__ void scatter(Index row) const {
-    const Index j = label(row), place = counter(row / segments.rows, j) + segments.ranks[row];
-    buckets.order[j < classes ? buckets.first[j] + place : n - 1 - place] = row;
+    const Index j = bucket(row), place = counter(row / segments.rows, j) + segments.ranks[row];
+    const Index end = j == bad() ? buckets.summary->kept_rows : n;
+    buckets.order[j < classes ? buckets.first[j] + place : end - 1 - place] = row;
   }
 };
 
 CF_SHARED std::size_t sort_shared_bytes(Index classes) {
-  return classes <= kOnChipSortClasses ? kWarps * (classes + 1) * sizeof(Index) : 0;
+  return classes <= kOnChipSortClasses ? kWarps * (classes + kOtherBuckets) * sizeof(Index) : 0;
 }
 
 // All four phases, for at most kWarps segments. Ends with a barrier.
@@ -119,12 +129,36 @@ __device__ inline void sort_in_block(const Problem& problem, int s, const Segmen
   if (sort_shared_bytes(sort.classes)) sort.segments.counters = shared_memory<Index>();
   if (threadIdx.x / kWarp < sort.segments.count) sort.rank(threadIdx.x / kWarp);
   __syncthreads();
-  for (Index j = threadIdx.x; j <= sort.classes; j += kBlock) sort.tally<1, kWarps>(j);
+  for (Index j = threadIdx.x; j <= sort.masked(); j += kBlock) sort.tally<1, kWarps>(j);
   __syncthreads();
   if (threadIdx.x < kWarp) sort.arrange();
   __syncthreads();
   for (Index row = threadIdx.x; row < sort.n; row += kBlock) sort.scatter(row);
   __syncthreads();
+}
+
+// Lists the rows that a mask keeps, in their order. One warp calls it.
+__device__ inline KeptRows list_kept_rows(const Mask& mask, Index n, Index* order) {
+  constexpr int kRound = 4;  // loads in flight
+  const unsigned lane = threadIdx.x % kWarp;
+  Index count = 0;
+  bool bad = false;
+#pragma unroll 1
+  for (Index first = 0; first < n; first += kRound * kWarp) {
+    Index kept[kRound];
+#pragma unroll
+    for (int i = 0; i < kRound; ++i) kept[i] = mask[smaller(first + i * kWarp + lane, n - 1)];
+#pragma unroll
+    for (int i = 0; i < kRound; ++i) {
+      const Index row = first + i * kWarp + lane;
+      const bool listed = row < n && kept[i] != 0;
+      const unsigned peers = __ballot_sync(kAllLanes, listed);
+      if (listed) order[count + __popc(peers & ((1u << lane) - 1))] = row;
+      bad |= listed && kept[i] != 1;
+      count += __popc(peers);
+    }
+  }
+  return {order, count, __any_sync(kAllLanes, bad) != 0};
 }
 
 }  // namespace ctrlfast::cuda

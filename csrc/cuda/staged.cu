@@ -7,8 +7,8 @@
 namespace ctrlfast::cuda {
 namespace {
 
-Rounds rounds_of(const Plan& plan, const Targets& targets, bool wide) {
-  Rounds rounds = {targets, wide, plan.gradient && (plan.shares[0] || plan.shares[1]), {}, {}};
+Rounds rounds_of(const Plan& plan, const Targets& targets, bool float64) {
+  Rounds rounds = {targets, float64, plan.gradient && (plan.shares[0] || plan.shares[1]), {}, {}};
   unsigned written = 0;
   for (int kind = 0; kind < kKinds; ++kind) {
     if (targets.any(kind)) rounds.runs[plan.one_round ? kPooled : kind] = true;
@@ -25,12 +25,13 @@ StagedRoute::StagedRoute(const Problem& problem, const OtherArrays& other, const
     : other_(other) {
   const Rates& job = problem.job;
   const Index batch = job.batch.size, n = problem.rows(0), d = problem.cols();
-  const bool wide = problem.float64_results();
+  const bool float64 = problem.float64_results();
   plan_.goal = problem.goal;
   plan_.matrix = problem.matrix;
   plan_.batch = batch;
   plan_.terms = problem.terms;
   plan_.cols = d;
+  plan_.normalized = problem.normalized();
   plan_.gradient =
       job.gradient[0] || job.gradient[1] || job.gradient_membership || other.factor_gradient;
   plan_.value = problem.value_wanted();
@@ -61,19 +62,21 @@ StagedRoute::StagedRoute(const Problem& problem, const OtherArrays& other, const
     return;
   }
   if (problem.goal == Goal::factors) {
-    outputs_ = {{{other.factor_gradient, d * d, wide}}};
+    outputs_ = {{{other.factor_gradient, d * d, float64}}};
     return;
   }
-  rounds_ = rounds_of(plan_, place_gradients(problem, plan_.one_round, outputs_, workspace), wide);
+  rounds_ =
+      rounds_of(plan_, place_gradients(problem, plan_.one_round, outputs_, workspace), float64);
   const bool soft = problem.soft() && job.within[0].present() && job.classes > 0;
-  outputs_.array[2] = {job.gradient_membership, n * job.classes, wide, soft};
+  outputs_.array[2] = {job.gradient_membership, n * job.classes, float64, soft};
+  outputs_.array[2].source = 0;
   if (!soft || !plan_.gradient) return;
 
   const Index bands = std::max<Index>(1, batch * ceil_div(n, SmallTile::kOrder));
   soft_.groups =
       smaller(ceil_div(queue.settings().split_items * queue.processors(), bands), job.classes);
   if (job.gradient[0]) {
-    soft_.parts = workspace.take<char>(soft_.groups * batch * n * d * (wide ? 8 : 4));
+    soft_.parts = workspace.take<char>(soft_.groups * batch * n * d * (float64 ? 8 : 4));
     outputs_.array[0].parts = soft_.groups;
     outputs_.array[0].part_data = soft_.parts;
   }

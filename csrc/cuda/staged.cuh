@@ -10,7 +10,7 @@ namespace ctrlfast::cuda {
 // The gradient of hard terms: see gradient.cuh.
 struct Rounds {
   Targets targets;
-  bool wide, folds, runs[kKinds];
+  bool float64, folds, runs[kKinds];
   unsigned written_before[kKinds];  // a bit for each source that an earlier round has reached
 };
 

@@ -95,7 +95,7 @@ struct Copy {
 
   // One row, through registers, with several loads in flight.
   template <class Stored, class Widen>
-  __device__ __forceinline__ void convert(const Line& line, T* target, int stride, T weight,
+  __device__ __forceinline__ void convert(const Line& line, T* target, int stride,
                                           Widen widen) const {
     constexpr int kRound = 8;
 #pragma unroll 1
@@ -107,31 +107,29 @@ struct Copy {
 #pragma unroll
       for (int i = 0; i < kRound; ++i) {
         const int c = first + i * kAcross;
-        if (c < cols) target[c * stride] = weight * static_cast<T>(widen(stored[i]));
+        if (c < cols) target[c * stride] = static_cast<T>(widen(stored[i]));
       }
     }
   }
 };
 
-// Any type, strides and weights. Out of line: one copy of it serves every kernel.
+// Any type and strides. Out of line: one copy of it serves every kernel.
 template <class T>
-__device__ __noinline__ void copy_any(Copy<T> copy, int threads, int row_stride, int col_stride,
-                                      Weights weights) {
+__device__ __noinline__ void copy_any(Copy<T> copy, int threads, int row_stride, int col_stride) {
   constexpr int kAcross = Copy<T>::kAcross;
 #pragma unroll 1
   for (int r = copy.thread / kAcross; r < copy.rows; r += threads / kAcross) {
     const Line line = copy.from[r];
     T* target = copy.to + r * row_stride;
-    if (line.dtype == kDtype<T> && !weights.present()) {
+    if (line.dtype == kDtype<T>) {
 #pragma unroll 2
       for (int c = copy.thread % kAcross; c < copy.cols; c += kAcross) {
         __pipeline_memcpy_async(target + c * col_stride, line.from(c).data, sizeof(T));
       }
       continue;
     }
-    const T weight = static_cast<T>(weights.present() ? weights[r] : 1);
     const auto convert = [&](auto stored, auto widen) {
-      copy.template convert<decltype(stored)>(line, target, col_stride, weight, widen);
+      copy.template convert<decltype(stored)>(line, target, col_stride, widen);
     };
     const auto same = [](auto value) { return value; };
     if (line.dtype == Dtype::f64) convert(double{}, same);
@@ -144,24 +142,22 @@ __device__ __noinline__ void copy_any(Copy<T> copy, int threads, int row_stride,
 }
 
 // tile[i][k] = source(indices.first + i, depth.first + k), or the same of its transpose, for up to
-// Depth values of k. Each row of the source is multiplied by its weight, if there are `weights`.
+// Depth values of k.
 template <int Depth, class S, class T, class Source>
 __device__ __forceinline__ void stage(const Team<S>& team, T* tile, const Source& source,
-                                      Range indices, Range depth, bool transposed,
-                                      const Weights* weights = nullptr) {
+                                      Range indices, Range depth, bool transposed) {
   constexpr int kPitch = shared_pitch<T>(Depth);
   const Range rows = transposed ? depth : indices, cols = transposed ? indices : depth;
   const int row_stride = transposed ? 1 : kPitch, col_stride = transposed ? kPitch : 1;
   source.for_each_run(rows, [&](const Lines& lines, Range run, int done) {
     const Copy<T> copy{lines.from(run.first, cols.first), tile + done * row_stride, run.count,
                        cols.count, team.thread};
-    if (!weights && transposed && copy.contiguous()) {
+    if (transposed && copy.contiguous()) {
       copy.template unrolled<S::kThreads, 1, 1, kPitch, Depth, S::kOrder>();
-    } else if (!weights && !transposed && copy.in_packets()) {
+    } else if (!transposed && copy.in_packets()) {
       copy.template unrolled<S::kThreads, kLanes<T>, kPitch, 1, S::kOrder, Depth>();
     } else {
-      copy_any(copy, S::kThreads, row_stride, col_stride,
-               weights ? weights->from(run.first) : Weights{});
+      copy_any(copy, S::kThreads, row_stride, col_stride);
     }
   });
   static_assert(S::kThreads >= S::kOrder);

@@ -20,16 +20,25 @@ enum class Pass : int {
 // In the order in which families add to a row's gradient.
 enum Kind : int { kPooled, kWithin, kJoint, kKinds };
 
-// A source's rows, sorted by class. Long classes, those of at least d rows, come first.
+// A source's rows, sorted by class. Long classes, those of at least d rows, come first, and masked
+// rows come last.
 struct Buckets {
   struct Summary {
-    Index long_rows;
-    bool bad_label;
+    Index long_rows, kept_rows;
+    bool bad_input;  // a label or an element of the mask is out of range
   };
+  Index classes = 0;
   Index* order = nullptr;      // batch × n
   Index* first = nullptr;      // batch × classes: position in `order`
   Index* size = nullptr;       // batch × classes
   Summary* summary = nullptr;  // batch
+};
+
+// The rows of one source of one entry that its mask keeps.
+struct KeptRows {
+  const Index* order;  // null if there is no mask
+  Index count;
+  bool bad_input;
 };
 
 struct Outcome {
@@ -45,10 +54,15 @@ struct Problem {
   Buckets buckets[2];
   double* masses = nullptr;     // batch × classes, with membership. NaN for a bad weight.
   Outcome* outcomes = nullptr;  // batch × terms
+  // With `normalize`, batch × n scales (normalize.cuh) for each kind of term and each source.
+  double* scales[kKinds][2] = {};
 
   CF_SHARED Index cols() const { return job.source[0].rows.cols; }
   CF_SHARED Index rows(int s) const { return job.source[s].rows.rows; }
   CF_SHARED bool soft() const { return job.source[0].membership.data != nullptr; }
+  CF_SHARED bool normalized() const { return job.source[0].normalize; }
+  CF_SHARED bool masked(int s) const { return job.source[s].mask.data != nullptr; }
+  CF_SHARED bool masks_or_normalizes() const { return normalized() || masked(0) || masked(1); }
   CF_SHARED bool float64_results() const { return job.source[0].rows.dtype == Dtype::f64; }
   CF_SHARED bool value_wanted() const { return job.total || job.values; }
   CF_SHARED bool factored() const { return goal == Goal::rates || goal == Goal::factors; }
@@ -56,9 +70,37 @@ struct Problem {
     return kind == kPooled ? job.pooled[s] : kind == kWithin ? job.within[s] : job.joint;
   }
 
-  CF_SHARED Index class_size(Index entry, int s, Index j) const {
+  CF_SHARED bool has_terms(int kind, int s) const {
+    return family(kind, s).present() && (kind == kPooled || job.classes > 0);
+  }
+
+  // The scales of every kept row of a source, once its terms have run. Null if there are none.
+  CF_SHARED double* source_scales(int s) const {
+    return scales[kPooled][s]   ? scales[kPooled][s]
+           : scales[kWithin][s] ? scales[kWithin][s]
+                                : scales[kJoint][s];
+  }
+
+  __device__ Lines lines(Index entry, int s) const {
+    return lines_of(job.source[s].rows, job.batch, entry);
+  }
+
+  __device__ Mask mask(Index entry, int s) const {
+    return masked(s) ? Mask{column_of(job.source[s].mask, job.batch, entry, 0)} : Mask{};
+  }
+
+  // As the sort has found them.
+  CF_SHARED KeptRows kept_rows(Index entry, int s) const {
+    if (!buckets[s].summary) return {nullptr, rows(s), false};
+    const Buckets::Summary& summary = buckets[s].summary[entry];
+    return {masked(s) ? buckets[s].order + entry * rows(s) : nullptr, summary.kept_rows,
+            summary.bad_input};
+  }
+
+  // Of a hard class, in a source that keeps `kept` rows.
+  CF_SHARED Index class_size(Index entry, int s, Index j, Index kept) const {
     if (buckets[s].size) return buckets[s].size[entry * job.classes + j];
-    return j == 0 ? rows(s) : 0;
+    return j == 0 ? kept : 0;
   }
 
   __device__ void store_result(void* array, Index i, double value) const {
@@ -76,6 +118,7 @@ struct Rows {
   Index first_output[2];  // the entry's first row in each source's gradient
   Index split, count;
   Weights weights;
+  const double* scales[2];  // indexed like the rows of each source's gradient, or null
 
   __device__ int source(Index r) const { return r >= split; }
   __device__ Index position(Index r) const { return r < split ? r : r - split; }
@@ -83,6 +126,11 @@ struct Rows {
 
   __device__ Index output_row(Index r) const {
     return first_output[source(r)] + part[source(r)].index(position(r));
+  }
+
+  // A row of the term is line(r) times this.
+  __device__ double scale(Index r) const {
+    return scales[source(r)] ? scales[source(r)][output_row(r)] : 1;
   }
 
   // Calls f(lines, range within them, rows done so far) for each source that `rows` draws on.
@@ -113,7 +161,11 @@ struct Term {
   __device__ double idle_value() const { return 0 * alpha; }
 };
 
-CF_SHARED void describe(const Problem& problem, Index entry, Index t, Term& term) {
+// kept_rows(s) gives the `KeptRows` of the entry's source s.
+#pragma nv_exec_check_disable
+template <class FindKeptRows>
+CF_SHARED void describe(const Problem& problem, Index entry, Index t, Term& term,
+                        FindKeptRows kept_rows) {
   const Rates& job = problem.job;
   const Kind kind = t < job.within_term(0, 0) ? kPooled : t < job.joint_term(0) ? kWithin : kJoint;
   const int source =
@@ -123,28 +175,29 @@ CF_SHARED void describe(const Problem& problem, Index entry, Index t, Term& term
 
   const double eps_sq = job.eps_sq.get();
   bool valid = eps_sq > 0 && std::isfinite(eps_sq);
-  Index count = 0, pair = 0;
+  const bool whole_source = kind == kPooled || problem.soft();
+  Index count = 0, pair = 0, in_source = 0;
   for (int s = 0; s < 2; ++s) {
     const Buckets& buckets = problem.buckets[s];
-    if (buckets.summary && buckets.summary[entry].bad_label) valid = false;
+    const KeptRows kept = kept_rows(s);
+    if (kept.bad_input) valid = false;
     const Index n = problem.rows(s);
-    const Index size = kind == kPooled || problem.soft() ? n : problem.class_size(entry, s, j);
+    const Index size = whole_source ? kept.count : problem.class_size(entry, s, j, kept.count);
     pair += size;
+    term.rows.scales[s] = problem.scales[kind][s];
     if (kind == kJoint || s == source) {
-      const Strided& rows = job.source[s].rows;
-      const Index* order = kind != kPooled && buckets.order
+      const Index* order = !whole_source && buckets.order
                                ? buckets.order + entry * n + buckets.first[entry * job.classes + j]
-                               : nullptr;
-      const Line first = column_of(rows, job.batch, entry, 0);
-      term.rows.part[s] = {first.data, first.step, rows.col_stride * size_of(rows.dtype), order,
-                           rows.dtype};
+                               : kept.order;
+      term.rows.part[s] = lines_of(job.source[s].rows, job.batch, entry, order);
       term.rows.first_output[s] = entry * n;
       count += size;
+      in_source = kept.count;
     }
     if (s == 0) term.rows.split = count;
   }
   term.rows.count = count;
-  term.rows.weights = {{}, 1};
+  term.rows.weights = {{}, nullptr, 1};
 
   const Index d = problem.cols();
   const bool soft = problem.soft() && kind != kPooled;
@@ -153,6 +206,7 @@ CF_SHARED void describe(const Problem& problem, Index entry, Index t, Term& term
     size = problem.masses[entry * job.classes + j];
     if (std::isnan(size)) valid = false;
     term.rows.weights.column = column_of(job.source[0].membership, job.batch, entry, j);
+    term.rows.weights.order = term.rows.part[0].order;
     if (problem.factored()) term.rows.weights.mass = size;
   }
 
@@ -166,7 +220,7 @@ CF_SHARED void describe(const Problem& problem, Index entry, Index t, Term& term
   if (!problem.factored() || size == 0) return;
 
   const Family& family = problem.family(kind, source);
-  const double n = static_cast<double>(kind == kJoint ? count : problem.rows(source));
+  const double n = static_cast<double>(in_source);
   const double factor = job.term_weights ? job.term_weights[entry * problem.terms + t] : 1;
   term.alpha *= family.alpha_scale * d / ((soft ? 1 : size) * eps_sq);
   term.weight =
@@ -174,11 +228,16 @@ CF_SHARED void describe(const Problem& problem, Index entry, Index t, Term& term
   if (soft) term.slope = factor * family.per_source / n;
 }
 
+CF_SHARED void describe(const Problem& problem, Index entry, Index t, Term& term) {
+  describe(problem, entry, t, term, [&](int s) { return problem.kept_rows(entry, s); });
+}
+
 // Calls f(T{}, pass) for each pass that a job needs.
 template <class F>
 void for_each_pass(const Problem& problem, F f) {
   const Precision precision = problem.job.precision;
-  if (precision == Precision::float32) {
+  // Rows are scaled after they are rounded to T, and a raw double row may not fit a float.
+  if (precision == Precision::float32 && !(problem.normalized() && problem.float64_results())) {
     f(float{}, Pass::only);
   } else if (precision == Precision::float64 || problem.float64_results()) {
     f(double{}, Pass::only);

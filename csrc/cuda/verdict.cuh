@@ -32,10 +32,11 @@ struct Witness {
   double scale;
 };
 
-// This thread's share of the weighted squares of some rows. A float adds no more than four.
+// This thread's share of the weighted squares of a term's rows from source s. A float adds no more
+// than four. They are scaled afterwards, so a raw row whose squares overflow has its term redone.
 template <class Load>
-__device__ __forceinline__ double squares_of(const Lines& lines, Index count, Index cols,
-                                             const Weights& weights, Load load) {
+__device__ __forceinline__ double squares_of(const Rows& rows, int s, Index count, Index cols,
+                                             Load load) {
   constexpr int kAcross = 8, kRows = 4, kRun = 4;
   const int down = blockDim.x / kAcross;
   double sum = 0;
@@ -44,7 +45,7 @@ __device__ __forceinline__ double squares_of(const Lines& lines, Index count, In
     Line line[kRows];
     double of_row[kRows] = {};
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) line[i] = lines[smaller(r + i * down, count - 1)];
+    for (int i = 0; i < kRows; ++i) line[i] = rows.part[s][smaller(r + i * down, count - 1)];
 #pragma unroll 1
     for (Index first = threadIdx.x % kAcross; first < cols; first += kRun * kAcross) {
       float run[kRows] = {};
@@ -62,7 +63,10 @@ __device__ __forceinline__ double squares_of(const Lines& lines, Index count, In
     }
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      if (r + i * down < count) sum += of_row[i] * (weights.present() ? weights[r + i * down] : 1);
+      if (r + i * down >= count) break;
+      const Index row = s * rows.split + r + i * down;
+      const double scale = rows.scale(row);
+      sum += of_row[i] * scale * scale * (rows.weights.present() ? rows.weights[row] : 1);
     }
   }
   return sum;
@@ -74,9 +78,7 @@ __device__ inline double measure_rounding(const Witness& witness, double* sums) 
 #pragma unroll 1
   for (int s = 0; s < 2; ++s) {
     const Index count = s == 0 ? rows.split : rows.count - rows.split;
-    const auto add = [&](auto load) {
-      squares += squares_of(rows.part[s], count, witness.cols, rows.weights, load);
-    };
+    const auto add = [&](auto load) { squares += squares_of(rows, s, count, witness.cols, load); };
     if (count == 0) continue;
     if (rows.part[s].dtype == Dtype::f32) {
       add([](const Line& line, Index c) { return line.raw<float>(c); });

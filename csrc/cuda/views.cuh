@@ -11,7 +11,11 @@ constexpr Dtype kDtype = sizeof(T) == 8 ? Dtype::f64 : Dtype::f32;
 
 CF_SHARED constexpr int size_of(Dtype dtype) {
   if (dtype == Dtype::f64 || dtype == Dtype::i64) return 8;
-  return dtype == Dtype::f32 || dtype == Dtype::i32 ? 4 : 2;
+  return dtype == Dtype::f32 || dtype == Dtype::i32 ? 4 : dtype == Dtype::boolean ? 1 : 2;
+}
+
+__device__ inline float half_to_float(std::uint16_t bits, Dtype dtype) {
+  return dtype == Dtype::f16 ? f16_to_float(bits) : bf16_to_float(bits);
 }
 
 __device__ inline bool packet_aligned(const void* address) {
@@ -32,9 +36,12 @@ struct Line {
   }
 
   // Of either 16-bit type.
-  __device__ float half(Index i) const {
-    const auto bits = raw<std::uint16_t>(i);
-    return dtype == Dtype::f16 ? f16_to_float(bits) : bf16_to_float(bits);
+  __device__ float half(Index i) const { return half_to_float(raw<std::uint16_t>(i), dtype); }
+
+  // Of a label or a mask.
+  __device__ Index integer(Index i) const {
+    if (dtype == Dtype::i64) return raw<Index>(i);
+    return dtype == Dtype::i32 ? raw<int>(i) : raw<std::uint8_t>(i);
   }
 
   __device__ double operator[](Index i) const {
@@ -42,6 +49,11 @@ struct Line {
     return dtype == Dtype::f32 ? raw<float>(i) : half(i);
   }
 };
+
+template <class T>
+__device__ Line line_of(const T* row) {
+  return {reinterpret_cast<const char*>(row), sizeof(T), kDtype<T>};
+}
 
 // Out of line, because its 64-bit divisions would be most of a small kernel's code.
 __noinline__ CF_SHARED Index offset_in_many_axes(const Batch& batch, const Strided& array,
@@ -57,14 +69,22 @@ CF_SHARED Line column_of(const Strided& array, const Batch& batch, Index entry, 
           array.row_stride * size, array.dtype};
 }
 
+// Which rows of an entry count. With no data, all of them do.
+struct Mask {
+  Line column = {};
+
+  __device__ Index operator[](Index r) const { return column.data ? column.integer(r) : 1; }
+  __device__ bool keeps(Index r) const { return (*this)[r] != 0; }
+};
+
 // A class's membership, divided by `mass`.
 struct Weights {
   Line column;
+  const Index* order;  // null where rows come as they are
   double mass;
 
   __device__ bool present() const { return column.data != nullptr; }
-  __device__ double operator[](Index r) const { return column[r] / mass; }
-  __device__ Weights from(Index r) const { return {column.from(r), mass}; }
+  __device__ double operator[](Index r) const { return column[order ? order[r] : r] / mass; }
 };
 
 // Rows of one array.
@@ -85,6 +105,12 @@ struct Lines {
             order ? order + r : nullptr, dtype};
   }
 };
+
+CF_SHARED Lines lines_of(const Strided& array, const Batch& batch, Index entry,
+                         const Index* order = nullptr) {
+  const Line first = column_of(array, batch, entry, 0);
+  return {first.data, first.step, array.col_stride * size_of(array.dtype), order, array.dtype};
+}
 
 struct Range {
   Index first;

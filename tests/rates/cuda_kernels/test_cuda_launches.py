@@ -33,15 +33,17 @@ def launches_of(device, monkeypatch):
     monkeypatch.setenv("CTRLFAST_SHIM_ORDER", "none")
     monkeypatch.setattr(ShimMemory, "empty", NumPy.empty)  # untouched pages take no memory
 
-    def record(case, precision="auto"):
+    def record(case, precision="auto", masked=False, normalize=False):
         kind, *shape = case
         if kind == "rate":
             request = request_of(CODING_RATE, np.empty(shape, np.float32))
         else:
             n, d, k = shape
             request = request_of(RATE_REDUCTION, np.empty((n, d), "f4"), np.empty(n, int), k=k)
+        mask = np.empty(request.rows1.shape[:-1], bool) if masked else None
+        request = request._replace(precision=precision, mask1=mask, normalize=normalize)
         with device.recording() as launches:
-            device.rates(request._replace(precision=precision), Wanted(gradient1=True))
+            device.rates(request, Wanted(gradient1=True))
         return launches
 
     return record
@@ -50,6 +52,38 @@ def launches_of(device, monkeypatch):
 @every_case
 def test_the_number_of_launches(launches_of, case):
     assert len(launches_of(case)) == LAUNCHES[case]
+
+
+@every_case
+@pytest.mark.parametrize(("masked", "normalize"), [(True, False), (False, True), (True, True)])
+def test_masks_and_normalising_add_no_launch(launches_of, case, masked, normalize):
+    assert len(launches_of(case, masked=masked, normalize=normalize)) == LAUNCHES[case]
+
+
+def test_a_mask_on_a_long_source_without_labels_adds_the_sort(launches_of):
+    case = ("rate", 1, 100_000, 128)
+    assert len(launches_of(case, masked=True)) == len(launches_of(case)) + 4
+
+
+# Bytes for the float32 pass and for the redo, and how many blocks of the first fit in a
+# multiprocessor's 228 KiB, where each takes 1 KiB more than it asks for. Order 32 needs its 16.
+FUSED_SHARED_MEMORY = {
+    ("rate", 16384, 16, 64): (5856, 11232, 33),
+    ("rate", 4096, 64, 32): (13536, 26336, 16),
+    ("rate", 1, 50, 40): (23264, 45536, 9),
+    ("rate", 1024, 256, 64): (87264, 173280, 2),
+    ("rate", 100, 96, 384): (90848, 127712, 2),
+    ("rate", 100, 100, 1024): (113120, 163296, 2),
+    ("rate", 100, 128, 384): (137440, 202976, 1),
+}
+
+
+@pytest.mark.parametrize("case", FUSED_SHARED_MEMORY, ids=str)
+@pytest.mark.parametrize("options", [False, True])
+def test_the_shared_memory_of_each_fused_layout(launches_of, case, options):
+    first, redo = launches_of(case, masked=options, normalize=options)
+    resident = (228 << 10) // (first.shared_bytes + 1024)
+    assert (first.shared_bytes, redo.shared_bytes, resident) == FUSED_SHARED_MEMORY[case]
 
 
 @every_case

@@ -9,18 +9,9 @@ import pytest
 import ctrlfast as cf
 from bench import hard_terms
 from ctrlfast._rates.terms import CLASS_RATES, CODING_RATE, RATE_DISTANCE, RATE_REDUCTION, Wanted
-from cuda_devices import GPU, check_rates, on, request_of, seeded_rows
+from cuda_devices import GPU, ROUTES, check_rates, on, request_of, seeded_rows
 from places import enter
 from svd_oracle import assert_contract, rate, trained_like
-
-STAGED = {"fused_work": 0, "fused_batch_percent": 10**9}
-FUSED = {"fused_work": 10**12, "warp_terms": 10**9}
-ROUTES = {
-    "warp": {**FUSED, "warp_terms": 0},
-    "block": FUSED,
-    "staged": {**STAGED, "sharing_work": 10**12},
-    "shared": {**STAGED, "sharing_work": 1, "factor_parts": 0},
-}
 
 
 def same_bits(first, second):

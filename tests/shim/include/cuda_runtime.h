@@ -115,10 +115,14 @@ inline unsigned __match_any_sync(unsigned mask, long long value) {
   return peers;
 }
 
-inline bool __any_sync(unsigned mask, bool value) {
+inline unsigned __ballot_sync(unsigned mask, bool value) {
   const std::uint64_t* offers = shim::exchange(mask, value);
-  return std::find(offers, offers + 32, 1) != offers + 32;
+  unsigned votes = 0;
+  for (int lane = 0; lane < 32; ++lane) votes |= static_cast<unsigned>(offers[lane]) << lane;
+  return votes;
 }
+
+inline bool __any_sync(unsigned mask, bool value) { return __ballot_sync(mask, value) != 0; }
 
 // Blocks run one after another, so nothing needs ordering, and no wait for another block can end.
 inline void __threadfence() {}
