@@ -174,7 +174,9 @@ def test_entries_that_keep_no_row_one_row_and_every_row(device, route, dtype):
     for terms, y in ((CODING_RATE, None), (RATE_REDUCTION, np.arange(140) % 2)):
         request = request_of(terms, raw_rows(3, 140, 7), y, k=1 if y is None else 2, mask1=mask)
         total, values, gradient, *_ = device.rates(request)
-        assert total[0] == 0 and not values[0].any() and not gradient[0].any()
+        assert total[0] == 0
+        assert not values[0].any()
+        assert not gradient[0].any()
         assert_close(values[1], expected_entry(request, 1)[1], 1e-5)
         assert_close(gradient[2], expected_entry(request, 2)[2], 1e-4)
     check(device, request._replace(mask1=(np.arange(140) % 3 > 0).astype(dtype)))
@@ -194,8 +196,10 @@ def test_an_entry_that_fails_is_nan_but_for_its_masked_rows(device, route, terms
         Z[0, 3, 1] = np.inf
     request = request_of(terms, Z, y, k=1 if y is None else 2, mask1=mask, normalize=True)
     total, values, gradient, *_ = device.rates(request)
-    assert np.isnan(total[0]) and np.isnan(values[0]).all()
-    assert np.isnan(gradient[0, mask[0] != 0]).all() and not gradient[0, mask[0] == 0].any()
+    assert np.isnan(total[0])
+    assert np.isnan(values[0]).all()
+    assert np.isnan(gradient[0, mask[0] != 0]).all()
+    assert not gradient[0, mask[0] == 0].any()
     assert_close(gradient[1], expected_entry(request, 1)[2], 1e-4)
 
 
