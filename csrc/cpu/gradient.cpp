@@ -134,6 +134,23 @@ Operator fold(const Operator* operators, int count, Index d, Scratch& scratch) {
   });
 }
 
+// With F = (I + αUUᵀ)⁻¹, the gradient is αFU and uᵢ·gᵢ is 1 − Fᵢᵢ. So the projected gradient is
+// diag(1/r)·(αF − diag(1 − Fᵢᵢ))·U. The matrix holds −F.
+bool fold_projection(const Rows& rows, double alpha, Operator& op) {
+  if (alpha < kLeastFoldedAlpha) return false;
+  with_type(op.is_double, [&](auto tag) {
+    using T = decltype(tag);
+    for (Index i = 0; i < rows.count; ++i) {
+      T* row = static_cast<T*>(const_cast<void*>(op.matrix)) + i * op.ld;
+      const double inverse = rows.inverse_norms[row_number(rows, i)];
+      if (inverse != kLargestInverseNorm) row[i] += static_cast<T>((1.0 + row[i]) / alpha);
+      kernels<T>().combine(rows.count, 0, row, static_cast<T>(op.scale * inverse), row);
+    }
+  });
+  op.scale = 1;
+  return true;
+}
+
 void apply(const Term& term, int part, const Operator& op, const Output& out, bool accumulate,
            bool is_last, int threads) {
   if (term.parts[part].count == 0) return;

@@ -175,7 +175,9 @@ class Entry {
       op.rows = nullptr;
       side.pooled = op;
     }
-    apply(side.grams ? rest : term, 0, op, side.gradient, false, !in_classes, threads_);
+    const bool folded = !in_classes && term.by_rows && term.parts[0].inverse_norms &&
+                        fold_projection(term.parts[0], alpha(family, term.size()), op);
+    apply(side.grams ? rest : term, 0, op, side.gradient, false, !in_classes && !folded, threads_);
   }
 
   void solve_class(Index j, int threads) {

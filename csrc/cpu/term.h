@@ -193,6 +193,11 @@ Operator fold(const Operator* operators, int count, Index d, Scratch& scratch);
 void apply(const Term& term, int part, const Operator& op, const Output& out, bool accumulate,
            bool is_last, int threads);
 
+// Folds the projection of normalised rows into the operator of a term by rows, which spares a pass
+// over its gradient. It overwrites the matrix. If α is too small for this to be accurate, it
+// changes nothing and returns false.
+bool fold_projection(const Rows& rows, double alpha, Operator& op);
+
 // For each of the rows, out += weights[i]·zᵢM, and forms[i] ← zᵢMzᵢᵀ. `out` may be absent.
 void apply_weighted(const Rows& rows, Index d, const Operator& op, const double* weights,
                     const Output& out, double* forms);

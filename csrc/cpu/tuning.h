@@ -27,6 +27,9 @@ constexpr Index kBlockElements = 4096;
 // A float sum of squares is accurate up to this many columns. Longer rows are summed in double.
 constexpr Index kLongestFloatNorm = 1 << 16;
 
+// Folding the projection into an operator multiplies the inverse's rounding by 1/α.
+constexpr double kLeastFoldedAlpha = 1;
+
 // Packed rows up to this wide are read where they lie.
 constexpr std::size_t kWidestInPlaceBytes = 256;
 

@@ -40,12 +40,14 @@ CF_OUTLINE void lane_product(const LaneMatrix<T> a, const LaneMatrix<T> b, const
         const Index to = least(a.cols, from + kSumBlock);
         Index k = from;
         do {
+          Vector<T> factors[kDotCols];
+          CF_UNROLL
+          for (int s = 0; s < kDotCols; ++s) factors[s] = in_register(right[s][k * b.row_stride]);
           CF_UNROLL
           for (int r = 0; r < kDotRows; ++r) {
+            const Vector<T> entry = in_register(left[r][k * a.col_stride]);
             CF_UNROLL
-            for (int s = 0; s < kDotCols; ++s) {
-              sums[r][s] += left[r][k * a.col_stride] * right[s][k * b.row_stride];
-            }
+            for (int s = 0; s < kDotCols; ++s) sums[r][s] += entry * factors[s];
           }
         } while (++k < to);
         Vector<T>* row = &c(i, j);

@@ -114,10 +114,10 @@ CF_INLINE void dot_tile(const T* x, const T* y, Index cols, Index ld, T* g, Inde
   do {
     Vector<T> right[kDotCols];
     CF_UNROLL
-    for (int c = 0; c < kDotCols; ++c) right[c] = read(y + c * ld + k);
+    for (int c = 0; c < kDotCols; ++c) right[c] = in_register(read(y + c * ld + k));
     CF_UNROLL
     for (int r = 0; r < kDotRows; ++r) {
-      const Vector<T> left = read(x + r * ld + k);
+      const Vector<T> left = in_register(read(x + r * ld + k));
       CF_UNROLL
       for (int c = 0; c < kDotCols; ++c) dots[r * kDotCols + c] += left * right[c];
     }

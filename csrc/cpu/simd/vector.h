@@ -92,6 +92,16 @@ CF_INLINE T* next_row(T*& at, Index ld) {
   return at - ld;
 }
 
+// Keeps a vector in a register. Otherwise GCC loads it again for each product that it is part of,
+// and the loads outnumber what the processor can do.
+template <class V>
+CF_INLINE V in_register(V v) {
+#ifdef __AVX2__
+  asm("" : "+v"(v));
+#endif
+  return v;
+}
+
 template <class T, int... I>
 CF_INLINE Mask<T> lane_numbers(std::integer_sequence<int, I...>) {
   return Mask<T>{I...};
