@@ -63,7 +63,8 @@ Evaluation::Evaluation(const Problem& problem, const OtherArrays& other, const Q
   problem_.terms = problem.job.terms();
   problem_.outcomes = workspace.take<Outcome>(problem.job.batch.size * problem_.terms);
   const Bounds bounds = bounds_of(problem_, largest_class);
-  const bool fused = problem.goal == Goal::rates && FusedRoute::suits(problem_, bounds, queue);
+  const bool fused = problem.goal == Goal::rates && !problem.stops_at_inverses &&
+                     FusedRoute::suits(problem_, bounds, queue);
   if (!fused || !FusedRoute::applies_masks(problem_))
     bucketing_ = Bucketing(problem_, queue, workspace);
   if (problem_.normalized()) take_scales(problem_, fused, workspace);

@@ -22,6 +22,9 @@ class Evaluation {
   // Both, in as few launches as may be.
   void sort_and_evaluate(const Queue& queue) const;
 
+  const Problem& problem() const { return problem_; }
+  const Plan& plan() const { return staged_->plan(); }  // of a job that took the staged route
+
  private:
   Problem problem_;
   Bucketing bucketing_;

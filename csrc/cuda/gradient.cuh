@@ -40,6 +40,10 @@ struct Destination {
   unsigned adds;  // a bit per source
 };
 
+__device__ __forceinline__ bool any_wanted(void* const* gradient, const Rows& from, Range rows) {
+  return gradient[from.source(rows.first)] || gradient[from.source(rows.first + rows.count - 1)];
+}
+
 template <class Result, class T, class S>
 __device__ __forceinline__ void store(const Team<S>& team, const Tile<T, S>& tile, T scale,
                                       const Rows& from, Destination destination, Index d,
@@ -110,10 +114,7 @@ __device__ __forceinline__ void multiply_gradient_tiles(const Plan& plan, const 
     const Index across = ceil_div(plan.cols, plan.tile);
     for_each_tile<S>(plan, {item / across, item % across}, term.rows.count, plan.cols,
                      [&](Range rows, Range cols) {
-                       void* const* gradient = rounds.targets.gradient[term.kind];
-                       if (!gradient[term.rows.source(rows.first)] &&
-                           !gradient[term.rows.source(rows.first + rows.count - 1)])
-                         return;
+                       if (!any_wanted(rounds.targets.gradient[term.kind], term.rows, rows)) return;
                        Product tile;
                        add_applied(team, tile, matrix, term.rows, normalized, term.row_side,
                                    live ? term.order : 0, rows, cols);

@@ -10,51 +10,82 @@
 
 namespace ctrlfast::cuda {
 
+// A tile of a Gram, summed over [first, end) of the term's length.
+struct GramPart {
+  Range rows, cols;
+  Index first, end;
+
+  __device__ bool on_diagonal() const { return rows.first == cols.first; }
+};
+
+// Adds a part of LRᵀ, where L and R are the matrices of `left` and `right` (terms.cuh). Membership
+// weighs R alone. `square` says that the two are the same.
 template <class T, class S>
-__device__ __forceinline__ void sum_gram_tiles(const Plan& plan, Worker worker) {
+__device__ __forceinline__ void add_gram_part(const Team<S>& team, Tile<T, S>& tile,
+                                              const Rows& left, const Rows& right,
+                                              const GramPart& part, bool normalized, bool row_side,
+                                              bool square = false) {
   using Product = Tile<T, S>;
-  const Team<S> team;
+  const bool weighted = right.weights.present();
+  const auto symmetry = !part.on_diagonal()   ? Product::kGeneral
+                        : square && !weighted ? Product::kLowerHalfOfSquare
+                                              : Product::kLowerHalf;
+  const int operands = symmetry == Product::kLowerHalfOfSquare ? 1 : 2;
+  const auto stage_chunk = [&](T* a, T* b, Range depth) {
+#pragma unroll 1
+    for (int second = 0; second < operands; ++second) {
+      stage<Product::kDepth>(team, second ? b : a, second ? right : left,
+                             second ? part.cols : part.rows, depth, !row_side);
+    }
+  };
+  const auto scale_chunk = [&](T* a, T* b, Range depth) {
+    if (!normalized && !weighted) return;
+#pragma unroll 1
+    for (int second = !normalized; second < operands; ++second) {
+      scale_staged<Product::kDepth>(second ? b : a, second ? right : left,
+                                    second ? part.cols : part.rows, depth, !row_side,
+                                    weighted && second);
+    }
+    team.sync();
+  };
+  tile.multiply(team, part.first, part.end, part.rows.count, symmetry, stage_chunk, scale_chunk);
+}
+
+// Calls add(tile, task, part) for this worker's parts, and writes each tile to its partial Gram.
+template <class T, class S, class Add>
+__device__ __forceinline__ void for_each_gram_tile(const Team<S>& team, const Plan& plan,
+                                                   Worker worker, Add add) {
   plan.for_each_item(kGramTiles, worker, [&](Index task, Index item) {
     const Planned& term = plan.planned[task];
     const Index tiles = triangle(ceil_div(term.order, plan.tile)), split = item / tiles;
     for_each_tile<S>(
         plan, triangle_cell(item % tiles), term.order, term.order, [&](Range rows, Range cols) {
           if (cols.first > rows.first) return;
-          const bool weighted = term.rows.weights.present(), transposed = !term.row_side;
-          const auto symmetry = cols.first < rows.first ? Product::kGeneral
-                                : weighted              ? Product::kLowerHalf
-                                                        : Product::kLowerHalfOfSquare;
-          const Index first = split * plan.split, end = smaller(first + plan.split, term.length);
-          Product tile;
-          const int operands = symmetry == Product::kLowerHalfOfSquare ? 1 : 2;
-          const auto stage_chunk = [&](T* a, T* b, Range depth) {
-#pragma unroll 1
-            for (int right = 0; right < operands; ++right) {
-              stage<Product::kDepth>(team, right ? b : a, term.rows, right ? cols : rows, depth,
-                                     transposed);
-            }
-          };
-          const auto scale_chunk = [&](T* a, T* b, Range depth) {
-            if (!plan.normalized && !weighted) return;
-#pragma unroll 1
-            for (int right = !plan.normalized; right < operands; ++right) {
-              scale_staged<Product::kDepth>(right ? b : a, term.rows, right ? cols : rows, depth,
-                                            transposed, weighted && right);
-            }
-            team.sync();
-          };
-          tile.multiply(team, first, end, rows.count, symmetry, stage_chunk, scale_chunk);
+          const Index first = split * plan.split;
+          const GramPart part{rows, cols, first, smaller(first + plan.split, term.length)};
+          Tile<T, S> tile;
+          add(tile, task, part);
           const Dense<T> partial{
               static_cast<T*>(plan.partials) + term.partials + split * term.order * term.pitch,
               term.pitch};
           const Dense<T> corner{&partial(rows.first, cols.first), term.pitch};
           tile.template for_each<false>([&](T value, int i, int j) {
             const int row = team.row(i), col = team.col(j);
-            if (row < rows.count && col < cols.count && (symmetry == Product::kGeneral || j <= i))
+            if (row < rows.count && col < cols.count && (!part.on_diagonal() || j <= i))
               corner(row, col) = value;
           });
         });
   });
+}
+
+template <class T, class S>
+__device__ __forceinline__ void sum_gram_tiles(const Plan& plan, Worker worker) {
+  const Team<S> team;
+  for_each_gram_tile<T>(
+      team, plan, worker, [&](Tile<T, S>& tile, Index task, const GramPart& part) {
+        const Planned& term = plan.planned[task];
+        add_gram_part(team, tile, term.rows, term.rows, part, plan.normalized, term.row_side, true);
+      });
 }
 
 // Adds every `step`th of a term's partial Grams, from the `first`, to the elements at `offsets`. A

@@ -192,13 +192,14 @@ void choose_sharing_and_merging(Plan& plan, const Problem& problem, const Queue&
   const auto per_processor = [&](Index rows) {
     return 1.0 * plan.batch * rows * d / queue.processors();
   };
-  for (int s = 0; s < 2; ++s) {
+  for (int s = 0; s < 2 && !problem.stops_at_inverses; ++s) {
     const Index n = problem.rows(s);
     plan.shares[s] = job.pooled[s].present() && job.within[s].present() && !problem.soft() &&
                      job.classes > 0 && n >= d && per_processor(n) * d >= settings.sharing_work;
     if (plan.shares[s]) plan.shared_parts[s] = n / plan.split + smaller(job.classes, n / d) + 1;
   }
   plan.one_round = !plan.shares[0] && !plan.shares[1] && !problem.soft() &&
+                   !problem.stops_at_inverses &&
                    per_processor(problem.rows(0) + problem.rows(1)) <= settings.one_round_elements;
   plan.factor_parts = settings.factor_parts;
   const Index patches = plan.batch * triangle(ceil_div(plan.largest_order, kPatch));

@@ -32,8 +32,8 @@ StagedRoute::StagedRoute(const Problem& problem, const OtherArrays& other, const
   plan_.terms = problem.terms;
   plan_.cols = d;
   plan_.normalized = problem.normalized();
-  plan_.gradient =
-      job.gradient[0] || job.gradient[1] || job.gradient_membership || other.factor_gradient;
+  plan_.gradient = job.gradient[0] || job.gradient[1] || job.gradient_membership ||
+                   other.factor_gradient || problem.stops_at_inverses;
   plan_.value = problem.value_wanted();
   // The closer test counts on roundings to nearest, which tensor cores do not promise.
   plan_.second_look = problem.goal == Goal::factors || !queue.settings().tensor_cores_float32;
@@ -104,7 +104,7 @@ void StagedRoute::enqueue(const Problem& problem, const Segments& unsorted,
   if (soft_.groups > 0 && problem.job.gradient_membership) {
     launch_membership_gradient(plan, problem, soft_, queue);
   }
-  launch_finish(problem, outputs_, queue);
+  if (!problem.stops_at_inverses) launch_finish(problem, outputs_, queue);
 }
 
 }  // namespace ctrlfast::cuda

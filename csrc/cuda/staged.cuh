@@ -35,6 +35,8 @@ class StagedRoute {
   // The planning kernel first sorts the first source, if `unsorted` has any segments.
   void enqueue(const Problem& problem, const Segments& unsorted, const Queue& queue) const;
 
+  const Plan& plan() const { return plan_; }
+
  private:
   Plan plan_ = {};
   OtherArrays other_;

@@ -50,6 +50,7 @@ struct Problem {
   Rates job;
   Goal goal = Goal::rates;
   Matrix matrix = Matrix::gram;
+  bool stops_at_inverses = false;  // which stay in the plan's storage, for hessian.cu
   Index terms = 0;
   Buckets buckets[2];
   double* masses = nullptr;     // batch × classes, with membership. NaN for a bad weight.
