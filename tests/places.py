@@ -76,7 +76,7 @@ def enter(name, monkeypatch, request):
         return Place(name, real_cupy())
     if name == "shim":
         monkeypatch.setattr(native, "_native", shim_module())
-        monkeypatch.setattr(native, "_missing_cuda", lambda: None)
+        monkeypatch.setattr(native, "missing_cuda", lambda: None)
         monkeypatch.setitem(sys.modules, "cupy", STANDIN)
         return Place(name, STANDIN)
     if name != "reference":

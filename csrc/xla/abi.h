@@ -1,8 +1,8 @@
 // The part of XLA's C interface for foreign functions that the handlers use, at version 0.3.
 //
 // It is declared here so that a build needs no jaxlib. Later versions only append fields.
-// tests/rates/xla/against_jaxlib.cpp checks every offset, size and number against jaxlib's own header.
-// Each struct opens with the bytes that its sender knows of, and a chain of extensions.
+// tests/rates/xla/against_jaxlib.cpp checks every offset, size and number against jaxlib's own
+// header. Each struct opens with the bytes that its sender knows of, and a chain of extensions.
 #pragma once
 
 #include <cstddef>
@@ -16,7 +16,7 @@ struct Error;
 struct Context;
 
 enum class ErrorCode : int { invalid_argument = 3, resource_exhausted = 8, internal = 13 };
-enum class Type : int { i32 = 4, i64 = 5, f16 = 10, f32 = 11, f64 = 12, bf16 = 16 };
+enum class Type : int { boolean = 1, i32 = 4, i64 = 5, f16 = 10, f32 = 11, f64 = 12, bf16 = 16 };
 enum class AttributeKind : int { array = 1, scalar = 3, string = 4 };
 enum class ExtensionKind : int { metadata = 1 };
 

@@ -19,11 +19,17 @@ void require(bool holds, string_view name) {
                               "`; was it exported by a later version?");
 }
 
+// The number of attributes if none has this name.
+Index find_attribute(const abi::Attributes& all, string_view name) {
+  Index i = 0;
+  while (i < all.count && string_view(all.names[i]->data, all.names[i]->size) != name) ++i;
+  return i;
+}
+
 template <class Value>
 const Value& attribute(const abi::Frame& frame, string_view name, abi::AttributeKind kind) {
   const abi::Attributes& all = frame.attributes;
-  Index i = 0;
-  while (i < all.count && string_view(all.names[i]->data, all.names[i]->size) != name) ++i;
+  const Index i = find_attribute(all, name);
   require(i < all.count && all.kinds[i] == kind, name);
   return *static_cast<const Value*>(all.values[i]);
 }
@@ -72,7 +78,7 @@ class Named {
   void require_all_taken() const { require(taken_ == buffers_.count, list_); }
 
  private:
-  static constexpr Index kMostBuffers = 7;
+  static constexpr Index kMostBuffers = 10;
   const abi::Buffers& buffers_;
   string_view list_, names_[kMostBuffers];
   Index taken_ = 0;
@@ -96,12 +102,15 @@ class Reader {
   Strided first() const { return matrices(first_, "rows1"); }
   Strided matrices(string_view name) { return matrices(operands_.take(name), name); }
 
-  Strided labels(string_view name, Index rows) {
+  // Labels, or a mask.
+  Strided by_row(string_view name, Index rows, bool may_be_boolean = false) {
     const Buffer* y = operands_.take(name);
     if (!y) return {};
     const bool shared = y->rank == 1;
     require(shared ? y->shape[0] == rows : has_shape(*y, {rows}), name);
-    return {y->data, dtype_of(*y, name, true), rows, 1, 1, 1, {shared ? 0 : rows}};
+    const bool is_boolean = may_be_boolean && y->type == Type::boolean;
+    const Dtype dtype = is_boolean ? Dtype::boolean : dtype_of(*y, name, true);
+    return {y->data, dtype, rows, 1, 1, 1, {shared ? 0 : rows}};
   }
 
   // With a null pointer if the call has none.
@@ -163,10 +172,8 @@ void read_families(const abi::Frame& frame, Rates& job) {
   }
 }
 
-}  // namespace
-
-Rates read_rates(const abi::Frame& frame) {
-  Reader call(frame);
+// The job without its outputs.
+Rates read_terms(const abi::Frame& frame, Reader& call) {
   Rates job;
   job.batch = call.batch();
   job.precision = precision_of(frame);
@@ -178,14 +185,42 @@ Rates read_rates(const abi::Frame& frame) {
   require(paired ? Z2.cols == Z1.cols && Z2.dtype == Z1.dtype : !Z2.rows, "rows2");
   require(!M.rows || (M.rows == Z1.rows && !paired), "membership");
   job.classes = M.rows ? M.cols : integer(frame, "classes", 1, INT32_MAX);
-  job.source[0] = {Z1, call.labels("labels1", Z1.rows), M};
-  job.source[1] = {Z2, call.labels("labels2", Z2.rows), {}};
+  const bool normalize = find_attribute(frame.attributes, "normalize") < frame.attributes.count &&
+                         integer(frame, "normalize", 0, 1);
+  job.source[0] = {Z1, call.by_row("labels1", Z1.rows), M, call.by_row("mask1", Z1.rows, true),
+                   normalize};
+  job.source[1] = {
+      Z2, call.by_row("labels2", Z2.rows), {}, call.by_row("mask2", Z2.rows, true), normalize};
+  return job;
+}
 
+}  // namespace
+
+Rates read_rates(const abi::Frame& frame) {
+  Reader call(frame);
+  Rates job = read_terms(frame, call);
+  const Strided &Z1 = job.source[0].rows, &Z2 = job.source[1].rows, &M = job.source[0].membership;
   job.total = call.result("total", {});
   job.values = call.result("values", {job.terms()});
   job.gradient[0] = call.result("gradient1", {Z1.rows, Z1.cols});
   job.gradient[1] = call.result("gradient2", {Z2.rows, Z2.cols});
   job.gradient_membership = call.result("gradient_membership", {M.rows, M.cols});
+  call.finish();
+  return job;
+}
+
+HessianProducts read_hessian_products(const abi::Frame& frame) {
+  Reader call(frame);
+  HessianProducts job;
+  job.rates = read_terms(frame, call);
+  require(!job.rates.source[0].membership.rows, "operands");
+  for (int s = 0; s < 2; ++s) {
+    const Strided& Z = job.rates.source[s].rows;
+    const string_view name = s == 0 ? "direction1" : "direction2";
+    const Strided V = job.direction[s] = call.matrices(name);
+    require(!V.rows || (V.rows == Z.rows && V.cols == Z.cols), name);
+    job.product[s] = call.result(s == 0 ? "gradient1" : "gradient2", {Z.rows, Z.cols});
+  }
   call.finish();
   return job;
 }

@@ -101,6 +101,12 @@ void describe(abi::Metadata& metadata) {
 }
 
 template <class Job>
+Index entries(const Job& job) {
+  return job.batch.size;
+}
+Index entries(const HessianProducts& job) { return job.rates.batch.size; }
+
+template <class Job>
 abi::Error* handle(const abi::Frame& frame, Job (*read)(const abi::Frame&),
                    void (*run)(const Job&, const abi::Frame&)) noexcept {
   if (frame.extensions && frame.extensions->kind == abi::ExtensionKind::metadata) {
@@ -113,7 +119,7 @@ abi::Error* handle(const abi::Frame& frame, Job (*read)(const abi::Frame&),
   };
   try {
     const Job job = read(frame);
-    if (job.batch.size) run(job, frame);
+    if (entries(job)) run(job, frame);
     return nullptr;
   } catch (const Refused& refused) {
     return refused.error;
@@ -133,6 +139,12 @@ extern "C" {
 
 abi::Error* ctrlfast_rates_cpu(abi::Frame* frame) { return handle(*frame, read_rates, on_cpu); }
 abi::Error* ctrlfast_rates_cuda(abi::Frame* frame) { return handle(*frame, read_rates, on_cuda); }
+abi::Error* ctrlfast_hessian_products_cpu(abi::Frame* frame) {
+  return handle(*frame, read_hessian_products, on_cpu);
+}
+abi::Error* ctrlfast_hessian_products_cuda(abi::Frame* frame) {
+  return handle(*frame, read_hessian_products, on_cuda);
+}
 abi::Error* ctrlfast_factors_cpu(abi::Frame* frame) { return handle(*frame, read_factors, on_cpu); }
 abi::Error* ctrlfast_factors_cuda(abi::Frame* frame) {
   return handle(*frame, read_factors, on_cuda);

@@ -156,7 +156,7 @@ def test_host_and_device_arrays_do_not_mix(cupy):
 
 
 def test_a_build_without_cuda_falls_back_with_one_warning(cupy, monkeypatch):
-    monkeypatch.setattr(native, "_missing_cuda", lambda: "this build has no CUDA")
+    monkeypatch.setattr(native, "missing_cuda", lambda: "this build has no CUDA")
     execute._warn_once.cache_clear()
     with pytest.raises(RuntimeError, match="no CUDA"):
         cf.coding_rate(cupy.asarray(Z), eps_sq=0.5, backend="native")
@@ -168,7 +168,7 @@ def test_a_build_without_cuda_falls_back_with_one_warning(cupy, monkeypatch):
 
 def test_the_warning_says_how_to_build_with_cuda(monkeypatch):
     monkeypatch.setattr(native._native, "cuda_built", lambda: False)
-    assert "CTRLFAST_CUDA=FETCH pip install ." in native._missing_cuda.__wrapped__()
+    assert "CTRLFAST_CUDA=FETCH pip install ." in native.missing_cuda.__wrapped__()
 
 
 def test_bfloat16_on_a_device(device_place):

@@ -32,6 +32,10 @@ DTYPE_CODES = {
 }
 
 
+def not_capturable(name: str) -> ValueError:
+    return ValueError(f"{name} is on the CPU, where a CUDA graph cannot follow it; move it")
+
+
 class Library(ABC, Generic[A]):
     """One array library, whose arrays are of type A. `like` is always the call's first input."""
 
@@ -50,8 +54,8 @@ class Library(ABC, Generic[A]):
         """`x` as an array of a float type that the kernels read, beside `like`."""
 
     @abstractmethod
-    def labels(self, y: object, name: str, like: A) -> A:
-        """`y` as an int32 or int64 array beside `like`."""
+    def labels(self, y: object, name: str, like: A, is_mask: bool = False) -> A:
+        """`y` as an int32 or int64 array beside `like`. A mask may stay boolean."""
 
     @abstractmethod
     def scalar(self, x: A, name: str, like: A) -> A | float:
@@ -101,8 +105,9 @@ class Library(ABC, Generic[A]):
         """`x` outside any autograd graph, where there is float64 to sum it in."""
         return x
 
-    def count_classes(self, y: Any) -> int:
-        """One more than the largest label. This waits for a device."""
+    def count_classes(self, y: Any, mask: Any = None) -> int:
+        """One more than the largest label that is not masked. This waits for a device."""
+        y = y if mask is None else y * (mask != 0)
         return max(int(y.max()) + 1, 1) if 0 not in y.shape else 1
 
     def result_dtype(self, like: A) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ctrlfast._arrays.base import DTYPE_CODES, Library, Shape, View
+from ctrlfast._arrays.base import DTYPE_CODES, Library, Shape, View, not_capturable
 from ctrlfast._arrays.numpy import NUMPY
 
 # CuPy ships no types.
@@ -64,13 +64,16 @@ class CuPy(Library):
             raise TypeError(f"{name} must hold real numbers, not {x.dtype}; convert it to a float")
         return self.cast(x, np.float64)
 
-    def labels(self, y: Any, name: str, like: Array) -> Array:
+    def labels(self, y: Any, name: str, like: Array, is_mask: bool = False) -> Array:
         if not isinstance(y, self.xp.ndarray):
-            return self.xp.asarray(NUMPY.labels(y, name, None))
+            if self._is_capturing():
+                raise not_capturable(name)
+            return self.xp.asarray(NUMPY.labels(y, name, None, is_mask))
         self._check_device(y, name)
         if y.dtype.kind not in "biu":
             raise TypeError(f"{name} must hold integer labels, not {y.dtype}; use astype(int)")
-        return y if _code(y.dtype) else self.cast(y, np.int64)
+        is_readable = is_mask if y.dtype.kind == "b" else _code(y.dtype)
+        return y if is_readable else self.cast(y, np.int64)
 
     def scalar(self, x: Array, name: str, like: Array) -> Array:
         x = self.floats(x, name)
@@ -92,10 +95,10 @@ class CuPy(Library):
     def address(self, x: Array) -> int:
         return x.data.ptr
 
-    def count_classes(self, y: Array) -> int:
+    def count_classes(self, y: Array, mask: Array = None) -> int:
         if self._is_capturing():
             raise ValueError("pass n_classes: under graph capture the classes cannot be counted")
-        return super().count_classes(y)
+        return super().count_classes(y, mask)
 
     def stream(self, like: Array) -> tuple[int, int]:
         return like.device.id, self.xp.cuda.get_current_stream().ptr

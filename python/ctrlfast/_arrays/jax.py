@@ -17,6 +17,11 @@ def is_concrete(x: Any) -> bool:
     return not isinstance(x, jax.core.Tracer)
 
 
+def platform_of(x: Any) -> str | None:
+    """Where an array lies, such as "cpu" or "gpu". A traced one lies nowhere yet."""
+    return next(iter(x.devices())).platform if isinstance(x, jax.Array) and is_concrete(x) else None
+
+
 def _is_real(x: Array) -> bool:
     return any(jnp.issubdtype(x.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool))
 
@@ -36,13 +41,13 @@ class Jax(Library):
         # `float` is float64 where JAX allows it.
         return x.astype(jnp.float32 if jnp.issubdtype(x.dtype, jnp.floating) else float)
 
-    def labels(self, y: Any, name: str, like: Array) -> Array:
+    def labels(self, y: Any, name: str, like: Array, is_mask: bool = False) -> Array:
         if not isinstance(y, jax.Array):
             # JAX may narrow them to int32, which must not turn a bad label into a good one.
             y = NUMPY.labels(y, name, None).clip(-1, np.iinfo(np.int32).max)
             with jax.ensure_compile_time_eval():
                 return jnp.asarray(y)
-        if y.dtype in (jnp.int32, jnp.int64):
+        if y.dtype in (jnp.int32, jnp.int64) or (is_mask and y.dtype == jnp.bool):
             return y
         if not _is_real(y):
             raise TypeError(f"{name} must hold integer labels, not {y.dtype}; use astype(int)")
@@ -60,24 +65,17 @@ class Jax(Library):
     def empty(self, shape: tuple[int, ...], like: Array, dtype: Any = None) -> Array:
         return jax.ShapeDtypeStruct(shape, dtype or self.result_dtype(like))
 
-    def stream(self, like: Array) -> tuple[int, int] | None:
-        """Only whether there will be one: XLA picks the device and the stream when it runs."""
-        return None if jax.default_backend() == "cpu" else (0, 0)
-
-    def missing_kernels(self, like: Array) -> str | None:
-        platform = jax.default_backend()
-        if platform == "cpu" or "cuda" in jax.devices()[0].client.platform_version.lower():
-            return None
-        return f"there are no kernels for this {platform.upper()}"
+    def stream(self, like: Array) -> None:
+        """XLA picks the device and the stream, when it compiles and runs a program."""
 
     def for_sums(self, x: Array) -> Array:
         # JAX has no float64 by default.
         return NUMPY.floats(x, "Z")
 
-    def count_classes(self, y: Array) -> int:
-        if not is_concrete(y):
+    def count_classes(self, y: Array, mask: Array = None) -> int:
+        if not is_concrete(y) or not is_concrete(mask):
             raise ValueError("pass n_classes: under jit or vmap the classes cannot be counted")
-        return super().count_classes(np.asarray(y))
+        return super().count_classes(np.asarray(y), None if mask is None else np.asarray(mask))
 
 
 JAX = Jax()

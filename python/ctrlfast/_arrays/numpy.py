@@ -12,7 +12,7 @@ _FLOATS = frozenset(map(np.dtype, ("float16", "float32", "float64")))
 _LABELS = frozenset(map(np.dtype, ("int32", "int64")))
 
 
-def _on_host(x: Any, name: str) -> np.ndarray:
+def on_host(x: Any, name: str) -> np.ndarray:
     if hasattr(x, "toarray"):
         raise TypeError(f"{name} is a sparse matrix; pass {name}.toarray()")
     if isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x):
@@ -26,6 +26,11 @@ def _on_host(x: Any, name: str) -> np.ndarray:
         ) from error
 
 
+def unboxed(x: np.ndarray) -> np.ndarray:
+    """An array of objects, as pandas gives for its own dtypes, in the dtype that fits them."""
+    return np.array(x.tolist()) if x.dtype.kind == "O" else x
+
+
 class NumPy(Library[np.ndarray]):
     describe = attrgetter("__class__", "dtype", "shape", "flags.aligned")
 
@@ -35,7 +40,7 @@ class NumPy(Library[np.ndarray]):
 
     def floats(self, x: Any, name: str, like: object = None) -> np.ndarray:
         if type(x) is not np.ndarray:
-            x = _on_host(x, name)
+            x = on_host(x, name)
         if x.dtype in _FLOATS and x.flags.aligned:
             return x
         if x.dtype.name == "bfloat16":
@@ -49,13 +54,12 @@ class NumPy(Library[np.ndarray]):
         except (TypeError, ValueError) as error:
             raise TypeError(f"{name} must hold real numbers alone: {error}") from error
 
-    def labels(self, y: Any, name: str, like: object) -> np.ndarray:
+    def labels(self, y: Any, name: str, like: object, is_mask: bool = False) -> np.ndarray:
         if type(y) is not np.ndarray:
-            y = _on_host(y, name)
-        if y.dtype in _LABELS and y.flags.aligned:
+            y = on_host(y, name)
+        if (y.dtype in _LABELS and y.flags.aligned) or (is_mask and y.dtype == bool):
             return y
-        if y.dtype.kind == "O":
-            y = np.array(y.tolist())
+        y = unboxed(y)
         if y.dtype.kind == "f":
             if not np.all((np.abs(y, dtype=np.float64) < 2**53) & (y == np.round(y))):
                 raise ValueError(
@@ -90,7 +94,7 @@ def number_names(*labels: Any) -> tuple[Any, ...]:
     # Tensors and device arrays hold no strings, and must not be fetched to find that out.
     if any(hasattr(y, "__dlpack__") and not isinstance(y, np.ndarray) for y in given):
         return labels
-    arrays = [_on_host(y, "y") for y in given]
+    arrays = [on_host(y, "y") for y in given]
     if not arrays or not all(map(_holds_strings, arrays)):
         return labels
     names = np.unique(np.concatenate([a.ravel() for a in arrays]))

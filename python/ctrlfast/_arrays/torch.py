@@ -1,5 +1,7 @@
 """PyTorch tensors. Work goes on the current stream, and memory comes from PyTorch's allocator."""
 
+import contextlib
+from collections.abc import Iterator
 from operator import attrgetter
 from types import ModuleType
 from typing import Any
@@ -11,13 +13,14 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.jit import is_tracing
 
-from ctrlfast._arrays.base import DTYPE_CODES, Library, Shape, View
+from ctrlfast._arrays.base import DTYPE_CODES, Library, Shape, View, not_capturable
 from ctrlfast._arrays.numpy import NUMPY
 from ctrlfast._arrays.torch_private import DUAL_LEVEL, dispatch_modes, is_transformed, raw_stream
 
 _CODES = {getattr(torch, name): code for name, code in DTYPE_CODES.items()}
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_WIDE = (torch.float32, torch.float64)
+_FULL_PRECISION = (torch.float32, torch.float64)
+_LABELS = (torch.int64, torch.int32)
 # Any other subclass may wrap its data, or have none.
 PLAIN = frozenset({Tensor, torch.nn.Parameter})
 
@@ -34,6 +37,17 @@ def is_capturing(x: Tensor) -> bool:
 def is_plain_autograd() -> bool:
     """Whether neither torch.func nor forward mode is at work."""
     return not is_transformed() and getattr(forward_ad, DUAL_LEVEL) < 0
+
+
+@contextlib.contextmanager
+def forward_mode() -> Iterator[None]:
+    """A `jvp` method runs with forward mode off, so that an outer torch.func.jvp would find zero.
+
+    Leaving inference mode is the public way to turn it on. That also turns backward mode on.
+    """
+    had_grad = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(had_grad):
+        yield
 
 
 def refusal(x: Tensor) -> TypeError:
@@ -55,7 +69,12 @@ def _plain_copy(x: Tensor) -> Tensor:
 
 
 def _check_dense(x: Tensor, name: str) -> None:
-    if x.layout != torch.strided or x.is_nested:
+    if x.is_nested:
+        raise TypeError(
+            f"{name} is a nested tensor; pass {name}.to_padded_tensor(0), and a mask= that is true "
+            "for the rows that are not padding"
+        )
+    if x.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor; pass {name}.to_dense()")
     if type(x) not in PLAIN and hasattr(x, "full_tensor"):
         raise TypeError(
@@ -99,11 +118,13 @@ class Torch(Library[Tensor]):
             raise TypeError(f"{name} must hold real numbers, not {x.dtype}; convert it to a float")
         return x.double() if has_float64(x) and not x.is_floating_point() else x.float()
 
-    def labels(self, y: object, name: str, like: Tensor) -> Tensor:
+    def labels(self, y: object, name: str, like: Tensor, is_mask: bool = False) -> Tensor:
         if not isinstance(y, Tensor):
-            return torch.from_numpy(np.array(NUMPY.labels(y, name, None))).to(like.device)
+            y = torch.from_numpy(np.array(NUMPY.labels(y, name, None, is_mask)))
+        if y.is_cpu and is_capturing(like):
+            raise not_capturable(name)
         _check_dense(y, name)
-        if y.dtype != torch.int64 and y.dtype != torch.int32:
+        if y.dtype not in _LABELS and not (is_mask and y.dtype == torch.bool):
             if y.is_complex() or y.is_quantized:
                 raise TypeError(f"{name} must hold integer labels, not {y.dtype}; use long()")
             # A fraction becomes a bad label, which is reported without waiting for a device.
@@ -113,7 +134,7 @@ class Torch(Library[Tensor]):
     def scalar(self, x: Tensor, name: str, like: Tensor) -> Tensor:
         on_host = isinstance(x, Tensor) and x.is_cpu
         if on_host and is_capturing(like):
-            raise ValueError(f"{name} is on the CPU, where a CUDA graph cannot follow it; move it")
+            raise not_capturable(name)
         x = self.floats(x, name, None if on_host else like).reshape(())
         return x if x.dtype == torch.float64 else x.float()
 
@@ -122,7 +143,7 @@ class Torch(Library[Tensor]):
 
     def empty(self, shape: Shape, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         # PyTorch parses `size` a third faster by keyword, and each other keyword slowly.
-        if dtype is None and like.dtype in _WIDE and type(like) is Tensor:
+        if dtype is None and like.dtype in _FULL_PRECISION and type(like) is Tensor:
             return like.new_empty(size=shape)
         return torch.empty(size=shape, dtype=dtype or self.result_dtype(like), device=like.device)
 
@@ -173,12 +194,12 @@ class Torch(Library[Tensor]):
         x = x if type(x) is Tensor or x.is_meta else _plain_copy(x)
         return x if has_float64(x) else x.cpu()
 
-    def count_classes(self, y: Tensor) -> int:
+    def count_classes(self, y: Tensor, mask: Tensor | None = None) -> int:
         problem = "pass n_classes: under compile, vmap or graph capture they cannot be counted"
         if is_compiling() or is_capturing(y):
             raise ValueError(problem)
         try:
-            return max(int(y.max()) + 1, 1) if y.numel() else 1
+            return super().count_classes(y, mask)
         except RuntimeError as error:
             if self.is_eager() and not y.is_meta:
                 raise

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 # Inside torch.func, `requires_grad` tells only of the innermost transform.
 is_transformed = torch._C._are_functorch_transforms_active
@@ -15,8 +14,6 @@ dispatch_modes = torch._C._len_torch_dispatch_stack
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 # How often a tensor has been changed in place.
 version = operator.attrgetter("_version")
-# A `jvp` method runs with forward mode off, so that an outer torch.func.jvp would find zero.
-forward_mode = forward_ad._set_fwd_grad_enabled
 # Of the module `forward_ad`: -1 outside forward mode.
 DUAL_LEVEL = "_current_level"
 

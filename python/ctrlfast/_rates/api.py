@@ -75,28 +75,61 @@ def coding_rate(
     Z: Array,
     *,
     eps_sq: float | Array,
+    mask: Array | None = None,
+    normalize: bool = False,
     return_grad: bool = False,
     precision: str = "auto",
     backend: str = "auto",
 ) -> Any:
     """The coding rate R(Z) = ½ logdet(I + d/(nε²) ZᵀZ).
 
-    Args:
-        Z: Shape (..., n, d), rows being samples. A NumPy, CuPy, PyTorch or JAX array.
-        eps_sq: The squared distortion ε², as a number or a one-element array beside `Z`.
-        return_grad: Also return the gradient, as `(value, gradient)`. PyTorch and JAX inputs
-            differentiate by themselves as well.
-        precision: "auto" redoes ill-conditioned float32 terms in float64, which keeps values
-            within 1e-4 and gradients within 1e-3. "float64" and "float32" force one type.
-        backend: "native" raises where the kernels cannot serve the call, and "auto" warns once
-            and uses "reference", which is plain array code.
+    Parameters
+    ----------
+    Z : array of shape (..., n, d)
+        Rows are samples. A NumPy, CuPy, PyTorch or JAX array.
+    eps_sq : float or array
+        The squared distortion ε², as a number or a one-element array beside ``Z``.
+    mask : array of shape (n,) or (..., n), optional
+        True or 1 for the rows that count, and False or 0 for those to drop. Then n counts the
+        rows that are kept, entry by entry, and an entry with none gives 0. A dropped row may hold
+        anything, and its gradient is zero.
+    normalize : bool, default=False
+        Divide each row by its norm, or by 1e-12 if that is larger. The derivatives are for the
+        rows as they were given.
+    return_grad : bool, default=False
+        Also return the gradient. PyTorch and JAX inputs differentiate by themselves as well.
+    precision : {"auto", "float32", "float64"}, default="auto"
+        "auto" redoes ill-conditioned float32 terms in float64, which keeps values within 1e-4 and
+        gradients within 1e-3. The other two force one type.
+    backend : {"auto", "native", "reference"}, default="auto"
+        Where the kernels cannot serve the call, "native" raises, and "auto" warns once and uses
+        "reference", which is plain array code.
 
-    Returns:
-        Shape (...), in the array type of `Z` and on its device. It is float64 for float64 or
-        integer input, otherwise float32. A batch entry with a NaN or Inf in it gives NaN.
+    Returns
+    -------
+    value : array of shape (...)
+        In the array type of ``Z`` and on its device. It is float64 for float64 or integer input,
+        otherwise float32. A batch entry with a NaN or Inf in it gives NaN.
+    gradient : array of shape (..., n, d)
+        Only with ``return_grad``.
+
+    Examples
+    --------
+    >>> import ctrlfast as cf
+    >>> print(f"{cf.coding_rate([[1, 0], [0, 1]], eps_sq=0.5):.4f}")
+    1.0986
+    >>> padded, mask = [[3, 0], [0, 4], [7, 7]], [True, True, False]
+    >>> print(f"{cf.coding_rate(padded, eps_sq=0.5, mask=mask, normalize=True):.4f}")
+    1.0986
     """
     request = Request(
-        terms=terms.CODING_RATE, rows1=Z, eps_sq=eps_sq, precision=precision, backend=backend
+        terms=terms.CODING_RATE,
+        rows1=Z,
+        eps_sq=eps_sq,
+        precision=precision,
+        backend=backend,
+        mask1=mask,
+        normalize=normalize,
     )
     return _evaluate(request, return_grad)
 
@@ -108,21 +141,43 @@ def class_rates(
     eps_sq: float | Array,
     n_classes: int | None = None,
     membership: Array | None = None,
+    mask: Array | None = None,
+    normalize: bool = False,
     return_grad: bool = False,
     precision: str = "auto",
     backend: str = "auto",
 ) -> Any:
-    """The coding rate R(Zⱼ) of each class, with shape (..., k). An absent class gives 0.
+    """The coding rate R(Zⱼ) of each class. An absent class gives 0.
 
-    Args:
-        y: Labels 0…k-1 of shape (n,) or (..., n), in any order. Strings are numbered in
-            sorted order.
-        n_classes: k, by default the largest label plus one. Given it, a GPU call never waits for
-            the device. It is required under jit, compile and graph capture.
-        membership: Non-negative weights of shape (..., n, k) in place of `y`. Then nⱼ = Σᵢ mᵢⱼ,
-            the class Gram is Zᵀdiag(mⱼ)Z, and the gradient is a pair, for `Z` and for them.
+    Parameters
+    ----------
+    Z : array of shape (..., n, d)
+        Rows are samples.
+    y : array of shape (n,) or (..., n), optional
+        Labels 0…k-1, in any order. Strings are numbered in sorted order. The label of a masked
+        row may be anything.
+    n_classes : int, optional
+        k, by default the largest label plus one. Given it, a GPU call never waits for the device.
+        It is required under jit, compile and graph capture.
+    membership : array of shape (..., n, k), optional
+        Non-negative weights in place of ``y``. Then nⱼ = Σᵢ mᵢⱼ, and the class Gram is
+        Zᵀdiag(mⱼ)Z.
+    eps_sq, mask, normalize, return_grad, precision, backend
+        As in ``coding_rate``.
 
-    The gradient is that of the sum over classes. Other arguments are as in `coding_rate`.
+    Returns
+    -------
+    values : array of shape (..., k)
+        The rate of each class.
+    gradient : array of shape (..., n, d)
+        Only with ``return_grad``: that of the sum over classes. With ``membership`` it is a pair,
+        for ``Z`` and for the weights.
+
+    Examples
+    --------
+    >>> import ctrlfast as cf
+    >>> cf.class_rates([[1, 0], [0, 1], [0, 1]], [0, 0, 1], eps_sq=0.5).round(4)
+    array([1.0986, 0.8047])
     """
     checks.require_classes(y, membership)
     request = Request(
@@ -134,6 +189,8 @@ def class_rates(
         eps_sq=eps_sq,
         precision=precision,
         backend=backend,
+        mask1=mask,
+        normalize=normalize,
     )
     return _evaluate(request, return_grad)
 
@@ -145,11 +202,34 @@ def rate_reduction(
     eps_sq: float | Array,
     n_classes: int | None = None,
     membership: Array | None = None,
+    mask: Array | None = None,
+    normalize: bool = False,
     return_grad: bool = False,
     precision: str = "auto",
     backend: str = "auto",
 ) -> Any:
-    """The rate reduction ΔR = R(Z) - Σⱼ (nⱼ/n) R(Zⱼ). Arguments are as in `class_rates`."""
+    """The rate reduction ΔR = R(Z) - Σⱼ (nⱼ/n) R(Zⱼ).
+
+    Parameters
+    ----------
+    Z, y, n_classes, membership
+        The rows and their classes, as in ``class_rates``.
+    eps_sq, mask, normalize, return_grad, precision, backend
+        As in ``coding_rate``.
+
+    Returns
+    -------
+    value : array of shape (...)
+        ΔR for each batch entry.
+    gradient : array of shape (..., n, d)
+        Only with ``return_grad``. With ``membership`` it is a pair, for ``Z`` and for the weights.
+
+    Examples
+    --------
+    >>> import ctrlfast as cf
+    >>> print(f"{cf.rate_reduction([[2, 0], [0, 5]], [0, 1], eps_sq=0.5, normalize=True):.4f}")
+    0.2939
+    """
     checks.require_classes(y, membership)
     request = Request(
         terms=terms.RATE_REDUCTION,
@@ -160,6 +240,8 @@ def rate_reduction(
         eps_sq=eps_sq,
         precision=precision,
         backend=backend,
+        mask1=mask,
+        normalize=normalize,
     )
     return _evaluate(request, return_grad)
 
@@ -172,17 +254,47 @@ def rate_distance(
     *,
     eps_sq: float | Array,
     n_classes: int | None = None,
+    mask1: Array | bool | None = None,
+    mask2: Array | bool | None = None,
+    normalize: bool = False,
     return_grad: bool = False,
     precision: str = "auto",
     backend: str = "auto",
 ) -> Any:
     """The distance R([Z1; Z2]) - (n₁R(Z1) + n₂R(Z2))/(n₁ + n₂), which is at least 0.
 
-    With labels it is the sum of that over the classes; `y2` defaults to `y1`. The gradient is a
-    pair, for `Z1` and `Z2`. Other arguments are as in `class_rates`.
+    With labels it is the sum of that over the classes.
+
+    Parameters
+    ----------
+    Z1, Z2 : arrays of shape (..., n₁, d) and (..., n₂, d)
+        Rows are samples.
+    y1, y2 : arrays of shape (..., n₁) and (..., n₂), optional
+        Labels, as in ``class_rates``. ``y2`` defaults to ``y1``.
+    n_classes : int, optional
+        As in ``class_rates``.
+    mask1, mask2 : arrays of shape (..., n₁) and (..., n₂), or True, optional
+        The ``mask`` of ``coding_rate``, for each input. Pass both or neither. ``True`` keeps every
+        row of its input.
+    eps_sq, normalize, return_grad, precision, backend
+        As in ``coding_rate``.
+
+    Returns
+    -------
+    value : array of shape (...)
+        The distance for each batch entry.
+    gradients : pair of arrays
+        Only with ``return_grad``: for ``Z1`` and for ``Z2``.
+
+    Examples
+    --------
+    >>> import ctrlfast as cf
+    >>> print(f"{cf.rate_distance([[1, 0]], [[0, 1]], eps_sq=0.5):.4f}")
+    0.2939
     """
     if y1 is None and y2 is not None:
         raise ValueError("y2 was given without y1; pass labels for both inputs, or for neither")
+    mask1, mask2 = checks.pair_masks(terms.RATE_DISTANCE, mask1, mask2)
     request = Request(
         terms=terms.RATE_DISTANCE,
         rows1=Z1,
@@ -193,6 +305,9 @@ def rate_distance(
         eps_sq=eps_sq,
         precision=precision,
         backend=backend,
+        mask1=mask1,
+        mask2=mask2,
+        normalize=normalize,
     )
     return _evaluate(request, return_grad)
 
@@ -204,16 +319,45 @@ def ctrl_objective(
     *,
     eps_sq: float | Array,
     n_classes: int | None = None,
+    mask: Array | bool | None = None,
+    mask_hat: Array | bool | None = None,
+    normalize: bool = False,
     return_grad: bool = False,
     precision: str = "auto",
     backend: str = "auto",
 ) -> Any:
     """ΔR(Z) + ΔR(Ẑ) + Σⱼ distance(Zⱼ, Ẑⱼ), from 3k + 2 factorisations.
 
-    The gradient is a pair, for `Z` and `Z_hat`. Other arguments are as in `class_rates`.
+    Parameters
+    ----------
+    Z, Z_hat : arrays of shape (..., n, d)
+        The features of the same samples, before and after the closed loop.
+    y, n_classes
+        The classes of both, as in ``class_rates``.
+    mask : array of shape (n,) or (..., n), or True, optional
+        As in ``coding_rate``. Like ``y``, it serves both inputs. ``True`` keeps every row.
+    mask_hat : array of shape (n,) or (..., n), or True, optional
+        Another mask for ``Z_hat``. With it, ``mask`` must be given too.
+    eps_sq, normalize, return_grad, precision, backend
+        As in ``coding_rate``.
+
+    Returns
+    -------
+    value : array of shape (...)
+        The objective for each batch entry.
+    gradients : pair of arrays
+        Only with ``return_grad``: for ``Z`` and for ``Z_hat``.
+
+    Examples
+    --------
+    >>> import ctrlfast as cf
+    >>> Z = [[1, 0], [0, 1]]
+    >>> print(f"{cf.ctrl_objective(Z, Z, [0, 1], eps_sq=0.5):.4f}")
+    0.5878
     """
     if y is None:
         raise ValueError("y must hold one label per row; without classes use rate_distance")
+    mask1, mask2 = checks.pair_masks(terms.CTRL_OBJECTIVE, mask, mask_hat)
     request = Request(
         terms=terms.CTRL_OBJECTIVE,
         rows1=Z,
@@ -224,6 +368,9 @@ def ctrl_objective(
         eps_sq=eps_sq,
         precision=precision,
         backend=backend,
+        mask1=mask1,
+        mask2=mask2,
+        normalize=normalize,
     )
     return _evaluate(request, return_grad)
 
@@ -236,10 +383,28 @@ def rate_from_moment(
     precision: str = "auto",
     backend: str = "auto",
 ) -> Any:
-    """The coding rate ½ logdet(I + (d/ε²) S) from the moment S = ZᵀZ/n, of shape (..., d, d).
+    """The coding rate ½ logdet(I + (d/ε²) S), from the moment S = ZᵀZ/n.
 
-    Only the lower triangle is read, and the gradient is symmetric. Sum S in float64: what rounding
-    has taken from it cannot be won back here. Other arguments are as in `coding_rate`.
+    Parameters
+    ----------
+    S : array of shape (..., d, d)
+        Only the lower triangle is read. Sum it in float64: what rounding has taken from it cannot
+        be won back here.
+    eps_sq, return_grad, precision, backend
+        As in ``coding_rate``.
+
+    Returns
+    -------
+    value : array of shape (...)
+        The rate for each batch entry.
+    gradient : array of shape (..., d, d)
+        Only with ``return_grad``. It is symmetric.
+
+    Examples
+    --------
+    >>> import ctrlfast as cf
+    >>> print(f"{cf.rate_from_moment([[0.5, 0], [0, 0.5]], eps_sq=0.5):.4f}")
+    1.0986
     """
     return _factor(S, "S", eps_sq, return_grad, precision, backend)
 
@@ -247,10 +412,27 @@ def rate_from_moment(
 def logdet(
     A: Array, *, return_grad: bool = False, precision: str = "auto", backend: str = "auto"
 ) -> Any:
-    """The log-determinant of symmetric positive definite matrices of shape (..., m, m).
+    """The log-determinant of symmetric positive definite matrices.
 
-    Only the lower triangle is read. The gradient is A⁻¹. An indefinite or non-finite matrix gives
-    NaN. A singular one gives NaN or the finite logdet of a rounding error, so NaN is no test of
-    rank. Other arguments are as in `coding_rate`.
+    Parameters
+    ----------
+    A : array of shape (..., m, m)
+        Only the lower triangle is read.
+    return_grad, precision, backend
+        As in ``coding_rate``.
+
+    Returns
+    -------
+    value : array of shape (...)
+        An indefinite or non-finite matrix gives NaN. A singular one gives NaN or the finite logdet
+        of a rounding error, so NaN is no test of rank.
+    gradient : array of shape (..., m, m)
+        Only with ``return_grad``. It is A⁻¹.
+
+    Examples
+    --------
+    >>> import ctrlfast as cf
+    >>> print(f"{cf.logdet([[2, 1], [1, 2]]):.4f}")
+    1.0986
     """
     return _factor(A, "A", None, return_grad, precision, backend)

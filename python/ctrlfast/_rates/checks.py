@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ctrlfast._arrays import Library, library_of
+from ctrlfast._arrays import Library, library_of, to_host
 from ctrlfast._arrays.base import A, Shape
-from ctrlfast._arrays.numpy import NUMPY, number_names
+from ctrlfast._arrays.numpy import NUMPY, number_names, on_host, unboxed
 from ctrlfast._rates.terms import BACKENDS, PRECISIONS, Request, Terms
 
 MAX_ORDER = 16_384
@@ -22,7 +22,9 @@ MAX_CLASSES = 2**24
 MAX_BATCH_AXES = 8
 
 
-def check_options(precision: str, backend: str) -> None:
+def check_options(precision: str, backend: str, normalize: object = False) -> None:
+    if normalize not in (False, True):
+        raise TypeError(f"normalize must be True or False, not {normalize!r}")
     if precision not in PRECISIONS:
         raise ValueError(f"precision must be one of {PRECISIONS}, not {precision!r}")
     if backend not in BACKENDS:
@@ -107,12 +109,44 @@ def _fits_rows(library: Library, shape: Shape, rows: Shape) -> bool:
     return not any(library.differ(a, b) and library.differ(a, 1) for a, b in sizes)
 
 
-def check_labels_shape(library: Library, shape: Shape, name: str, rows: Shape) -> None:
+def check_one_per_row(library: Library, shape: Shape, name: str, rows: Shape) -> None:
     if not _fits_rows(library, shape, rows):
+        what = "boolean" if name.startswith("mask") else "label"
         raise ValueError(
-            f"{name} must hold one label per row, with shape ({rows[-2]},) or {tuple(rows[:-1])}, "
-            f"not {tuple(shape)}"
+            f"{name} must hold one {what} per row, with shape ({rows[-2]},) or "
+            f"{tuple(rows[:-1])}, not {tuple(shape)}"
         )
+
+
+def check_mask(library: Library[A], mask: Any, name: str, like: A) -> A | None:
+    """A mask beside `like`. The kernels check that its integers are 0 or 1."""
+    if mask is None:
+        return None
+    if library_of(mask) is NUMPY:
+        mask = unboxed(on_host(mask, name))
+    if not str(mask.dtype).removeprefix("torch.").startswith(("bool", "int", "uint")):
+        raise TypeError(
+            f"{name} must hold booleans, or the integers 0 and 1, not {mask.dtype}; pass one that "
+            "is true for the rows that count. For weights pass membership= instead"
+        )
+    return library.labels(mask, name, like, is_mask=True)
+
+
+def pair_masks(terms: Terms, first: Any, second: Any) -> tuple[Any, Any]:
+    """The masks of two inputs, from a public call's. One that is `True` keeps every row."""
+    if first is None and second is None:
+        return None, None
+    names = _names(terms)
+    if second is None and names is _LOOP:
+        # Ẑ is Z after the loop, row for row.
+        second = first
+    if first is None or second is None:
+        given, other = (names.mask2, names.mask1) if first is None else (names.mask1, names.mask2)
+        raise ValueError(
+            f"{given} was given without {other}; pass {other}={given} to share it, or {other}=True "
+            "to keep every row of that input"
+        )
+    return None if first is True else first, None if second is True else second
 
 
 def check_class_count(n_classes: Any) -> int:
@@ -129,15 +163,18 @@ def check_class_count(n_classes: Any) -> int:
 
 
 class _Names(NamedTuple):
-    """What the caller calls each input."""
+    """What the caller calls each input. The last four are in the order of `BY_ROW`."""
 
     rows1: str
     rows2: str = ""
     labels1: str = "y"
     labels2: str = "y"
+    mask1: str = "mask"
+    mask2: str = "mask_hat"
 
 
-_ONE, _TWO, _LOOP = _Names("Z"), _Names("Z1", "Z2", "y1", "y2"), _Names("Z", "Z_hat")
+_ONE, _LOOP = _Names("Z"), _Names("Z", "Z_hat")
+_TWO = _Names("Z1", "Z2", "y1", "y2", "mask1", "mask2")
 
 
 def _names(terms: Terms) -> _Names:
@@ -150,9 +187,8 @@ def _check_shapes(
     may_be_empty: bool,
     rows1: Shape,
     rows2: Shape | None,
-    labels1: Shape | None,
-    labels2: Shape | None,
     membership: Shape | None,
+    *by_row: Shape | None,
 ) -> None:
     check_rows_shape(library, rows1, names.rows1, may_be_empty)
     n, d = rows1[-2:]
@@ -166,10 +202,9 @@ def _check_shapes(
         n = n + rows2[-2]
     if library.exceeds(d, MAX_ORDER) and (membership is not None or library.exceeds(n, MAX_ORDER)):
         check_order(d if membership is not None else min(n, d), names.rows1)
-    if labels1 is not None:
-        check_labels_shape(library, labels1, names.labels1, rows1)
-    if labels2 is not None and rows2 is not None:
-        check_labels_shape(library, labels2, names.labels2, rows2)
+    for shape, name, rows in zip(by_row, names[2:], (rows1, rows2) * 2, strict=True):
+        if shape is not None and rows is not None:
+            check_one_per_row(library, shape, name, rows)
     if membership is None:
         return
     if not _fits_rows(library, membership[:-1], rows1):
@@ -184,8 +219,26 @@ def _check_shapes(
 _check_shapes_once = functools.lru_cache(1024)(_check_shapes)
 
 
-def _labels(library: Library[A], request: Request, like: A, names: _Names) -> tuple[A, A | None]:
-    y1, y2 = request.labels1, None if request.labels2 is request.labels1 else request.labels2
+def without_masked(y: Any, mask: Any, name: str) -> Any:
+    """Labels, of which those that are masked and might not convert have been replaced.
+
+    Padding such as NaN, None or "[PAD]" takes the value of a label that counts.
+    """
+    if mask is None or y is None or library_of(y) is not NUMPY:
+        return y
+    y = on_host(y, name)
+    if y.dtype.kind in "biu" or y.shape[-1:] != mask.shape[-1:] or not y.size:
+        return y
+    y, keep = np.broadcast_arrays(y, to_host(mask) != 0)
+    return np.where(keep, y, y[keep][0]) if keep.any() else np.zeros(y.shape, int)
+
+
+def _labels(
+    library: Library[A], request: Request, like: A, names: _Names, masks: tuple[Any, Any]
+) -> tuple[A, A | None]:
+    y1 = without_masked(request.labels1, masks[0], names.labels1)
+    y2 = without_masked(request.labels2, masks[1], names.labels2)
+    y2 = None if y2 is y1 else y2
     may_be_names = y1.dtype.kind != "i" if type(y1) is np.ndarray else library_of(y1) is NUMPY
     if may_be_names:
         y1, y2 = number_names(y1, y2)
@@ -197,14 +250,18 @@ def _labels(library: Library[A], request: Request, like: A, names: _Names) -> tu
 
 def check(library: Library[A], request: Request, may_be_empty: bool = False) -> Request[A]:
     """The request with its arrays converted and its classes counted."""
-    check_options(request.precision, request.backend)
+    check_options(request.precision, request.backend, request.normalize)
     names, k, is_eager = _names(request.terms), request.n_classes, library.is_eager()
     Z1 = library.floats(request.rows1, names.rows1)
     Z2 = library.floats(request.rows2, names.rows2, Z1) if names.rows2 else None
-    y1, y2 = (None, None) if request.labels1 is None else _labels(library, request, Z1, names)
+    mask1 = check_mask(library, request.mask1, names.mask1, Z1)
+    mask2 = check_mask(library, request.mask2, names.mask2, Z1)
+    y1 = y2 = None
+    if request.labels1 is not None:
+        y1, y2 = _labels(library, request, Z1, names, (mask1, mask2))
     soft = request.membership
     soft = None if soft is None else library.floats(soft, "membership", Z1)
-    shapes = [None if x is None else x.shape for x in (Z2, y1, y2, soft)]
+    shapes = [None if x is None else x.shape for x in (Z2, soft, y1, y2, mask1, mask2)]
     check_shapes: Any = _check_shapes_once if is_eager else _check_shapes
     check_shapes(library, names, may_be_empty, Z1.shape, *shapes)
 
@@ -214,8 +271,9 @@ def check(library: Library[A], request: Request, may_be_empty: bool = False) -> 
         Z1, Z2 = library.cast(Z1, dtype), library.cast(Z2, dtype)
     if y1 is not None:
         if k is None:
-            k = library.count_classes(y1)
-            k = k if y2 is None or y2 is y1 else max(k, library.count_classes(y2))
+            k = library.count_classes(y1, mask1)
+            if y2 is not None and (y2 is not y1 or mask2 is not mask1):
+                k = max(k, library.count_classes(y2, mask2))
         k = check_class_count(k)
     elif soft is not None:
         if k is not None and library.differ(k, soft.shape[-1]):
@@ -227,8 +285,7 @@ def check(library: Library[A], request: Request, may_be_empty: bool = False) -> 
             soft = library.xp.broadcast_to(soft, (*batch, *soft.shape[-2:]))
     else:
         k = 1
-    return Request(
-        terms=request.terms,
+    return request._replace(
         rows1=Z1,
         rows2=Z2,
         labels1=y1,
@@ -236,7 +293,7 @@ def check(library: Library[A], request: Request, may_be_empty: bool = False) -> 
         membership=soft,
         n_classes=k,
         eps_sq=check_eps_sq(library, request.eps_sq, Z1),
-        precision=request.precision,
-        backend=request.backend,
-        term_weights=request.term_weights,
+        mask1=mask1,
+        mask2=mask2,
+        normalize=bool(request.normalize),
     )

@@ -1,7 +1,8 @@
-"""Second derivatives of the rates, in plain operations that PyTorch or JAX can differentiate again.
+"""Higher derivatives of the rates, in plain operations that PyTorch or JAX can differentiate again.
 
-The kernels give values and gradients. A gradient's derivative along a direction is a product with
-the Hessian. That is symmetric, so one function serves forward and reverse mode.
+The kernels give values, gradients and, for hard labels, products with the Hessian. The rest is
+here: second derivatives with a membership, and all of third order and above. A gradient's
+derivative is symmetric, so one function serves forward and reverse mode.
 
 Forming A = I + WᵀW would round the identity away on collapsed rows. A QR factorisation of [W; I]
 gives a constant X ≈ A^(-1/2) without it, and what is differentiated is
@@ -16,7 +17,8 @@ from collections.abc import Callable, Collection, Mapping
 from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
-from ctrlfast._rates.terms import Family, Request
+from ctrlfast._rates.rows import count_kept, kept, prepared
+from ctrlfast._rates.terms import DIFFERENTIABLE, DIRECTIONS, ROWS, Family, Request
 
 # PyTorch's or JAX's, which have no type in common.
 Array: TypeAlias = Any
@@ -34,7 +36,7 @@ class Operations(NamedTuple):
     """A framework's namespace, and what PyTorch and JAX spell differently."""
 
     xp: ModuleType
-    widen: Callable[[Array], Array]  # to the widest float type at hand
+    promote: Callable[[Array], Array]  # to the most precise float type at hand
     constant: Callable[[Array], Array]  # with no derivative
     arange: Callable[[Any, Array], Array]  # (stop, an array on the device)
     take: Callable[[Array, Array, int], Array]  # np.take_along_axis
@@ -59,25 +61,35 @@ def curvature(
 ) -> Arrays:
     """The derivative along `directions` of the total's gradient for each input in `wanted`.
 
-    Inputs are named by their fields: rows1, rows2, membership, term_weights and eps_sq, which has
-    no axes or the batch's. Directions and results are shaped like their inputs, and results are in
-    the widest type. The gradient for term_weights is the terms' weighted values.
+    Inputs are named by their fields: rows1, rows2, membership, direction1, direction2, term_weights
+    and eps_sq, which has no axes or the batch's. Directions and results are shaped like their
+    inputs, and results are in the most precise type. The gradient for term_weights is the terms'
+    weighted values. If the request has a direction of its own, its total's derivative along that
+    takes the place of the total.
     """
-    fields = ("rows1", "rows2", "membership", "term_weights", "eps_sq")
+    fields = (*DIFFERENTIABLE, *DIRECTIONS, "term_weights", "eps_sq")
     arrays = {name: getattr(request, name) for name in fields}
-    arrays = {name: ops.widen(x) for name, x in arrays.items() if hasattr(x, "shape")}
-    along = {name: ops.widen(x) for name, x in directions.items()}
+    arrays = {name: ops.promote(x) for name, x in arrays.items() if hasattr(x, "shape")}
+    along = {name: ops.promote(x) for name, x in directions.items()}
+    own = {rows: name for rows, name in zip(ROWS, DIRECTIONS, strict=True) if name in arrays}
+
+    def gradient(function: Callable[[Arrays], Array], point: Arrays, names: Any) -> Arrays:
+        value, pull = ops.vjp(lambda x: function(point | x), {name: point[name] for name in names})
+        return pull(ops.xp.ones_like(value))[0]
 
     def of(part: Callable[[Request], Array]) -> Arrays:
-        def gradient(outer: Arrays) -> Arrays:
-            point = {**arrays, **outer}
-            total, pull = ops.vjp(
-                lambda inner: part(request._replace(**{**point, **inner})).sum(),
-                {name: point[name] for name in along},
-            )
-            return pull(ops.xp.ones_like(total))[0]
+        def total(point: Arrays) -> Array:
+            return part(prepared(ops.xp, request._replace(**point), ops.constant)[0]).sum()
 
-        return ops.vjp(gradient, {name: arrays[name] for name in wanted})[1](along)[0]
+        def slope(point: Arrays) -> Array:
+            masks = {"rows1": request.mask1, "rows2": request.mask2}
+            found = gradient(total, point, own).items()
+            return sum((g * kept(ops.xp, point[own[name]], masks[name])).sum() for name, g in found)
+
+        return ops.vjp(
+            lambda x: gradient(slope if own else total, arrays | x, along),
+            {name: arrays[name] for name in wanted},
+        )[1](along)[0]
 
     if request.membership is None:
         return of(lambda request: _hard_terms(ops, request))
@@ -99,7 +111,7 @@ def _half_logdet(ops: Operations, W: Array, weights: Array | None = None) -> Arr
     """½ logdet(I + Wᵀ diag(weights) W), for W (..., n, d) and weights (..., n, 1)."""
     xp, axis = ops.xp, ops.arange(W.shape[-1], W)
     fixed = ops.constant(W) if weights is None else ops.constant(W) * ops.constant(weights) ** 0.5
-    identity = ops.widen(axis[:, None] == axis)
+    identity = ops.promote(axis[:, None] == axis)
     identity = xp.broadcast_to(identity, (*fixed.shape[:-2], *identity.shape))
     X = ops.invert(ops.triangle(xp.concatenate([fixed, identity], axis=-2)))
     Y = W @ X
@@ -121,16 +133,17 @@ def _padded_rates(ops: Operations, W: Array, sizes: Array) -> Array:
     if _is_wide(W):
         return _half_logdet(ops, W.mT)
     if type(m) is type(d) is int:
-        turned = ops.xp.concatenate([W[..., :d, :].mT, W[..., d:, :]], axis=-2)
-        W = ops.xp.where((sizes < d)[..., None, None], turned, W)
+        upright = ops.xp.concatenate([W[..., :d, :].mT, W[..., d:, :]], axis=-2)
+        W = ops.xp.where((sizes < d)[..., None, None], upright, W)
     return _half_logdet(ops, W)
 
 
 def _class_terms(ops: Operations, W: Array, y: Array, sizes: Array, weights: Array) -> Array:
     """Σⱼ weightsⱼ ½ logdet(I + WⱼᵀWⱼ/nⱼ), for W (..., n, d), y (..., n) and the rest (..., k).
 
-    The r-th largest class has at most n/r rows. So classes go by rank into tiers, each padded to
-    its first class's bound, and the work grows as n log k whatever the labels are.
+    A row labelled k is in no class. The r-th largest class has at most n/r rows. So classes go by
+    rank into tiers, each padded to its first class's bound, and the work grows as n log k whatever
+    the labels are.
     """
     xp, (*batch, n, d), k = ops.xp, W.shape, sizes.shape[-1]
     by_class, by_size = xp.argsort(y, axis=-1), xp.argsort(-sizes, axis=-1)
@@ -144,7 +157,7 @@ def _class_terms(ops: Operations, W: Array, y: Array, sizes: Array, weights: Arr
         present = place < count[..., None]
         at = xp.where(present, start[..., None] + place, 0).reshape((*batch, shape[-2] * shape[-1]))
         rows = ops.take(W, ops.take(by_class, at, -1)[..., None], -2).reshape((*shape, d))
-        rows = rows * (present / ops.widen(count.clip(1))[..., None] ** 0.5)[..., None]
+        rows = rows * (present / ops.promote(count.clip(1))[..., None] ** 0.5)[..., None]
         total = total + (weight * _padded_rates(ops, rows, count)).sum(-1)
         first *= _TIER_RATIO
     return total
@@ -156,35 +169,41 @@ def _scaled(request: Request, family: Family, Z: Array) -> Array:
     return Z * (root[..., None, None] if getattr(root, "ndim", 0) else root)
 
 
+def classes_of(ops: Operations, Z: Array, y: Array, mask: Array, k: int) -> Array:
+    """Each row's class (..., n), which is k for a masked row. A bad label has made a result NaN."""
+    y = ops.xp.broadcast_to(ops.arange(1, Z), Z.shape[-2:-1]) if y is None else y.clip(0, k - 1)
+    return y if mask is None else ops.xp.where(mask != 0, y, k)
+
+
+def _count(ops: Operations, Z: Array, mask: Array) -> Any:
+    """The rows that count, as a float that is at least 1, or an array (..., 1) of them."""
+    return 1.0 * Z.shape[-2] if mask is None else ops.promote(count_kept(Z, mask))[..., None]
+
+
 def _hard_terms(ops: Operations, request: Request) -> Array:
-    """The total (...), less the terms of soft classes."""
+    """The total (...) of a prepared request, less the terms of soft classes."""
     xp, terms, k, factors = ops.xp, request.terms, request.n_classes, request.term_weights
-    sources = [(request.rows1, request.labels1), (request.rows2, request.labels2)]
-    rows: list[Array] = [Z for Z, _ in sources if Z is not None]
+    sources = request.sources()
+    rows, counts = [Z for Z, *_ in sources], [_count(ops, Z, mask) for Z, _, mask in sources]
     total, t = 0, 0
-    for family, Z in zip((terms.pooled1, terms.pooled2), rows, strict=False):
+    for family, Z, n in zip((terms.pooled1, terms.pooled2), rows, counts, strict=False):
         if family.alpha_scale:
-            W = _scaled(request, family, Z) / (1.0 * Z.shape[-2]) ** 0.5
+            W = _scaled(request, family, Z) / (n[..., None] if hasattr(n, "shape") else n) ** 0.5
             weight = family.constant * (1 if factors is None else factors[..., t])
             total, t = total + weight * _half_logdet(ops, W.mT if _is_wide(W) else W), t + 1
     if request.membership is not None:
         return total
 
-    labels = [
-        xp.broadcast_to(ops.arange(1, Z) if y is None else y.clip(0, k - 1), Z.shape[:-1])
-        for Z, (_, y) in zip(rows, sources, strict=False)
-    ]
-    sizes = [ops.class_sizes(y, k) for y in labels]
-    pairs = ops.widen(sum(sizes)).clip(1)
+    labels = [xp.broadcast_to(classes_of(ops, *x, k), x[0].shape[:-1]) for x in sources]
+    sizes = [ops.class_sizes(y, k + 1)[..., :k] for y in labels]
+    pairs = ops.promote(sum(sizes)).clip(1)
     by_class = (terms.within1, slice(1)), (terms.within2, slice(1, 2)), (terms.joint, slice(2))
     for family, members in by_class:
         if not family.alpha_scale:
             continue
         Z, y = xp.concatenate(rows[members], axis=-2), xp.concatenate(labels[members], axis=-1)
         size = sum(sizes[members])
-        mass = ops.widen(size)
-        weight = family.constant + family.per_source * mass / Z.shape[-2]
-        weight = weight + family.per_pair * mass / pairs
+        weight = family.weight(ops.promote(size), counts[members][0], pairs)
         weight = weight if factors is None else weight * factors[..., t : t + k]
         total = total + _class_terms(ops, _scaled(request, family, Z), y, size, weight)
         t += k
@@ -203,7 +222,7 @@ def _soft_terms(ops: Operations, request: Request, first: Any, count: int) -> Ar
     # Brought near 1 first, since a quotient's derivatives hold powers of its divisor.
     shares = membership * (present / xp.where(present, ops.constant(mass), 1))[..., None]
     shares = shares / (shares.sum(-1) + ~present)[..., None]
-    weight = family.constant + family.per_source * mass / Z.shape[-2]
+    weight = family.constant + family.per_source * mass / _count(ops, Z, request.mask1)
     if request.term_weights is not None:
         weight = weight * request.term_weights[..., -k:][..., columns]
     W = _scaled(request, family, Z)[..., None, :, :]

@@ -21,10 +21,14 @@ def _warn_once(reason: str) -> None:
 
 
 def choose(library: Library[A], like: A, backend: str) -> ModuleType:
-    """The module `native` or the module `reference`."""
+    """The module `native` or the module `reference`, which have the same functions."""
     if backend == "reference":
         return reference
-    reason = native.missing_kernels(library, like)
+    return settle(native.missing_kernels(library, like), backend)
+
+
+def settle(reason: str | None, backend: str) -> ModuleType:
+    """The same, from the reason why the kernels cannot serve a call, or None if they can."""
     if reason is None:
         return native
     if backend == "native":
@@ -34,8 +38,10 @@ def choose(library: Library[A], like: A, backend: str) -> ModuleType:
 
 
 def rates(library: Library[A], request: Request[A], wanted: Wanted) -> Result[A]:
-    """Every term of a request, their weighted sum, and its gradients."""
-    return choose(library, request.rows1, request.backend).rates(library, request, wanted)
+    """Every term of a request, their weighted sum and its gradients, or their derivatives."""
+    backend = choose(library, request.rows1, request.backend)
+    job = backend.hessian_products if request.has_direction() else backend.rates
+    return job(library, request, wanted)
 
 
 def factors(
@@ -50,26 +56,3 @@ def factors(
     return choose(library, matrices, backend).factors(
         library, matrices, eps_sq, precision, with_gradient
     )
-
-
-def grams(
-    library: Library[A], Z: A, y: A | None, membership: A | None, k: int, backend: str
-) -> tuple[A, A]:
-    """Each class's Gram (..., k, d, d) and mass (..., k), in float64. Z may have no rows."""
-    return choose(library, Z, backend).grams(library, Z, y, membership, k)
-
-
-def products(
-    library: Library[A],
-    Z: A,
-    y: A | None,
-    membership: A | None,
-    operators: A,
-    backend: str,
-) -> tuple[A, A | None]:
-    """Σⱼ mᵢⱼzᵢMⱼ for each row and, with a membership, ½ zᵢMⱼzᵢᵀ for each weight.
-
-    `operators` holds the symmetric Mⱼ: (..., k, d, d), float64, C order. This is the adjoint of
-    `grams` when Mⱼ is twice the cotangent.
-    """
-    return choose(library, Z, backend).products(library, Z, y, membership, operators)

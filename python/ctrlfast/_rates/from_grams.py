@@ -11,31 +11,22 @@ from typing import Any
 from ctrlfast._arrays import Array, Library
 from ctrlfast._arrays.base import A
 from ctrlfast._rates import execute
-from ctrlfast._rates.terms import Family, Request, Result, Wanted
-
-# For each field of `Terms`: whether it has a term per class, and which sources give the rows.
-_KINDS = (False, (0,)), (False, (1,)), (True, (0,)), (True, (1,)), (True, (0, 1))
-
-
-def _sources(request: Request) -> list[tuple[Array, Array]]:
-    sources = [(request.rows1, request.labels1), (request.rows2, request.labels2)]
-    return sources[: 1 if request.rows2 is None else 2]
+from ctrlfast._rates.rows import kept
+from ctrlfast._rates.terms import KINDS, Family, Request, Result, Wanted
 
 
 def collect(library: Library, request: Request[A]) -> list[A]:
-    """Arrays that add up over sets of rows. Two sources must share their labels.
+    """Arrays that add up over sets of rows: each source's class Grams, then its class masses.
 
-    They are the number of rows, then each source's class Grams and masses. With a membership the
-    Gram of all rows comes last: the classes need not add up to it.
+    With a membership, the Gram and the number of all rows follow: the classes need not add up to
+    them.
     """
-    Z, soft, backend = request.rows1, request.membership, request.backend
-    n_rows = library.empty((), Z, library.xp.float64)
-    n_rows[...] = Z.shape[-2]
-    sums = [n_rows]
-    for rows, y in _sources(request):
-        sums += execute.grams(library, rows, y, soft, request.n_classes, backend)
+    backend, soft = execute.choose(library, request.rows1, request.backend), request.membership
+    sums = []
+    for Z, y, mask in request.sources():
+        sums += backend.grams(library, Z, y, soft, request.n_classes, mask, request.normalize)
     if soft is not None:
-        sums.append(execute.grams(library, Z, None, None, 1, backend)[0])
+        sums += backend.grams(library, Z, None, None, 1, mask, request.normalize)
     return sums
 
 
@@ -54,30 +45,31 @@ def _family(
 
 def rates(
     library: Library, request: Request, wanted: Wanted, sums: list[Any]
-) -> tuple[Result, Any, Any]:
+) -> tuple[Result, list[Any], Any]:
     """The result for all rows behind `sums`, with gradients for those in the request.
 
-    The class masses and the number of rows come with it.
+    Each source's class masses come with it, and the first source's number of rows (at least 1).
     """
-    xp, soft, sources = library.xp, request.membership, _sources(request)
-    n_rows, grams, masses = sums[0], sums[1::2], sums[2]
+    xp, soft, sources = library.xp, request.membership, request.sources()
+    grams, masses = sums[::2], sums[1::2]
+    counts = [mass.sum(-1)[..., None] for mass in (masses if soft is None else masses[1:])]
+    pairs = sum(masses[: len(sources)]).clip(1)
     total: Any = 0
-    values, pooled, by_mass = [], None, xp.zeros_like(masses)
+    values, pooled, by_mass = [], None, xp.zeros_like(masses[0])
     by_class = [xp.zeros_like(grams[0]) for _ in sources]
-    for family, (per_class, members) in zip(request.terms, _KINDS, strict=True):
+    for family, (per_class, members) in zip(request.terms, KINDS, strict=True):
         if not family.alpha_scale:
             continue
         gram: Array = sum(grams[s] for s in members)
-        mass, weight = masses * len(members), family.constant
-        if per_class:
-            weight += family.per_source * mass / n_rows + family.per_pair / len(sources)
-        else:
-            gram, mass = gram.sum(-3)[..., None, :, :] if soft is None else grams[-1], n_rows[None]
+        mass, n = sum(masses[s] for s in members), counts[members[0]].clip(1)
+        if not per_class:
+            gram, mass = gram.sum(-3)[..., None, :, :] if soft is None else grams[-1], n
+        weight = family.weight(mass, n, pairs if per_class else 1)
         value, operators, through_mass = _family(library, request, family, gram, mass, weight)
         values.append(value)
         total = total + (weight * value).sum(-1)
         if per_class:
-            by_mass += through_mass + family.per_source * value / n_rows
+            by_mass += through_mass + family.per_source * value / n
         elif soft is not None:
             pooled = operators
             continue
@@ -86,17 +78,18 @@ def rates(
 
     # NaN in any term of an entry spreads to all of its outputs.
     spoiled = 0 * total[..., None, None]
+    products = execute.choose(library, request.rows1, request.backend).products
     gradients: list[Any] = [None] * 3
-    for s, (Z, y) in enumerate(sources):
+    for s, (Z, y, mask) in enumerate(sources):
         if wanted[1 + s] or wanted.gradient_membership:
-            gradient, forms = execute.products(library, Z, y, soft, by_class[s], request.backend)
+            gradient, forms = products(library, Z, y, soft, by_class[s], mask, request.normalize)
             if pooled is not None:
-                gradient += execute.products(library, Z, None, None, pooled, request.backend)[0]
+                gradient += products(library, Z, None, None, pooled, mask, request.normalize)[0]
             if wanted[1 + s]:
-                gradients[s] = gradient + spoiled
+                gradients[s] = kept(xp, gradient + spoiled, mask)
             if wanted.gradient_membership:
-                gradients[2] = forms + by_mass[..., None, :] + spoiled
+                gradients[2] = kept(xp, forms + by_mass[..., None, :] + spoiled, mask)
     outputs = total, xp.concatenate(values, axis=-1) + spoiled[..., 0], *gradients
     dtype = library.result_dtype(request.rows1)
     cast: Any = [None if x is None else library.cast(x, dtype) for x in outputs]
-    return Result(*cast), masses, n_rows
+    return Result(*cast), masses[: len(sources)], counts[0][..., 0].clip(1)

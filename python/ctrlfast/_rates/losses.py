@@ -1,13 +1,51 @@
 """The losses as weighted terms, and their parts as sums of the terms' values.
 
-`values` is (..., terms), and `shares` is (..., k): each class's part πⱼ of the rows.
+`values` is (..., terms), and `shares` is (..., k): each class's part πⱼ of the rows. Where two
+inputs have masks, `shares` is (..., 2k): the classes of each, over the rows of the first.
 """
 
 import math
 import numbers
+from typing import Any
 
-from ctrlfast._arrays import Array
-from ctrlfast._rates.terms import Family, Terms
+from ctrlfast._arrays import Array, Library
+from ctrlfast._rates.derivatives import Operations, classes_of
+from ctrlfast._rates.rows import count_kept, kept
+from ctrlfast._rates.terms import Family, Request, Terms
+
+# In place of a sum of shares that is 0, whose rates are 0 too. One row's share is far larger.
+_TINY = 1e-30
+
+
+def class_shares(library: Library, ops: Operations, request: Request) -> Array:
+    """The `shares` of a checked request."""
+    Z, k, soft = request.rows1, request.n_classes, request.membership
+    if soft is None:
+        sizes = [ops.class_sizes(classes_of(ops, *x, k), k + 1)[..., :k] for x in request.sources()]
+    else:
+        sizes = [
+            kept(ops.xp, ops.constant(soft), request.mask1).sum(-2, dtype=library.result_dtype(Z))
+        ]
+    return as_shares(library, request, sizes, count_rows(library, request))
+
+
+def count_rows(library: Library, request: Request) -> Any:
+    """The first input's number of rows: a number, or with a mask an array that is at least 1."""
+    Z, mask = request.rows1, request.mask1
+    if mask is None:
+        return Z.shape[-2]
+    return library.xp.broadcast_to(
+        library.cast(count_kept(Z, mask), library.result_dtype(Z)), Z.shape[:-2]
+    )
+
+
+def as_shares(library: Library, request: Request, sizes: list[Array], n: Any) -> Array:
+    """The `shares`, from each input's class sizes and the first one's number of rows."""
+    xp, Z = library.xp, request.rows1
+    shape, dtype = (*Z.shape[:-2], request.n_classes), library.result_dtype(Z)
+    sizes = [xp.broadcast_to(library.cast(x, dtype), shape) for x in sizes]
+    n = n[..., None] if request.mask1 is not None else n
+    return xp.concatenate(sizes if request.has_mask() else sizes[:1], axis=-1) / n
 
 
 def _weight(weight: float, name: str, positive: bool = False) -> float:
@@ -19,7 +57,9 @@ def _weight(weight: float, name: str, positive: bool = False) -> float:
     return number
 
 
-def mcr2_terms(expansion_weight: float, expansion_scale: float, compression_weight: float) -> Terms:
+def mcr2_terms(
+    expansion_weight: float, compression_weight: float, expansion_scale: float = 1.0
+) -> Terms:
     return Terms(
         pooled1=Family(
             -_weight(expansion_weight, "expansion_weight"),
@@ -54,14 +94,16 @@ def ctrl_terms(
 
 
 def ctrl_parts(values: Array, shares: Array) -> dict[str, Array]:
-    k = shares.shape[-1]
+    k = (values.shape[-1] - 2) // 3
     within, within_hat, joint = (values[..., 2 + i * k : 2 + (i + 1) * k] for i in range(3))
+    own, hat = shares[..., :k], shares[..., shares.shape[-1] - k :]
+    apart = (own * within + hat * within_hat) / (own + hat).clip(_TINY)
     return {
         "rate": values[..., 0],
         "rate_hat": values[..., 1],
         "class_rates": within,
         "class_rates_hat": within_hat,
-        "reduction": values[..., 0] - (shares * within).sum(-1),
-        "reduction_hat": values[..., 1] - (shares * within_hat).sum(-1),
-        "distance": (joint - (within + within_hat) / 2).sum(-1),
+        "reduction": values[..., 0] - (own * within).sum(-1),
+        "reduction_hat": values[..., 1] - (hat * within_hat).sum(-1) / hat.sum(-1).clip(_TINY),
+        "distance": (joint - apart).sum(-1),
     }

@@ -6,6 +6,7 @@ from typing import Any, Self
 from ctrlfast._arrays import Array, Library, library_of
 from ctrlfast._rates import checks, execute
 from ctrlfast._rates.api import rate_from_moment
+from ctrlfast._rates.rows import count_kept, kept, normalized
 
 MAX_ENTRIES = 2**29
 # Centring copies rows to float64, this many numbers at a time.
@@ -25,16 +26,44 @@ class ClassMoments:
     Sums are in float64, beside the chunks: in their array library and on their device. JAX chunks
     are summed in NumPy. Nothing here is differentiated.
 
-    Args:
-        n_classes: k. Labels are 0…k-1, and a chunk need not hold every class.
-        center: Subtract the mean of all rows seen, as if it had been known from the start.
-        backend: As in `coding_rate`.
+    Parameters
+    ----------
+    n_classes : int, default=1
+        k. Labels are 0…k-1, and a chunk need not hold every class.
+    center : bool, default=False
+        Subtract the mean of all rows seen, as if it had been known from the start.
+    normalize : bool, default=False
+        Scale each row to unit length, as in ``coding_rate``. This comes before any centring.
+    backend : {"auto", "native", "reference"}, default="auto"
+        As in ``coding_rate``.
+
+    Examples
+    --------
+    >>> import ctrlfast as cf
+    >>> moments = cf.ClassMoments(n_classes=2, normalize=True)
+    >>> moments = moments.update([[3.0, 0.0], [1.0, 0.0]], [0, 0])
+    >>> moments = moments.update([[0.0, 2.0], [9.0, 9.0]], [1, -100], mask=[True, False])
+    >>> moments.counts
+    array([2., 1.])
+    >>> print(f"{moments.rate_reduction(eps_sq=0.5):.4f}")
+    0.2686
     """
 
-    def __init__(self, n_classes: int = 1, *, center: bool = False, backend: str = "auto") -> None:
-        checks.check_options("auto", backend)
+    # For accumulators that were pickled before there was such a setting.
+    _normalize = False
+
+    def __init__(
+        self,
+        n_classes: int = 1,
+        *,
+        center: bool = False,
+        normalize: bool = False,
+        backend: str = "auto",
+    ) -> None:
+        checks.check_options("auto", backend, normalize)
         self._n_classes = checks.check_class_count(n_classes)
         self._center = bool(center)
+        self._normalize = bool(normalize)
         self._backend = backend
         self._counts: Array = None
         # With centring, the Grams are of rows [z - origin, 1], and so hold the sums of rows too.
@@ -42,8 +71,23 @@ class ClassMoments:
         self._grams: Array = None
         self._origin: Array = None
 
-    def update(self, Z: Array, y: Array | None = None) -> Self:
-        """Add rows Z (n, d) with labels y (n,). A chunk that is refused changes nothing."""
+    def update(self, Z: Array, y: Array | None = None, *, mask: Array | None = None) -> Self:
+        """Add a chunk of rows. A chunk that is refused changes nothing.
+
+        Parameters
+        ----------
+        Z : array of shape (n, d)
+            The rows.
+        y : array of shape (n,), optional
+            Labels 0…k-1. They may be left out if there is one class.
+        mask : array of shape (n,), optional
+            True for the rows that count, as in ``coding_rate``.
+
+        Returns
+        -------
+        ClassMoments
+            This accumulator.
+        """
         Z = library_of(Z).for_sums(Z)
         library, k = library_of(Z), self._n_classes
         Z = library.floats(Z, "Z")
@@ -60,21 +104,28 @@ class ClassMoments:
         self._check_like(Z, d + self._center, "Z")
         if y is None and k > 1:
             raise ValueError(f"y must hold one label per row, since n_classes is {k}")
+        mask = checks.check_mask(library, mask, "mask", Z)
         if y is not None:
-            y = library.labels(y, "y", Z)
-            checks.check_labels_shape(library, y.shape, "y", Z.shape)
+            y = library.labels(checks.without_masked(y, mask, "y"), "y", Z)
+        for name, x in (("y", y), ("mask", mask)):
+            if x is not None:
+                checks.check_one_per_row(library, x.shape, name, Z.shape)
         if n == 0:
             return self
         if self._center:
-            return self._add(*self._sum_from_origin(library, Z, y))
-        return self._add(*execute.grams(library, Z, y, None, k, self._backend), None)
+            return self.merge(self._sum_from_origin(library, Z, y, mask))
+        backend = execute.choose(library, Z, self._backend)
+        grams, counts = backend.grams(library, Z, y, None, k, mask, self._normalize)
+        return self._add(grams, counts, None)
 
     def merge(self, other: "ClassMoments") -> Self:
         """Add the rows that another accumulator has seen, such as one from another process."""
         if not isinstance(other, ClassMoments):
             raise TypeError(f"other must be a ClassMoments, not a {type(other).__name__}")
-        if (other._n_classes, other._center) != (self._n_classes, self._center):
-            raise ValueError("other must have the same n_classes and center")
+        if any(
+            getattr(other, x) != getattr(self, x) for x in ("_n_classes", "_center", "_normalize")
+        ):
+            raise ValueError("other must have the same n_classes, center and normalize")
         if other._grams is None:
             return self
         self._check_like(other._grams, other._grams.shape[-1], "other")
@@ -94,17 +145,17 @@ class ClassMoments:
         return grams / divisors[:, None, None]
 
     def coding_rate(self, *, eps_sq: float | Array) -> Any:
-        """`ctrlfast.coding_rate` of all rows seen."""
-        pooled = self._final_grams().sum(0) / self._counts.sum()
+        """``ctrlfast.coding_rate`` of all rows seen."""
+        pooled = self._final_grams().sum(0) / self._counts.sum().clip(1)
         return rate_from_moment(pooled, eps_sq=eps_sq, backend=self._backend)
 
     def class_rates(self, *, eps_sq: float | Array) -> Any:
-        """`ctrlfast.class_rates` of all rows seen."""
+        """``ctrlfast.class_rates`` of all rows seen."""
         return rate_from_moment(self.moments, eps_sq=eps_sq, backend=self._backend)
 
     def rate_reduction(self, *, eps_sq: float | Array) -> Any:
-        """`ctrlfast.rate_reduction` of all rows seen."""
-        within = (self.class_rates(eps_sq=eps_sq) * self._counts).sum() / self._counts.sum()
+        """``ctrlfast.rate_reduction`` of all rows seen."""
+        within = (self.class_rates(eps_sq=eps_sq) * self._counts).sum() / self._counts.sum().clip(1)
         return self.coding_rate(eps_sq=eps_sq) - within
 
     def _require_rows(self) -> None:
@@ -123,29 +174,32 @@ class ClassMoments:
                 f"{self._grams.shape[-1] - self._center}"
             )
 
-    def _sum_from_origin(self, library: Library, Z: Array, y: Array) -> tuple[Any, Any, Array]:
-        d = Z.shape[-1]
-        size, origin = max(_BLOCK_ENTRIES // d, 1), self._origin
-        grams: Array = 0
-        counts: Array = 0
+    def _sum_from_origin(self, library: Library, Z: Array, y: Array, mask: Array) -> "ClassMoments":
+        """A new accumulator that holds this chunk, in which each block starts from its own mean."""
+        xp, d, k = library.xp, Z.shape[-1], self._n_classes
+        size, backend = max(_BLOCK_ENTRIES // d, 1), execute.choose(library, Z, self._backend)
+        chunk = ClassMoments(k, center=True, normalize=self._normalize)
         for start in range(0, len(Z), size):
-            rows = slice(start, start + size)
-            block = library.empty((len(Z[rows]), d + 1), Z, library.xp.float64)
-            block[:, :d], block[:, d] = Z[rows], 0
-            origin = block.mean(0) if origin is None else origin
+            rows, labels, keep = (x if x is None else x[start : start + size] for x in (Z, y, mask))
+            block = library.empty((len(rows), d + 1), Z, xp.float64)
+            block[:, :d], block[:, d] = rows, 0
+            block = kept(xp, block, keep)
+            block = normalized(xp, block).rows if self._normalize else block
+            origin = block.sum(0) / count_kept(block, keep)
             block -= origin
             block[:, d] = 1
-            labels = None if y is None else y[rows]
-            sums = execute.grams(library, block, labels, None, self._n_classes, self._backend)
-            grams, counts = grams + sums[0], counts + sums[1]
-        return grams, counts, origin
+            grams, counts = backend.grams(library, block, labels, None, k, keep)
+            chunk._add(grams, counts, origin)
+        return chunk
 
     def _add(self, grams: Array, counts: Array, origin: Array) -> Self:
         """Nothing is written in place, so accumulators may share arrays after a merge."""
         if self._grams is None:
             self._grams, self._counts, self._origin = grams, counts, origin
             return self
-        if origin is not self._origin:
+        if self._center:
+            # While every row has been masked, the origin is no mean, and the sums are zero.
+            self._origin = library_of(grams).xp.where(self._counts.any(), self._origin, origin)
             grams = _move_origin(grams, self._origin - origin)
         self._grams, self._counts = self._grams + grams, self._counts + counts
         return self
@@ -154,6 +208,7 @@ class ClassMoments:
         self._require_rows()
         if not self._center:
             return self._grams
-        mean = self._grams[:, -1].sum(0) / self._counts.sum()
-        mean[-1] = 0
+        mean = self._grams[:, -1].sum(0) / self._counts.sum().clip(1)
+        # Assigned to one element, a number would be copied from the host, which waits for a GPU.
+        mean[-1:] = 0
         return _move_origin(self._grams, mean)[:, :-1, :-1]

@@ -21,7 +21,7 @@ _usual: dict[object, tuple[int | None, float]] = {}
 
 
 @functools.cache
-def _missing_cuda() -> str | None:
+def missing_cuda() -> str | None:
     if not _native.cuda_built():
         return (
             "ctrlfast was built without CUDA (in a clone of it, run "
@@ -37,13 +37,14 @@ def missing_kernels(library: Library[A], like: A) -> str | None:
     """Why the kernels cannot serve this array, if they cannot."""
     if library is NUMPY:
         return None
-    return library.missing_kernels(like) or (library.stream(like) and _missing_cuda()) or None
+    return library.missing_kernels(like) or (library.stream(like) and missing_cuda()) or None
 
 
 def checked(library: Library[A], given: Request) -> tuple[Request[A], bool]:
     """`checks.check`, once for each distinct eager call, and whether it was spared this time."""
     k, eps_sq, y1, y2 = given.n_classes, given.eps_sq, given.labels1, given.labels2
     describe, Z2, soft = library.describe, given.rows2, given.membership
+    mask1, mask2, normalize = given.mask1, given.mask2, given.normalize
     try:
         call = (
             describe(given.rows1),
@@ -51,8 +52,10 @@ def checked(library: Library[A], given: Request) -> tuple[Request[A], bool]:
             None if y1 is None else describe(y1),
             None if y2 is None else describe(y2),
             None if soft is None else describe(soft),
+            None if mask1 is None else describe(mask1),
+            None if mask2 is None else describe(mask2),
             given.terms.joint.alpha_scale, given.precision, given.backend,
-            k, type(k), eps_sq, type(eps_sq),
+            k, type(k), eps_sq, type(eps_sq), normalize, type(normalize),
         )  # fmt: skip
         known = _usual.get(call)
     except (AttributeError, TypeError, RuntimeError):
@@ -62,9 +65,9 @@ def checked(library: Library[A], given: Request) -> tuple[Request[A], bool]:
     classes, number = known
     if classes is None:
         assert y1 is not None
-        classes = _count(library, y1)
-        if y2 is not None and y2 is not y1:
-            classes = max(classes, _count(library, y2))
+        classes = _count(library, y1, mask1)
+        if y2 is not None and (y2 is not y1 or mask2 is not mask1):
+            classes = max(classes, _count(library, y2, mask2))
         if classes > checks.MAX_CLASSES:
             checks.check_class_count(classes)
     if classes != k or type(eps_sq) is not float:
@@ -75,9 +78,9 @@ def checked(library: Library[A], given: Request) -> tuple[Request[A], bool]:
     return given, True
 
 
-def _count(library: Library[A], y: A) -> int:
-    if library.stream(y):
-        return library.count_classes(y)
+def _count(library: Library[A], y: A, mask: A | None) -> int:
+    if mask is not None or library.stream(y):
+        return library.count_classes(y, mask)
     return _native.count_classes(None if library is NUMPY else library, y)
 
 
@@ -88,6 +91,7 @@ def _first(library: Library[A], given: Request, call: object) -> Request[A]:
         all(x is before and (x is None or library.is_plain(x)) for x, before in arrays)
         and type(given.eps_sq) in (float, int)
         and type(given.n_classes) in (int, type(None))
+        and given.normalize is request.normalize
         and given.backend != "reference"
         and missing_kernels(library, request.rows1) is None
     ):
@@ -125,6 +129,14 @@ def rates(library: Library[A], request: Request[A], wanted: Wanted) -> Result[A]
     return result
 
 
+def hessian_products(library: Library[A], request: Request[A], wanted: Wanted) -> Result[A]:
+    Z, shapes = request.rows1, request.result_shapes(wanted)
+    outputs: Any = [None if shape is None else library.empty(shape, Z) for shape in shapes]
+    directions = request.direction1, request.direction2
+    _native.hessian_products(*_place(library, Z), request, *directions, *outputs[2:4], outputs[1])
+    return Result(*outputs)
+
+
 def factors(
     library: Library[A], matrices: A, eps_sq: A | float | None, precision: str, with_gradient: bool
 ) -> tuple[A, A | None]:
@@ -135,24 +147,40 @@ def factors(
 
 
 def grams(
-    library: Library[A], rows: A, labels: A | None, membership: A | None, k: int
+    library: Library[A],
+    Z: A,
+    y: A | None,
+    membership: A | None,
+    k: int,
+    mask: A | None = None,
+    normalize: bool = False,
 ) -> tuple[A, A]:
-    batch, d, wide = rows.shape[:-2], rows.shape[-1], library.xp.float64
-    grams = library.empty((*batch, k, d, d), rows, wide)
-    masses = library.empty((*batch, k), rows, wide)
-    _native.grams(*_place(library, rows), rows, labels, membership, None, False, k, grams, masses)
+    """Each class's Gram (..., k, d, d) and mass (..., k), in float64. Z may have no rows."""
+    batch, d, float64 = Z.shape[:-2], Z.shape[-1], library.xp.float64
+    grams = library.empty((*batch, k, d, d), Z, float64)
+    masses = library.empty((*batch, k), Z, float64)
+    _native.grams(*_place(library, Z), Z, y, membership, mask, normalize, k, grams, masses)
     return grams, masses
 
 
 def products(
-    library: Library[A], rows: A, labels: A | None, membership: A | None, operators: A
+    library: Library[A],
+    Z: A,
+    y: A | None,
+    membership: A | None,
+    operators: A,
+    mask: A | None = None,
+    normalize: bool = False,
 ) -> tuple[A, A | None]:
-    gradient = library.empty(rows.shape, rows)
-    forms = None if membership is None else library.empty(membership.shape, rows)
-    _native.products(
-        *_place(library, rows), rows, labels, membership, None, False, operators, gradient, forms
-    )
-    return gradient, forms
+    """Σⱼ mᵢⱼzᵢMⱼ for each row and, with a membership, ½ zᵢMⱼzᵢᵀ for each weight.
+
+    `operators` holds the symmetric Mⱼ: (..., k, d, d), float64, C order. This is the adjoint of
+    `grams` when Mⱼ is twice the cotangent.
+    """
+    forms = None if membership is None else library.empty(membership.shape, Z)
+    outputs = library.empty(Z.shape, Z), forms
+    _native.products(*_place(library, Z), Z, y, membership, mask, normalize, operators, *outputs)
+    return outputs
 
 
 def decoder_phase(

@@ -6,13 +6,23 @@ the Cholesky kernels that it checks.
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from ctrlfast._arrays import Array, Library
-from ctrlfast._rates.terms import Family, Request, Result, Wanted
+from ctrlfast._rates.rows import UnitRows, kept, normalized, prepared, projected
+from ctrlfast._rates.terms import (
+    BY_ROW,
+    DIFFERENTIABLE,
+    KINDS,
+    ROWS,
+    Family,
+    Request,
+    Result,
+    Wanted,
+)
 
 # Past this condition number, float64 no longer holds the gradient to 1e-3.
 _MOST_ILL_CONDITIONED = 1e12
@@ -52,9 +62,9 @@ def _half_logdet(xp: Any, scaled_gram: Array) -> tuple[Array, Array]:
 
 
 def _term(xp: Any, Z: Array, scale: Array | float) -> tuple[Array, Array]:
-    """The value and the gradient of one term over all rows of Z, where α = scale/n."""
+    """The value and the gradient of one term over all rows of Z, where α = scale·d/n."""
     n, d = Z.shape[-2:]
-    alpha = scale / n
+    alpha = scale * d / n
     if n < d:
         value, inverse = _half_logdet(xp, alpha * Z @ _transposed(Z))
         return value, alpha * inverse @ Z
@@ -62,9 +72,21 @@ def _term(xp: Any, Z: Array, scale: Array | float) -> tuple[Array, Array]:
     return value, alpha * Z @ inverse
 
 
+def _term_along(xp: Any, pairs: Array, scale: Array | float) -> tuple[Array, Array]:
+    """For rows [Z, V]: a term's derivative along V, and [its gradient, that one's derivative]."""
+    n, d = pairs.shape[-2], pairs.shape[-1] // 2
+    alpha, upright = scale * d / n, _transposed if n < d else lambda x: x
+    Z, V = upright(pairs[..., :d]), upright(pairs[..., d:])
+    inverse = _half_logdet(xp, alpha * _transposed(Z) @ Z)[1]
+    gradient, mixed = alpha * Z @ inverse, _transposed(V) @ Z
+    product = alpha * (V - gradient @ (mixed + _transposed(mixed))) @ inverse
+    slope = (gradient * V).sum(-1).sum(-1)
+    return slope, xp.concatenate([upright(gradient), upright(product)], axis=-1)
+
+
 def _soft_term(xp: Any, Z: Array, weights: Array, scale: Array | float) -> tuple[Array, ...]:
     """The value of one term over weighted rows, and its gradients for Z and for the weights."""
-    mass = weights.sum(-1)[..., None]
+    mass, scale = weights.sum(-1)[..., None], scale * Z.shape[-1]
     divisor = xp.where(mass > 0, mass, math.inf)
     shares = weights / divisor
     value, inverse = _half_logdet(xp, scale * _transposed(Z) @ (shares[..., None] * Z))
@@ -74,52 +96,57 @@ def _soft_term(xp: Any, Z: Array, weights: Array, scale: Array | float) -> tuple
     return value, shares[..., None] * solved, centred / (2 * divisor)
 
 
-def check_classes(library: Library, y: Array, membership: Array, k: int, like: Array) -> Any:
-    """Which entries have bad labels or weights. On the host, any at all is an error."""
+def check_source(
+    library: Library, y: Array, membership: Array, mask: Array, k: int, like: Array
+) -> Any:
+    """Which entries have a bad mask, label or weight. On the host, any at all is an error."""
+    by_row, bad = {}, False
+    if mask is not None:
+        by_row["the mask holds a number other than 0 and 1"] = (mask != 0) & (mask != 1)
     if y is not None:
-        bad = ((y < 0) | (y >= k)).any(-1)
         problem = f"y holds a label outside 0…{k - 1}; check the labels and n_classes"
-    elif membership is not None:
-        bad = ~((membership >= 0) & library.xp.isfinite(membership)).all(-1).all(-1)
+        by_row[problem] = (y < 0) | (y >= k)
+    if membership is not None:
         problem = "membership holds a weight that is negative or not finite"
-    else:
-        return False
-    if library.stream(like) is None and bad.any():
-        raise ValueError(problem)
+        by_row[problem] = ~((membership >= 0) & library.xp.isfinite(membership)).all(-1)
+    for problem, rows in by_row.items():
+        bad = (rows if mask is None else rows & (mask != 0)).any(-1) | bad
+        if library.stream(like) is None and bad.any():
+            raise ValueError(problem)
     return bad
+
+
+def _pick(Z: Array, y: Array, mask: Array, j: int | None) -> tuple[Any, int]:
+    """The index of a source's rows in class j, or in any class, and their number."""
+    index = None if y is None or j is None else y == j
+    if mask is not None:
+        index = mask != 0 if index is None else index & (mask != 0)
+    return (slice(None), Z.shape[-2]) if index is None else (index, int(index.sum()))
 
 
 def _row_sets(request: Request) -> Iterator[tuple[Family, list[tuple[int, Any]], float]]:
     """For each term with hard classes: its family, its rows by source, and its weight."""
-    terms, everything = request.terms, slice(None)
-    sources: list[Any] = [(request.rows1, request.labels1), (request.rows2, request.labels2)]
-    for s, family in enumerate(terms[:2]):
-        if family.alpha_scale:
-            yield family, [(s, everything)], family.constant
-    for family, members in zip(terms[2:], [(0,), (1,), (0, 1)], strict=True):
-        for j in range(request.n_classes if family.alpha_scale else 0):
-            picks: list[Any] = [everything if y is None else y == j for _, y in sources]
-            sizes = [
-                0 if Z is None else Z.shape[-2] if y is None else int(pick.sum())
-                for (Z, y), pick in zip(sources, picks, strict=True)
-            ]
-            size, source = sum(sizes[s] for s in members), sources[members[0]][0]
-            weight = family.constant + family.per_source * size / source.shape[-2]
-            weight += family.per_pair * size / max(sum(sizes), 1)
+    sources = request.sources()
+    counts = [max(_pick(*source, None)[1], 1) for source in sources]
+    for family, (per_class, members) in zip(request.terms, KINDS, strict=True):
+        classes: Any = range(request.n_classes) if per_class else [None]
+        for j in classes if family.alpha_scale else []:
+            picks, sizes = zip(*(_pick(*source, j) for source in sources), strict=True)
+            size = sum(sizes[s] for s in members)
+            weight = family.weight(size, counts[members[0]], max(sum(sizes), 1))
             yield family, [(s, picks[s]) for s in members if sizes[s]], weight
 
 
-def _accumulate(library: Library, request: Request, out: Result) -> None:
-    """Add every term to `out`, for entries that share their labels."""
-    xp, gradients = library.xp, (out.gradient1, out.gradient2)
+def _accumulate(xp: Any, request: Request, out: Result, term: Callable[..., Any]) -> None:
+    """Add every term to `out`, for entries that share their labels and masks."""
     rows: tuple[Array, Array] = request.rows1, request.rows2
-    n, d = request.rows1.shape[-2:]
+    gradients, n = (out.gradient1, out.gradient2), _pick(*request.sources()[0], None)[1]
     soft, values, by_weight = request.membership, out.values, out.gradient_membership
     assert values is not None
     for t, (family, parts, weight) in enumerate(_row_sets(request)):
         if not parts:
             continue
-        scale = family.alpha_scale * d / request.eps_sq
+        scale = family.alpha_scale / request.eps_sq
         factor = xp.ones_like(out.total)
         if request.term_weights is not None:
             factor = request.term_weights[..., t]
@@ -129,9 +156,10 @@ def _accumulate(library: Library, request: Request, out: Result) -> None:
             weight = family.constant + family.per_source * soft[..., j].sum(-1) / n
             by_weight[..., j] = (factor * weight)[..., None] * forms
             by_weight[..., j] += (factor * family.per_source / n * value)[..., None]
+            gradient = gradient[..., parts[0][1], :]
         else:
             stacked = xp.concatenate([rows[s][..., pick, :] for s, pick in parts], axis=-2)
-            value, gradient = _term(xp, stacked, scale)
+            value, gradient = term(xp, stacked, scale)
         values[..., t] = value
         out.total[...] += factor * weight * value
         gradient = (factor * weight)[..., None, None] * gradient
@@ -143,16 +171,15 @@ def _accumulate(library: Library, request: Request, out: Result) -> None:
             gradient = gradient[..., size:, :]
 
 
-def _by_labelling(library: Library, request: Request, out: Result) -> Iterator[tuple]:
-    """The call whole if its entries share their labels, otherwise entry by entry."""
-    labels = request.labels1, request.labels2
-    if all(y is None or y.ndim == 1 for y in labels):
+def _by_labelling(xp: Any, request: Request, out: Result) -> Iterator[tuple[Request, Result]]:
+    """The call whole if its entries share their labels and masks, otherwise entry by entry."""
+    by_row = {name: x for name in BY_ROW if (x := getattr(request, name)) is not None}
+    if all(x.ndim == 1 for x in by_row.values()):
         yield request, out
         return
     batch = tuple(request.rows1.shape[:-2])
-    arrays = {"rows1": request.rows1, "rows2": request.rows2, "term_weights": request.term_weights}
-    for name, y in zip(("labels1", "labels2"), labels, strict=True):
-        arrays[name] = None if y is None else library.xp.broadcast_to(y, (*batch, y.shape[-1]))
+    arrays = {name: getattr(request, name) for name in (*DIFFERENTIABLE, "term_weights")}
+    arrays |= {name: xp.broadcast_to(x, (*batch, x.shape[-1])) for name, x in by_row.items()}
     for entry in itertools.product(*map(range, batch)):
         at = (*entry, ...)
         part: Any = {name: None if x is None else x[at] for name, x in arrays.items()}
@@ -160,10 +187,10 @@ def _by_labelling(library: Library, request: Request, out: Result) -> Iterator[t
         yield request._replace(**part), Result(*outputs)
 
 
-def _finish(library: Library, x: Array, failed: Array, dtype: Any) -> Array:
-    """`x` in `dtype`, with NaN throughout each entry that failed."""
+def _finish(library: Library, x: Array, failed: Array, dtype: Any, mask: Array = None) -> Array:
+    """`x` in `dtype`, with NaN throughout each entry that failed, but for its masked rows."""
     failed = failed.reshape(tuple(failed.shape) + (1,) * (x.ndim - failed.ndim))
-    return library.cast(library.xp.where(failed, math.nan, x), dtype)
+    return library.cast(kept(library.xp, library.xp.where(failed, math.nan, x), mask), dtype)
 
 
 def _usable(library: Library, eps_sq: Array | float, precision: str) -> Array | float:
@@ -173,30 +200,70 @@ def _usable(library: Library, eps_sq: Array | float, precision: str) -> Array | 
     return library.xp.where((eps_sq > 0) & (eps_sq < math.inf), eps_sq, math.nan)
 
 
+def _prepare(library: Library, request: Request) -> tuple[Request, list[UnitRows]]:
+    """`rows.prepared`, in the working precision."""
+    arrays = {name: x for name in DIFFERENTIABLE if (x := getattr(request, name)) is not None}
+    fields: Any = {name: _working(library, x, request.precision) for name, x in arrays.items()}
+    eps_sq = _usable(library, request.eps_sq, request.precision)
+    return prepared(library.xp, request._replace(**fields, eps_sq=eps_sq))
+
+
+def _sum_terms(library: Library, request: Request, term: Callable[..., Any]) -> Result:
+    """Every output of a prepared request. The total is NaN for an entry that failed."""
+    Z, k, bad = request.rows1, request.n_classes, False
+    for _, y, mask in request.sources():
+        bad = check_source(library, y, request.membership, mask, k, Z) | bad
+    shapes = request.result_shapes(Wanted(True, True, True, True))
+    zeros: Any = [None if x is None else _zeros(library, x, Z, Z.dtype) for x in shapes]
+    out = Result(*zeros)
+    for part, outputs in _by_labelling(library.xp, request, out):
+        _accumulate(library.xp, part, outputs, term)
+    return out._replace(
+        total=_finish(library, out.total, library.xp.isnan(out.total) | bad, Z.dtype)
+    )
+
+
+def _results(library: Library, request: Request, wanted: Wanted, outputs: list[Any]) -> Result:
+    failed, dtype = library.xp.isnan(outputs[0]), library.result_dtype(request.rows1)
+    masks = None, None, request.mask1, request.mask2, request.mask1
+    found: Any = [
+        None if shape is None else _finish(library, x, failed, dtype, mask)
+        for x, shape, mask in zip(outputs, request.result_shapes(wanted), masks, strict=True)
+    ]
+    return Result(*found)
+
+
 @np.errstate(all="ignore")
 def rates(library: Library, request: Request, wanted: Wanted) -> Result:
-    Z, k, precision = request.rows1, request.n_classes, request.precision
-    failed = check_classes(library, request.labels1, request.membership, k, Z)
-    failed = failed | check_classes(library, request.labels2, None, k, Z)
-    inputs = Z, request.rows2, request.membership
-    Z1, Z2, soft = (None if x is None else _working(library, x, precision) for x in inputs)
-    request = request._replace(
-        rows1=Z1, rows2=Z2, membership=soft, eps_sq=_usable(library, request.eps_sq, precision)
-    )
-    batch, dtype = tuple(Z.shape[:-2]), request.rows1.dtype
-    out = Result(
-        _zeros(library, batch, Z, dtype),
-        _zeros(library, (*batch, request.terms.size(k)), Z, dtype),
-        *(None if x is None else _zeros(library, x.shape, Z, dtype) for x in inputs),
-    )
-    for part, outputs in _by_labelling(library, request, out):
-        _accumulate(library, part, outputs)
-    failed = library.xp.isnan(out.total) | failed
-    results: Any = [
-        _finish(library, x, failed, library.result_dtype(Z)) if keep and x is not None else None
-        for x, keep in zip(out, (True, *wanted), strict=True)
+    working, units = _prepare(library, request)
+    out = _sum_terms(library, working, _term)
+    return _results(library, request, wanted, [*out[:2], *projected(units, out[2:])])
+
+
+@np.errstate(all="ignore")
+def hessian_products(library: Library, request: Request, wanted: Wanted) -> Result:
+    xp, d = library.xp, request.rows1.shape[-1]
+    working, units = _prepare(library, request._replace(direction1=None, direction2=None))
+    raw = [
+        xp.zeros_like(Z) if V is None else kept(xp, library.cast(V, Z.dtype), mask)
+        for (Z, _, mask), V in zip(
+            working.sources(), (request.direction1, request.direction2), strict=False
+        )
     ]
-    return Result(*results)
+    moves = projected(units, raw)
+    pairs: Any = {
+        name: xp.concatenate([getattr(working, name), W], axis=-1)
+        for name, W in zip(ROWS, moves, strict=False)
+    }
+    out = _sum_terms(library, working._replace(**pairs), _term_along)
+    both: Any = out[2:]
+    products = projected(units, [None if x is None else x[..., d:] for x in both])
+    for s, (unit, V, W) in enumerate(zip(units, raw, moves, strict=False)):
+        # The projection itself changes along V.
+        g = both[s][..., :d]
+        change = (W * g).sum(-1)[..., None] * unit.radial + unit.along(g) * W
+        products[s] = products[s] - (change + unit.along(V) * unit.project(g)) / unit.norms
+    return _results(library, request, wanted, [*out[:2], *products])
 
 
 @np.errstate(all="ignore")
@@ -223,41 +290,57 @@ def factors(
     return value, _finish(library, gradient, failed, dtype) if with_gradient else None
 
 
-def _class_weights(library: Library, Z: Array, y: Array, membership: Array, j: int) -> Array:
+def _class_weights(library: Library, Z: Array, y: Array, soft: Array, mask: Array, j: int) -> Array:
+    """Each row's weight in class j, with shape (..., n, 1)."""
     ones = library.xp.ones_like(Z[..., 0])
-    if membership is not None:
-        return _working(library, membership[..., j])
-    return ones * float(j == 0) if y is None else ones * (y == j)
+    weights = ones * (float(j == 0) if y is None else y == j) if soft is None else soft[..., j]
+    return kept(library.xp, _working(library, weights)[..., None], mask)
 
 
 @np.errstate(all="ignore")
 def grams(
-    library: Library, Z: Array, y: Array | None, membership: Array | None, k: int
+    library: Library,
+    Z: Array,
+    y: Array | None,
+    membership: Array | None,
+    k: int,
+    mask: Array | None = None,
+    normalize: bool = False,
 ) -> tuple[Array, Array]:
-    bad = check_classes(library, y, membership, k, Z)
-    xp, Z = library.xp, _working(library, Z)
+    bad = check_source(library, y, membership, mask, k, Z)
+    xp, Z = library.xp, kept(library.xp, _working(library, Z), mask)
+    Z = normalized(xp, Z).rows if normalize else Z
     sums, masses = [], []
     for j in range(k):
-        weights = _class_weights(library, Z, y, membership, j)
-        sums.append(_transposed(Z) @ (weights[..., None] * Z))
-        masses.append(weights.sum(-1))
+        weights = _class_weights(library, Z, y, membership, mask, j)
+        sums.append(_transposed(Z) @ (weights * Z))
+        masses.append(weights[..., 0].sum(-1))
     failed = xp.isnan(masses[0]) | bad
     return _finish(library, xp.stack(sums, -3), failed, Z.dtype), xp.stack(masses, -1)
 
 
 @np.errstate(all="ignore")
 def products(
-    library: Library, Z: Array, y: Array | None, membership: Array | None, operators: Array
+    library: Library,
+    Z: Array,
+    y: Array | None,
+    membership: Array | None,
+    operators: Array,
+    mask: Array | None = None,
+    normalize: bool = False,
 ) -> tuple[Array, Array | None]:
     xp, dtype, k = library.xp, library.result_dtype(Z), operators.shape[-3]
-    bad = check_classes(library, y, membership, k, Z)
-    Z = _working(library, Z)
+    bad = check_source(library, y, membership, mask, k, Z)
+    Z = kept(xp, _working(library, Z), mask)
+    unit = normalized(xp, Z) if normalize else None
+    Z = Z if unit is None else unit.rows
     gradient, forms = xp.zeros_like(Z), []
     for j in range(k):
         product = Z @ operators[..., j, :, :]
-        gradient += _class_weights(library, Z, y, membership, j)[..., None] * product
+        gradient += _class_weights(library, Z, y, membership, mask, j) * product
         if membership is not None:
             forms.append((product * Z).sum(-1) / 2)
+    gradient = gradient if unit is None else unit.project(gradient)
     failed = xp.isnan(gradient).any(-1).any(-1) | bad
-    by_weight = _finish(library, xp.stack(forms, -1), failed, dtype) if forms else None
-    return _finish(library, gradient, failed, dtype), by_weight
+    by_weight = _finish(library, xp.stack(forms, -1), failed, dtype, mask) if forms else None
+    return _finish(library, gradient, failed, dtype, mask), by_weight

@@ -22,6 +22,10 @@ class Family(NamedTuple):
     per_pair: float = 0.0
     alpha_scale: float = 1.0
 
+    def weight(self, size: Any, source: Any, pair: Any) -> Any:
+        """The weight of a term of `size` rows. Neither divisor may be 0."""
+        return self.constant + self.per_source * size / source + self.per_pair * size / pair
+
 
 ABSENT = Family(alpha_scale=0.0)
 
@@ -40,6 +44,13 @@ class Terms(NamedTuple):
         present = [family.alpha_scale != 0 for family in self]
         return sum(present[:2]) + sum(present[2:]) * n_classes
 
+    def times(self, factor: float) -> "Terms":
+        """These terms with every weight multiplied by `factor`."""
+        return Terms(*[Family(*[factor * x for x in f[:3]], f.alpha_scale) for f in self])
+
+
+# For each field of `Terms`: whether it has a term per class, and which sources give the rows.
+KINDS = (False, (0,)), (False, (1,)), (True, (0,)), (True, (1,)), (True, (0, 1))
 
 CODING_RATE = Terms(pooled1=Family(1.0))
 CLASS_RATES = Terms(within1=Family(1.0))
@@ -70,8 +81,12 @@ TOTAL_ALONE = Wanted()
 
 # The fields of a request that may hold arrays. The differentiable ones are in the order of their
 # gradients.
-DIFFERENTIABLE = ("rows1", "rows2", "membership")
-ARRAYS = (*DIFFERENTIABLE, "labels1", "labels2", "term_weights", "eps_sq")
+ROWS = ("rows1", "rows2")
+DIFFERENTIABLE = (*ROWS, "membership")
+# These hold one integer or boolean for each row, and broadcast over the batch.
+BY_ROW = ("labels1", "labels2", "mask1", "mask2")
+DIRECTIONS = ("direction1", "direction2")
+ARRAYS = (*DIFFERENTIABLE, *BY_ROW, "term_weights", "eps_sq")
 
 
 class Request(NamedTuple, Generic[A]):
@@ -91,13 +106,28 @@ class Request(NamedTuple, Generic[A]):
     mask1: A | None = None  # (n₁,), or broadcasting to (..., n₁): bool, int32 or int64
     mask2: A | None = None
     normalize: bool = False
+    # Each is shaped like its rows. With either, the request is for the derivatives of the values
+    # and the gradients along them, and its result has no total. It may not have a membership.
+    direction1: A | None = None
+    direction2: A | None = None
+
+    def sources(self) -> list[tuple[Any, Any, Any]]:
+        """The rows, the labels and the mask of each input."""
+        both = [(self.rows1, self.labels1, self.mask1), (self.rows2, self.labels2, self.mask2)]
+        return both[: 1 if self.rows2 is None else 2]
+
+    def has_direction(self) -> bool:
+        return self.direction1 is not None or self.direction2 is not None
+
+    def has_mask(self) -> bool:
+        return self.mask1 is not None or self.mask2 is not None
 
     def result_shapes(self, wanted: Wanted) -> list[Shape | None]:
         """The shape of each field of the `Result`, or None for one that is left out."""
         batch = tuple(self.rows1.shape[:-2])
         inputs = zip((self.rows1, self.rows2, self.membership), wanted[1:], strict=True)
         return [
-            batch,
+            None if self.has_direction() else batch,
             (*batch, self.terms.size(self.n_classes)) if wanted.values else None,
             *(x.shape if keep and x is not None else None for x, keep in inputs),
         ]

@@ -1,20 +1,73 @@
 """The losses of `ctrlfast.torch`, as functions."""
 
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
+
 from ctrlfast._arrays import Array
-from ctrlfast._arrays.jax import JAX
+from ctrlfast._arrays.jax import JAX, is_concrete
 from ctrlfast._rates import checks, losses
 from ctrlfast._rates.jax import operator
-from ctrlfast._rates.terms import Request, Wanted
+from ctrlfast._rates.jax.plain import OPERATIONS
+from ctrlfast._rates.jax.primitive import unsharded
+from ctrlfast._rates.terms import BY_ROW, Request, Terms, Wanted
+
+# Weights are compiled into a program, which JAX keeps. Outside jit only so many sets of them get
+# one, since they may follow a schedule.
+_MOST_PROGRAMS = 16
+_have_programs: set[Terms] = set()
 
 
-def _evaluate(request: Request, with_parts: bool) -> tuple[Array, Array, Array]:
-    """The mean loss and, for the parts, the terms' values and the classes' shares."""
-    request = checks.check(JAX, request)
-    result = operator.rates(request, Wanted(values=with_parts))
-    shares = operator.class_sizes(request) / request.rows1.shape[-2] if with_parts else None
-    return result.total.mean() if result.total.ndim else result.total, result.values, shares
+def _gets_a_program(terms: Terms) -> bool:
+    if len(_have_programs) < _MOST_PROGRAMS:
+        _have_programs.add(terms)
+    # Under jit even a new constant is traced.
+    return terms in _have_programs or not is_concrete(jnp.zeros(()))
+
+
+def _evaluate(
+    request: Request,
+    build: Callable[..., Terms],
+    weights: Sequence[float],
+    with_parts: bool,
+    balance: bool = False,
+) -> tuple[Array, Any, Any]:
+    """The mean loss and, for the parts, the terms' values and the classes' shares.
+
+    The request's terms are those of `build(*weights)`, with any scale of α in the first.
+    """
+    request, wanted = checks.check(JAX, request), Wanted(values=with_parts)
+    terms, Z = request.terms, request.rows1
+    # If the weights take the mean, the gradient leaves the kernels as it is wanted.
+    entries = math.prod(Z.shape[:-2])
+    is_averaged = type(entries) is int and entries > 1
+    factor = 1 / entries if is_averaged else 1.0
+    if _gets_a_program(terms):
+        total, values, *_ = operator.checked_rates(
+            request._replace(terms=terms.times(factor)), wanted
+        )
+    else:
+        # The loss is linear in its weights, so a call for each of them serves all of their values.
+        eps_sq = [request.eps_sq / terms.pooled1.alpha_scale] + [request.eps_sq] * (
+            len(weights) - 1
+        )
+        results = [
+            operator.checked_rates(request._replace(terms=build(*unit), eps_sq=own), wanted)
+            for unit, own in zip(np.eye(len(weights)), eps_sq, strict=True)
+        ]
+        total = sum(x.total * (factor * float(w)) for x, w in zip(results, weights, strict=True))
+        first, last = results[0].values, results[-1].values
+        values = jnp.concatenate([first[..., :1], last[..., 1:]], -1) if with_parts else None
+    if with_parts or balance:
+        small = {name: getattr(request, name) for name in (*BY_ROW, "membership")}
+        request = request._replace(**{k: unsharded(x) for k, x in small.items() if x is not None})
+    if balance:
+        total = total * (1 / losses.count_rows(JAX, request) + 1 / Z.shape[-1])
+    shares = losses.class_shares(JAX, OPERATIONS, request) if with_parts else None
+    return total.sum() if is_averaged else total.mean() if total.ndim else total, values, shares
 
 
 def mcr2_loss(
@@ -24,6 +77,8 @@ def mcr2_loss(
     eps_sq: float | Array,
     n_classes: int | None = None,
     membership: Array | None = None,
+    mask: Array | None = None,
+    normalize: bool = False,
     expansion_weight: float = 1.0,
     expansion_scale: float = 1.0,
     compression_weight: float = 1.0,
@@ -31,11 +86,36 @@ def mcr2_loss(
     precision: str = "auto",
     backend: str = "auto",
 ) -> Any:
-    """-R(Z) + Σⱼ πⱼ R(Zⱼ). Arguments and parts are those of `ctrlfast.torch.MCR2Loss`."""
+    """Maximal coding rate reduction, to be minimised: -R(Z) + Σⱼ πⱼ R(Zⱼ) by default.
+
+    Parameters
+    ----------
+    Z, y, eps_sq, n_classes, membership, mask, normalize, precision, backend
+        As in ``ctrlfast.rate_reduction``.
+    expansion_weight, expansion_scale, compression_weight : float, default=1.0
+        Plain numbers, as in ``ctrlfast.torch.MCR2Loss``.
+    return_parts : bool, default=False
+        Also return the parts of the loss.
+
+    Returns
+    -------
+    loss : array of shape ()
+        The mean over the leading axes of ``Z``.
+    parts : dict
+        Only with ``return_parts``: "rate", "class_rates" and "compression", as constants.
+
+    Examples
+    --------
+    >>> import jax.numpy as jnp
+    >>> from ctrlfast.jax import mcr2_loss
+    >>> Z = jnp.array([[2.0, 0.0], [0.0, 5.0]])
+    >>> print(f"{mcr2_loss(Z, jnp.array([0, 1]), eps_sq=0.5, normalize=True):.4f}")
+    -0.2939
+    """
     checks.require_classes(y, membership)
-    terms = losses.mcr2_terms(expansion_weight, expansion_scale, compression_weight)
+    weights = expansion_weight, compression_weight
     request = Request(
-        terms=terms,
+        terms=losses.mcr2_terms(*weights, expansion_scale),
         rows1=Z,
         labels1=y,
         membership=membership,
@@ -43,8 +123,10 @@ def mcr2_loss(
         eps_sq=eps_sq,
         precision=precision,
         backend=backend,
+        mask1=mask,
+        normalize=normalize,
     )
-    loss, values, shares = _evaluate(request, return_parts)
+    loss, values, shares = _evaluate(request, losses.mcr2_terms, weights, return_parts)
     return (loss, losses.mcr2_parts(values, shares)) if return_parts else loss
 
 
@@ -52,18 +134,53 @@ def total_coding_rate_loss(
     Z: Array,
     *,
     eps_sq: float | Array,
+    mask: Array | None = None,
+    normalize: bool = False,
     weight: float = 1.0,
     balance: bool = False,
     return_parts: bool = False,
     precision: str = "auto",
     backend: str = "auto",
 ) -> Any:
-    """-R(Z). Arguments and parts are those of `ctrlfast.torch.TotalCodingRateLoss`."""
-    terms, Z = losses.total_coding_rate_terms(weight), JAX.floats(Z, "Z")
-    request = Request(terms=terms, rows1=Z, eps_sq=eps_sq, precision=precision, backend=backend)
-    loss, values, _ = _evaluate(request, return_parts)
-    if balance:
-        loss = loss * (1 / Z.shape[-2] + 1 / Z.shape[-1])
+    """-R(Z), which keeps features from collapsing.
+
+    Parameters
+    ----------
+    Z, eps_sq, mask, normalize, precision, backend
+        As in ``ctrlfast.coding_rate``.
+    weight : float, default=1.0
+        A plain number that multiplies the loss.
+    balance : bool, default=False
+        Also multiply each entry's rate by (d + n)/(dn), where n counts the rows that are not
+        masked.
+    return_parts : bool, default=False
+        Also return the parts of the loss.
+
+    Returns
+    -------
+    loss : array of shape ()
+        The mean over the leading axes of ``Z``.
+    parts : dict
+        Only with ``return_parts``. The one part is "rate".
+
+    Examples
+    --------
+    >>> import jax.numpy as jnp
+    >>> from ctrlfast.jax import total_coding_rate_loss
+    >>> print(f"{total_coding_rate_loss(jnp.eye(2), eps_sq=0.5):.4f}")
+    -1.0986
+    """
+    build = losses.total_coding_rate_terms
+    request = Request(
+        terms=build(weight),
+        rows1=Z,
+        eps_sq=eps_sq,
+        precision=precision,
+        backend=backend,
+        mask1=mask,
+        normalize=normalize,
+    )
+    loss, values, _ = _evaluate(request, build, [weight], return_parts, balance)
     return (loss, {"rate": values[..., 0]}) if return_parts else loss
 
 
@@ -74,6 +191,9 @@ def ctrl_loss(
     *,
     eps_sq: float | Array,
     n_classes: int | None = None,
+    mask: Array | bool | None = None,
+    mask_hat: Array | bool | None = None,
+    normalize: bool = False,
     reduction_weight: float = 1.0,
     reduction_hat_weight: float = 1.0,
     distance_weight: float = 1.0,
@@ -81,9 +201,37 @@ def ctrl_loss(
     precision: str = "auto",
     backend: str = "auto",
 ) -> Any:
-    """-(ΔR(Z) + ΔR(Ẑ) + Σⱼ distance(Zⱼ, Ẑⱼ)), as in `ctrlfast.torch.CTRLLoss`."""
+    """The encoder's loss in closed-loop transcription: -(ΔR(Z) + ΔR(Ẑ) + Σⱼ distance(Zⱼ, Ẑⱼ)).
+
+    Parameters
+    ----------
+    Z, Z_hat, y, eps_sq, n_classes, mask, mask_hat, normalize, precision, backend
+        As in ``ctrlfast.ctrl_objective``. Without ``y`` all rows are of one class, and only the
+        distance remains.
+    reduction_weight, reduction_hat_weight, distance_weight : float, default=1.0
+        Plain numbers, as in ``ctrlfast.torch.CTRLLoss``.
+    return_parts : bool, default=False
+        Also return the parts of the loss.
+
+    Returns
+    -------
+    loss : array of shape ()
+        The mean over the leading axes of ``Z``.
+    parts : dict
+        Only with ``return_parts``. They are "rate", "class_rates" and "reduction", the same three
+        ending in "_hat", and "distance", as constants.
+
+    Examples
+    --------
+    >>> import jax.numpy as jnp
+    >>> from ctrlfast.jax import ctrl_loss
+    >>> print(f"{ctrl_loss(jnp.eye(2), jnp.eye(2), jnp.array([0, 1]), eps_sq=0.5):.4f}")
+    -0.5878
+    """
     checks.require_pairs(JAX, Z, Z_hat, y)
-    terms = losses.ctrl_terms(reduction_weight, reduction_hat_weight, distance_weight)
+    weights = reduction_weight, reduction_hat_weight, distance_weight
+    terms = losses.ctrl_terms(*weights)
+    mask1, mask2 = checks.pair_masks(terms, mask, mask_hat)
     request = Request(
         terms=terms,
         rows1=Z,
@@ -94,6 +242,9 @@ def ctrl_loss(
         eps_sq=eps_sq,
         precision=precision,
         backend=backend,
+        mask1=mask1,
+        mask2=mask2,
+        normalize=normalize,
     )
-    loss, values, shares = _evaluate(request, return_parts)
+    loss, values, shares = _evaluate(request, losses.ctrl_terms, weights, return_parts)
     return (loss, losses.ctrl_parts(values, shares)) if return_parts else loss

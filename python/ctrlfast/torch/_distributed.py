@@ -19,10 +19,14 @@ from torch import Tensor
 from ctrlfast._arrays.base import DTYPE_CODES
 from ctrlfast._arrays.torch import TORCH, is_capturing, is_plain_autograd
 from ctrlfast._arrays.torch_private import keep_in_order, process_group
-from ctrlfast._rates import checks, execute, from_grams
-from ctrlfast._rates.terms import Request, Result, Wanted
+from ctrlfast._rates import checks, execute, from_grams, losses
+from ctrlfast._rates.terms import BY_ROW, DIFFERENTIABLE, Request, Result, Wanted
 from ctrlfast._rates.torch import arguments, operator, passes
+from ctrlfast._rates.torch.curvature import OPERATIONS
 from ctrlfast.torch._gather import Gather, from_every_rank
+
+# Where the group's name stands among the operator's arguments.
+_GROUP = arguments.NAMES.index("wanted") + 1
 
 
 def name_of(group: Any) -> str:
@@ -41,14 +45,14 @@ def _dtype_code(x: Tensor | None) -> int:
 def _row_counts(request: Request, group: Any) -> list[int]:
     """Each rank's number of rows. Ranks that differ in anything else all raise."""
     Z, k = request.rows1, request.n_classes
-    classes = k, request.labels1 is None, _dtype_code(request.membership)
-    layout = [Z.shape[-2], Z.shape[:-2].numel(), Z.shape[-1], _dtype_code(Z), *classes]
-    table = from_every_rank(layout, Z.device, group)
+    layout = [Z.shape[-2], Z.shape[:-2].numel(), Z.shape[-1], _dtype_code(Z), request.normalize]
+    layout += [k, _dtype_code(request.membership), *(getattr(request, x) is None for x in BY_ROW)]
+    table = from_every_rank(layout, Z, group)
     if any(row[1:] != layout[1:] for row in table):
         raise ValueError(
-            "the ranks disagree on the batch axes, the width, the dtype or the classes of Z; "
-            f"only its number of rows may differ. This rank has {tuple(Z.shape)} in {Z.dtype} "
-            f"and {k} classes"
+            "the ranks disagree on the batch axes, the width, the dtype or the classes of Z, on "
+            "normalize, or on whether there is a mask; only the number of rows may differ. This "
+            f"rank has {tuple(Z.shape)} in {Z.dtype} and {k} classes"
         )
     counts = [row[0] for row in table]
     if not any(counts):
@@ -58,21 +62,15 @@ def _row_counts(request: Request, group: Any) -> list[int]:
 
 def _gathered(request: Request, counts: list[int], group: Any) -> Request[Tensor]:
     """The request for the rows of all ranks."""
-
-    def gather(x: Tensor | None) -> Any:
-        return None if x is None else Gather.apply(x, counts, group)
-
-    Z1, Z2, y = request.rows1, request.rows2, request.labels1
-    checks.check_order(min(sum(counts) * (1 if Z2 is None else 2), Z1.shape[-1]), "Z")
-    if y is not None:
-        y = gather(y.long().expand(Z1.shape[:-1])[..., None])[..., 0]
-    return request._replace(
-        rows1=gather(Z1),
-        rows2=gather(Z2),
-        labels1=y,
-        labels2=None if Z2 is None else y,
-        membership=gather(request.membership),
-    )
+    Z, n_sources = request.rows1, len(request.sources())
+    checks.check_order(min(sum(counts) * n_sources, Z.shape[-1]), "Z")
+    floats = {name: x for name in DIFFERENTIABLE if (x := getattr(request, name)) is not None}
+    fields: dict[str, Any] = {name: Gather.apply(x, counts, group) for name, x in floats.items()}
+    # Labels and masks travel together, as the columns of one array.
+    if by_row := {name: x for name in BY_ROW if (x := getattr(request, name)) is not None}:
+        columns = torch.stack([x.long().expand(Z.shape[:-1]) for x in by_row.values()], -1)
+        fields |= zip(by_row, Gather.apply(columns, counts, group).unbind(-1), strict=True)
+    return request._replace(**fields)
 
 
 def _own(gradients: Sequence[Tensor | None], counts: list[int], group: Any) -> list[Any]:
@@ -86,7 +84,8 @@ def _share_rows(
     request = _gathered(request, counts, group)
     result = execute.rates(TORCH, request, wanted)
     own = Result(result.total, result.values, *_own(result[2:], counts, group))
-    return own, operator.class_sizes(request), result.total.new_full((), sum(counts))
+    n = result.total.new_zeros(()) + losses.count_rows(TORCH, request)
+    return own, losses.class_shares(TORCH, OPERATIONS, request), n
 
 
 def _sum_grams(request: Request, wanted: Wanted, group: Any) -> tuple[Result, Tensor, Any]:
@@ -97,7 +96,10 @@ def _sum_grams(request: Request, wanted: Wanted, group: Any) -> tuple[Result, Te
     dist.all_reduce(flat, group=group)
     pieces = flat.split([x.numel() for x in sums])
     sums = [piece.view(x.shape) for piece, x in zip(pieces, sums, strict=True)]
-    return from_grams.rates(TORCH, request, wanted, sums)
+    result, sizes, n = from_grams.rates(TORCH, request, wanted, sums)
+    # Without a mask, every entry has as many rows.
+    n = (n.max() if request.mask1 is None else n).to(result.total.dtype)
+    return result, losses.as_shares(TORCH, request, sizes, n), n
 
 
 def _job(group: Any, wanted: Wanted, request: Request) -> tuple[Any, ...]:
@@ -107,33 +109,38 @@ def _job(group: Any, wanted: Wanted, request: Request) -> tuple[Any, ...]:
     # A CUDA graph cannot wait for the row counts, and the Grams need none.
     counts = None if is_capturing(Z) else _row_counts(request, group)
     if counts is not None and sum(counts) * width < k * d * d:
-        result, sizes, n_rows = _share_rows(request, wanted, counts, group)
+        result, shares, n_rows = _share_rows(request, wanted, counts, group)
     else:
-        result, sizes, n_rows = _sum_grams(request, wanted, group)
+        result, shares, n_rows = _sum_grams(request, wanted, group)
     total, values, *gradients = result
     # DDP averages the ranks' gradients, and those of the global batch are their sum.
     gradients = [None if x is None else (x * group.size()).contiguous() for x in gradients]
-    shares = (sizes / n_rows).to(total.dtype).expand(*total.shape, k).contiguous()
-    return total, values, *gradients, shares, n_rows.to(total.dtype)
+    return total, values, *gradients, shares.contiguous(), n_rows.contiguous()
+
+
+def _call_of(flat: Sequence[Any]) -> list[Any]:
+    """The operator's arguments without the group, which leaves those of `ctrlfast::rates`."""
+    return [*flat[:_GROUP], *flat[_GROUP + 1 :]]
 
 
 def _compute(*flat: Any) -> tuple[Any, ...]:
-    request, wanted = arguments.unflatten(flat)
+    request, wanted = arguments.unflatten(_call_of(flat))
     request = checks.check(TORCH, request, may_be_empty=True)
-    job = functools.partial(_job, process_group(flat[-1]), wanted)
+    job = functools.partial(_job, process_group(flat[_GROUP]), wanted)
     return passes.run(job, request, request.rows1)
 
 
 def _allocate(*flat: Any) -> tuple[Any, ...]:
-    request, _ = arguments.unflatten(flat)
-    Z = request.rows1
-    shares = TORCH.empty((*Z.shape[:-2], request.n_classes), Z)
-    return *operator.allocate(*flat), shares, TORCH.empty((), Z)
+    request, _ = arguments.unflatten(_call_of(flat))
+    Z, n_sources = request.rows1, len(request.sources()) if request.has_mask() else 1
+    shares = TORCH.empty((*Z.shape[:-2], n_sources * request.n_classes), Z)
+    n_rows = TORCH.empty(() if request.mask1 is None else Z.shape[:-2], Z)
+    return *operator.allocate(*_call_of(flat)), shares, n_rows
 
 
 def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
-    ctx.group_name, ctx.lacks = inputs[-1], [x is None for x in output[2:5]]
-    operator.setup_context(ctx, inputs, output)
+    ctx.group_name, ctx.lacks = inputs[_GROUP], [x is None for x in output[2:5]]
+    operator.setup_context(ctx, _call_of(inputs), output)
 
 
 def _backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
@@ -153,7 +160,7 @@ def _backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
 _NAME = "ctrlfast::global_rates"
 torch.library.define(
     _NAME,
-    f"({arguments.SCHEMA}, str group) -> ({', '.join(['Tensor'] * 7)})",
+    f"({arguments.SCHEMA.format('str group, ')}) -> ({', '.join(['Tensor'] * 7)})",
     # A compiler's own CUDA graphs would be captured on each rank at a different step.
     tags=[torch.Tag.cudagraph_unsafe],
 )
@@ -168,20 +175,19 @@ def rates(given: Request, group_name: str) -> tuple[Tensor, Any, Tensor, Tensor 
     """For the rows of all ranks: the total, the terms' values, the classes' shares, and n."""
     request = checks.check(TORCH, given, may_be_empty=True)
     if given.n_classes is None and request.labels1 is not None:
-        counts = from_every_rank(
-            [request.n_classes], request.rows1.device, process_group(group_name)
-        )
+        counts = from_every_rank([request.n_classes], request.rows1, process_group(group_name))
         request = request._replace(n_classes=max(counts)[0])
     # Parts come with every call, so that the ranks need not agree on asking for them.
     wanted = Wanted(values=True)
     if not is_plain_autograd():
         group = process_group(group_name)
         request = _gathered(request, _row_counts(request, group), group)
-        result, n = operator.rates(request, wanted), request.rows1.shape[-2]
-        return result.total, result.values, operator.class_sizes(request) / n, n
-    request, _ = operator.with_fixed_eps_sq(request)
+        total, values, *_ = operator.rates(request, wanted)
+        shares = losses.class_shares(TORCH, OPERATIONS, request)
+        return total, values, shares, losses.count_rows(TORCH, request)
+    request, *_ = operator.with_fixed_eps_sq(request)
     flat = arguments.flatten(request, passes.with_gradients(request, wanted))
     total, values, *_, shares, n = passes.dispatch(
-        torch.ops.ctrlfast.global_rates, *flat, group_name
+        torch.ops.ctrlfast.global_rates, *flat[:_GROUP], group_name, *flat[_GROUP:]
     )
     return total, values, shares, n

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ctrlfast._arrays.torch_private import forward_mode
+from ctrlfast._arrays.torch import forward_mode, is_capturing
 
 
 class _Linear(torch.autograd.Function):
@@ -19,7 +19,7 @@ class _Linear(torch.autograd.Function):
 
     @classmethod
     def jvp(cls, ctx: Any, tangent: Tensor, *unused: None) -> Tensor:
-        with forward_mode(True):
+        with forward_mode():
             return cls.apply(tangent, *ctx.ranks)
 
     @classmethod
@@ -58,6 +58,11 @@ class _Scatter(_Linear):
         return Gather.apply(cotangent, *ctx.ranks), None, None
 
 
-def from_every_rank(numbers: Sequence[int], device: torch.device, group: Any) -> list[list[int]]:
-    row = torch.tensor([numbers], device=device)
+def from_every_rank(numbers: Sequence[int], like: Tensor, group: Any) -> list[list[int]]:
+    if is_capturing(like):
+        raise ValueError(
+            "with a group, a CUDA graph can hold the loss and its gradient, but no higher "
+            "derivative or forward mode: those wait for each rank's number of rows"
+        )
+    row = torch.tensor([numbers], device=like.device)
     return Gather.apply(row, [1] * group.size(), group).tolist()

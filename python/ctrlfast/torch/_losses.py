@@ -1,7 +1,7 @@
 """The loss modules. Each holds its settings as attributes, which may be changed between steps."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,40 +9,50 @@ from torch import Tensor
 
 from ctrlfast._arrays.torch import TORCH
 from ctrlfast._rates import checks, losses
-from ctrlfast._rates.terms import TOTAL_ALONE, Request, Terms, Wanted
+from ctrlfast._rates.terms import CTRL_OBJECTIVE, TOTAL_ALONE, Request, Terms, Wanted
 from ctrlfast._rates.torch import operator
+from ctrlfast._rates.torch.curvature import OPERATIONS
 
 
 @functools.lru_cache(256, typed=True)
-def _known_terms(build: Callable[..., Terms], *weights: float) -> Terms:
-    return build(*weights)
+def _known_terms(build: Callable[..., Terms], factor: float, *weights: float) -> Terms:
+    return build(*weights).times(factor)
 
 
-def _terms(build: Callable[..., Terms], *weights: float) -> Terms:
-    """`build(*weights)`, once for each set of weights."""
-    if not torch.compiler.is_compiling():
+def _terms(build: Callable[..., Terms], weights: Sequence[float], Z: Tensor) -> tuple[Terms, bool]:
+    """`build(*weights)`, once for each set of weights, and whether they average over the batch.
+
+    If they do, the gradient leaves the kernels as it is wanted, and backward need not scale it.
+    """
+    if TORCH.is_eager():
+        entries = Z.shape[:-2].numel() if Z.ndim > 2 and not Z.is_nested else 1
         try:
-            return _known_terms(build, *weights)
+            return _known_terms(build, 1 / max(entries, 1), *weights), entries > 1
         except TypeError:
             pass  # A weight that has no hash is named below.
-    return build(*weights)
+    return build(*weights), False
 
 
 class _Loss(torch.nn.Module):
+    # For losses that were pickled before there was such a setting.
+    normalize = False
+
     def __init__(
         self,
         eps_sq: float | Tensor,
         n_classes: int | None,
+        normalize: bool,
         group: "torch.distributed.ProcessGroup | None",
         precision: str,
         backend: str,
     ) -> None:
         super().__init__()
-        checks.check_options(precision, backend)
+        checks.check_options(precision, backend, normalize)
         if not isinstance(eps_sq, Tensor):
             eps_sq = checks.check_eps_sq(TORCH, eps_sq, None)
         self.eps_sq = eps_sq
         self.n_classes = None if n_classes is None else checks.check_class_count(n_classes)
+        self.normalize = normalize
         self.precision = precision
         self.backend = backend
         # The name, unlike the group, survives deepcopy and can be an argument of an operator.
@@ -54,44 +64,47 @@ class _Loss(torch.nn.Module):
 
     def _evaluate(
         self,
-        terms: Terms,
+        build: Callable[..., Terms],
+        weights: Sequence[float],
+        with_parts: bool,
         Z: Tensor,
-        Z_hat: Tensor | None = None,
-        y: Tensor | None = None,
-        membership: Tensor | None = None,
-        with_parts: bool = False,
-    ) -> tuple[Tensor, Any, Any, Tensor | int]:
-        """The mean loss, the terms' values, the classes' shares, and the number of rows.
+        balance: bool = False,
+        **inputs: Any,
+    ) -> tuple[Tensor, Any, Any]:
+        """The mean loss and, at least `with_parts`, the terms' values and the classes' shares.
 
-        The values and the shares may be None unless `with_parts` is set.
+        `inputs` are further fields of the request.
         """
         if not isinstance(Z, Tensor):
             raise TypeError(f"Z is a {type(Z).__name__}, not a tensor; pass torch.as_tensor(Z)")
+        terms, is_averaged = _terms(build, weights, Z)
         request = Request(
             terms=terms,
             rows1=Z,
-            rows2=Z_hat,
-            labels1=y,
-            labels2=None if Z_hat is None else y,
-            membership=membership,
             n_classes=self.n_classes,
             eps_sq=self.eps_sq,
             precision=self.precision,
             backend=self.backend,
+            normalize=self.normalize,
+            **inputs,
         )
         values = shares = None
         if self._group_name is not None:
             from ctrlfast.torch import _distributed
 
             total, values, shares, n = _distributed.rates(request, self._group_name)
-        elif with_parts:
+        elif with_parts or (balance and request.mask1 is not None):
             request = checks.check(TORCH, request)
             total, values, *_ = operator.rates(request, Wanted(values=True))
-            n = Z.shape[-2]
-            shares = operator.class_sizes(request) / n
+            shares, n = (
+                losses.class_shares(TORCH, OPERATIONS, request),
+                losses.count_rows(TORCH, request),
+            )
         else:
             total, n = operator.rates(request, TOTAL_ALONE).total, Z.shape[-2]
-        return total.mean() if total.ndim else total, values, shares, n
+        if balance:
+            total = total * (1 / n + 1 / Z.shape[-1])
+        return total.sum() if is_averaged else total.mean() if total.ndim else total, values, shares
 
     def extra_repr(self) -> str:
         shown = {k: v for k, v in vars(self).items() if not k.startswith("_") and k != "training"}
@@ -101,18 +114,37 @@ class _Loss(torch.nn.Module):
 class MCR2Loss(_Loss):
     """Maximal coding rate reduction, to be minimised: -R(Z) + Σⱼ πⱼ R(Zⱼ) by default.
 
-    Args:
-        eps_sq: The squared distortion ε². A one-element tensor may change between steps with no
-            recompile, and gets a gradient if it requires one.
-        n_classes: By default the largest label plus one. It is required under compile and graph
-            capture, and spares a wait for the device.
-        expansion_weight: Multiplies R(Z).
-        expansion_scale: Multiplies α inside R(Z), and not inside the class rates.
-        compression_weight: Multiplies Σⱼ πⱼ R(Zⱼ).
-        group: A `torch.distributed` process group. The loss is then that of the rows of all its
-            ranks, and each rank's gradient is scaled for the averaging that DDP does.
-        precision: As in `ctrlfast.coding_rate`.
-        backend: As in `ctrlfast.coding_rate`.
+    Parameters
+    ----------
+    eps_sq : float or Tensor
+        The squared distortion ε². A one-element tensor may change between steps with no recompile,
+        and gets a gradient if it requires one.
+    n_classes : int, optional
+        By default the largest label plus one. It is required under compile and graph capture, and
+        spares a wait for the device.
+    expansion_weight : float, default=1.0
+        Multiplies R(Z).
+    expansion_scale : float, default=1.0
+        Multiplies α inside R(Z), and not inside the class rates.
+    compression_weight : float, default=1.0
+        Multiplies Σⱼ πⱼ R(Zⱼ).
+    normalize : bool, default=False
+        Scale each row to unit length inside the kernels, in place of ``F.normalize``.
+    group : torch.distributed.ProcessGroup, optional
+        The loss is then that of the rows of all its ranks, and each rank's gradient is scaled for
+        the averaging that DDP does.
+    precision, backend : str, default="auto"
+        As in ``ctrlfast.coding_rate``.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from ctrlfast.torch import MCR2Loss
+    >>> Z = torch.tensor([[2.0, 0.0], [0.0, 5.0]], requires_grad=True)
+    >>> loss = MCR2Loss(eps_sq=0.5, normalize=True)(Z, torch.tensor([0, 1]))
+    >>> loss.backward()
+    >>> print(f"{loss:.4f}")
+    -0.2939
     """
 
     def __init__(
@@ -123,11 +155,12 @@ class MCR2Loss(_Loss):
         expansion_weight: float = 1.0,
         expansion_scale: float = 1.0,
         compression_weight: float = 1.0,
+        normalize: bool = False,
         group: "torch.distributed.ProcessGroup | None" = None,
         precision: str = "auto",
         backend: str = "auto",
     ) -> None:
-        super().__init__(eps_sq, n_classes, group, precision, backend)
+        super().__init__(eps_sq, n_classes, normalize, group, precision, backend)
         self.expansion_weight = expansion_weight
         self.expansion_scale = expansion_scale
         self.compression_weight = compression_weight
@@ -138,30 +171,67 @@ class MCR2Loss(_Loss):
         y: Tensor | None = None,
         *,
         membership: Tensor | None = None,
+        mask: Tensor | None = None,
         return_parts: bool = False,
     ) -> Any:
-        """The loss of rows Z (..., n, d), averaged over the leading axes.
+        """The loss, averaged over the leading axes.
 
-        Classes come from labels `y` or soft weights `membership`, as in `ctrlfast.class_rates`.
-        With `return_parts` the result is `(loss, parts)`, where `parts` is a dict of detached
-        tensors from the same factorisations: "rate", "class_rates" and "compression".
+        Parameters
+        ----------
+        Z : Tensor of shape (..., n, d)
+            Rows are samples.
+        y, membership : Tensor, optional
+            Labels or soft weights, as in ``ctrlfast.class_rates``.
+        mask : Tensor of shape (n,) or (..., n), optional
+            True for the rows that count, as in ``ctrlfast.coding_rate``.
+        return_parts : bool, default=False
+            Also return the parts of the loss.
+
+        Returns
+        -------
+        loss : Tensor of shape ()
+            The mean over the leading axes.
+        parts : dict
+            Only with ``return_parts``. Detached tensors from the same factorisations: "rate",
+            "class_rates" and "compression".
         """
-        weights = self.expansion_weight, self.expansion_scale, self.compression_weight
+        weights = self.expansion_weight, self.compression_weight, self.expansion_scale
         if (y is None) == (membership is None):
             checks.require_classes(y, membership)
-        terms = _terms(losses.mcr2_terms, *weights)
-        loss, values, shares, _ = self._evaluate(terms, Z, None, y, membership, return_parts)
+        loss, values, shares = self._evaluate(
+            losses.mcr2_terms,
+            weights,
+            return_parts,
+            Z,
+            labels1=y,
+            membership=membership,
+            mask1=mask,
+        )
         return (loss, losses.mcr2_parts(values, shares)) if return_parts else loss
 
 
 class TotalCodingRateLoss(_Loss):
     """-R(Z), which keeps features from collapsing.
 
-    Args:
-        weight: Multiplies the loss.
-        balance: Also multiply it by (d + n)/(dn), where n counts the rows of all ranks.
+    Parameters
+    ----------
+    weight : float, default=1.0
+        Multiplies the loss.
+    balance : bool, default=False
+        Also multiply each entry's rate by (d + n)/(dn), where n counts the rows that are not
+        masked, on all ranks.
+    eps_sq, normalize, group, precision, backend
+        As in ``MCR2Loss``.
 
-    Other arguments are as in `MCR2Loss`.
+    Examples
+    --------
+    >>> import torch
+    >>> from ctrlfast.torch import TotalCodingRateLoss
+    >>> tokens = torch.tensor([[[3.0, 0.0], [0.0, 4.0], [7.0, 7.0]]])
+    >>> attention_mask = torch.tensor([[1, 1, 0]])
+    >>> loss = TotalCodingRateLoss(eps_sq=0.5, normalize=True)
+    >>> print(f"{loss(tokens, mask=attention_mask):.4f}")
+    -1.0986
     """
 
     def __init__(
@@ -170,23 +240,33 @@ class TotalCodingRateLoss(_Loss):
         eps_sq: float | Tensor,
         weight: float = 1.0,
         balance: bool = False,
+        normalize: bool = False,
         group: "torch.distributed.ProcessGroup | None" = None,
         precision: str = "auto",
         backend: str = "auto",
     ) -> None:
-        super().__init__(eps_sq, None, group, precision, backend)
+        super().__init__(eps_sq, None, normalize, group, precision, backend)
         self.weight = weight
         self.balance = balance
 
-    def forward(self, Z: Tensor, *, return_parts: bool = False) -> Any:
-        """The loss of Z (..., n, d), averaged over the leading axes, such as views.
+    def forward(self, Z: Tensor, *, mask: Tensor | None = None, return_parts: bool = False) -> Any:
+        """The loss, averaged over the leading axes, such as views or sentences.
 
-        The one part is "rate".
+        Parameters
+        ----------
+        Z, mask, return_parts
+            As in ``MCR2Loss.forward``.
+
+        Returns
+        -------
+        loss : Tensor of shape ()
+            The mean over the leading axes.
+        parts : dict
+            Only with ``return_parts``. The one part is "rate".
         """
-        terms = _terms(losses.total_coding_rate_terms, self.weight)
-        loss, values, _, n = self._evaluate(terms, Z, with_parts=return_parts)
-        if self.balance:
-            loss = loss * (1 / n + 1 / Z.shape[-1])
+        loss, values, _ = self._evaluate(
+            losses.total_coding_rate_terms, [self.weight], return_parts, Z, self.balance, mask1=mask
+        )
         return (loss, {"rate": values[..., 0]}) if return_parts else loss
 
 
@@ -195,12 +275,24 @@ class CTRLLoss(_Loss):
 
     The decoder minimises its negative.
 
-    Args:
-        reduction_weight: Multiplies ΔR(Z).
-        reduction_hat_weight: Multiplies ΔR(Ẑ).
-        distance_weight: Multiplies the sum of the distances.
+    Parameters
+    ----------
+    reduction_weight : float, default=1.0
+        Multiplies ΔR(Z).
+    reduction_hat_weight : float, default=1.0
+        Multiplies ΔR(Ẑ).
+    distance_weight : float, default=1.0
+        Multiplies the sum of the distances.
+    eps_sq, n_classes, normalize, group, precision, backend
+        As in ``MCR2Loss``.
 
-    Other arguments are as in `MCR2Loss`.
+    Examples
+    --------
+    >>> import torch
+    >>> from ctrlfast.torch import CTRLLoss
+    >>> Z = torch.eye(2)
+    >>> print(f"{CTRLLoss(eps_sq=0.5)(Z, Z, torch.tensor([0, 1])):.4f}")
+    -0.5878
     """
 
     def __init__(
@@ -211,26 +303,49 @@ class CTRLLoss(_Loss):
         reduction_weight: float = 1.0,
         reduction_hat_weight: float = 1.0,
         distance_weight: float = 1.0,
+        normalize: bool = False,
         group: "torch.distributed.ProcessGroup | None" = None,
         precision: str = "auto",
         backend: str = "auto",
     ) -> None:
-        super().__init__(eps_sq, n_classes, group, precision, backend)
+        super().__init__(eps_sq, n_classes, normalize, group, precision, backend)
         self.reduction_weight = reduction_weight
         self.reduction_hat_weight = reduction_hat_weight
         self.distance_weight = distance_weight
 
     def forward(
-        self, Z: Tensor, Z_hat: Tensor, y: Tensor | None = None, *, return_parts: bool = False
+        self,
+        Z: Tensor,
+        Z_hat: Tensor,
+        y: Tensor | None = None,
+        *,
+        mask: Tensor | bool | None = None,
+        mask_hat: Tensor | bool | None = None,
+        return_parts: bool = False,
     ) -> Any:
-        """The loss of Z and Ẑ, both (..., n, d), averaged over the leading axes.
+        """The loss, averaged over the leading axes.
 
-        Without `y` all rows are of one class, and only the distance remains. The parts are "rate",
-        "class_rates" and "reduction", the same three ending in "_hat", and "distance".
+        Parameters
+        ----------
+        Z, Z_hat, y, mask, mask_hat
+            As in ``ctrlfast.ctrl_objective``. Without ``y`` all rows are of one class, and only
+            the distance remains.
+        return_parts : bool, default=False
+            Also return the parts of the loss.
+
+        Returns
+        -------
+        loss : Tensor of shape ()
+            The mean over the leading axes.
+        parts : dict
+            Only with ``return_parts``. They are "rate", "class_rates" and "reduction", the same
+            three ending in "_hat", and "distance".
         """
         weights = self.reduction_weight, self.reduction_hat_weight, self.distance_weight
         if y is None:
             checks.require_pairs(TORCH, Z, Z_hat, y)
-        terms = _terms(losses.ctrl_terms, *weights)
-        loss, values, shares, _ = self._evaluate(terms, Z, Z_hat, y, None, return_parts)
+        inputs: Any = {"rows2": Z_hat, "labels1": y, "labels2": y}
+        if mask is not None or mask_hat is not None:
+            inputs["mask1"], inputs["mask2"] = checks.pair_masks(CTRL_OBJECTIVE, mask, mask_hat)
+        loss, values, shares = self._evaluate(losses.ctrl_terms, weights, return_parts, Z, **inputs)
         return (loss, losses.ctrl_parts(values, shares)) if return_parts else loss

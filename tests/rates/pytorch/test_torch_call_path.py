@@ -16,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 from ctrlfast import _native  # noqa: E402
 from ctrlfast._arrays import torch_private as private  # noqa: E402
+from ctrlfast._arrays.torch import forward_mode  # noqa: E402
 from ctrlfast._rates import checks  # noqa: E402
 from ctrlfast.torch import CTRLLoss, MCR2Loss, TotalCodingRateLoss  # noqa: E402
 from loss_oracle import labels, needs_gpu, randn, unit_rows  # noqa: E402
@@ -102,10 +103,9 @@ def test_dual_level_and_forward_mode():
     with forward_ad.dual_level():
         assert getattr(forward_ad, private.DUAL_LEVEL) == 0
         dual = forward_ad.make_dual(torch.ones(2), torch.ones(2))
-        for enabled in (False, True):
-            with private.forward_mode(enabled):
-                doubled = 2 * dual
-            assert (forward_ad.unpack_dual(doubled).tangent is not None) == enabled
+        with forward_ad._set_fwd_grad_enabled(False), torch.no_grad(), forward_mode():
+            assert forward_ad.unpack_dual(2 * dual).tangent is not None
+            assert not torch.is_grad_enabled()
 
 
 def test_bare_apply():

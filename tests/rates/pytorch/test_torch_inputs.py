@@ -264,15 +264,20 @@ def test_where_a_plain_loss_runs(name, setting):
         assert_near(ours, theirs, 1e-6)
 
 
-def test_a_penalty_may_be_offloaded_but_not_its_backward():
+def test_a_penalty_may_be_offloaded_and_with_hard_labels_its_backward_too():
     def penalty(Z):
         return cf.coding_rate(Z, eps_sq=0.5, return_grad=True)[1].norm()
 
+    def soft_penalty(Z):
+        return cf.class_rates(Z, membership=M, eps_sq=0.5, return_grad=True)[1][0].norm()
+
     offloaded = under(torch.autograd.graph.save_on_cpu)
-    found = differentiate(lambda Z: offloaded(penalty, Z), Z)
+    found = differentiate(lambda Z: offloaded(soft_penalty, Z), Z)
+    assert_near(found[1], differentiate(soft_penalty, Z)[1], 1e-6)
+    found = offloaded(lambda Z: differentiate(penalty, Z), Z)
     assert_near(found[1], differentiate(penalty, Z)[1], 1e-6)
     with pytest.raises(TypeError, match="outside save_on_cpu"):
-        offloaded(lambda Z: differentiate(penalty, Z), Z)
+        offloaded(lambda Z: differentiate(soft_penalty, Z), Z)
 
 
 def test_functionalize_is_refused():

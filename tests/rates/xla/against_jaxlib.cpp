@@ -27,6 +27,7 @@ static_assert(ours::kMajorVersion == XLA_FFI_API_MAJOR && ours::kMinorVersion <=
 VALUE(ErrorCode::invalid_argument, Error_Code_INVALID_ARGUMENT);
 VALUE(ErrorCode::resource_exhausted, Error_Code_RESOURCE_EXHAUSTED);
 VALUE(ErrorCode::internal, Error_Code_INTERNAL);
+VALUE(Type::boolean, DataType_PRED);
 VALUE(Type::i32, DataType_S32);
 VALUE(Type::i64, DataType_S64);
 VALUE(Type::f16, DataType_F16);
@@ -117,8 +118,8 @@ FIELD(Frame, attributes, CallFrame, attrs);
 
 extern "C" {
 
-// The test sets the first five, and reads the rest.
-XLA_FFI_Handler *rates_handler, *factors_handler;
+// The test sets the first six, and reads the rest.
+XLA_FFI_Handler *rates_handler, *factors_handler, *hessian_products_handler;
 void* stream;
 int device, out_of_memory;
 int blocks_lent, blocks_returned;
@@ -179,4 +180,7 @@ extern "C" XLA_FFI_Error* rates(XLA_FFI_CallFrame* frame) {
 }
 extern "C" XLA_FFI_Error* factors(XLA_FFI_CallFrame* frame) {
   return as_device(factors_handler, *frame);
+}
+extern "C" XLA_FFI_Error* hessian_products(XLA_FFI_CallFrame* frame) {
+  return as_device(hessian_products_handler, *frame);
 }

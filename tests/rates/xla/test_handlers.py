@@ -163,6 +163,7 @@ def test_export_with_symbolic_sizes_and_its_gradient():
     assert_close(found, jit(jax.value_and_grad(loss, (0, 2)))(Z, y, M), 1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:the kernels run on")
 def test_export_for_a_platform_without_kernels_is_refused():
     rate = jax.jit(functools.partial(cf.coding_rate, eps_sq=0.5))
     with pytest.raises((NotImplementedError, ValueError), match=r"callback|tpu"):

@@ -92,7 +92,8 @@ def test_float32_curvature_is_finite_on_collapsed_rows(wide, monkeypatch):
     """Rank one at three scales, and zero. One class is empty, and soft ones go two at a time."""
     monkeypatch.setattr(derivatives, "_BLOCK_ENTRIES", 2 * 4 * (7 + 3) * 3)
     Z = low_rank(np.random.default_rng(0), 7, 12 if wide else 3, 1, 1)
-    Z = np.float32([0, 1, 1e2, 1e5])[:, None, None] * Z
+    # The kernels' product ends where their gradient does, past an eigenvalue of 1e11.
+    Z = np.float32([0, 1, 1e2, 5e3 if wide else 1e5])[:, None, None] * Z
     V, y = np.random.default_rng(1).normal(size=Z.shape), Y % 2
     classes = {"y": y} if wide else {"membership": np.eye(3)[y]}
     rate = functools.partial(cf.rate_reduction, **classes, n_classes=3, eps_sq=0.01)

@@ -12,7 +12,7 @@ from jax_cases import ARRAYS, DIRECTIONS, RATES, K, Y, jax, jit, jnp, squared
 import ctrlfast as cf
 from svd_oracle import assert_close
 
-from ctrlfast._arrays.jax import JAX  # isort: skip
+from ctrlfast._rates.jax import ffi  # isort: skip
 from ctrlfast.jax import ctrl_loss, mcr2_loss, total_coding_rate_loss  # isort: skip
 
 
@@ -165,8 +165,8 @@ def test_strict_promotion_and_numpy_constants():
 
 
 def test_a_device_with_no_kernels_uses_the_reference(monkeypatch):
-    monkeypatch.setattr(JAX, "missing_kernels", lambda like: "there are no kernels for this XPU")
-    Z = jnp.asarray(ARRAYS[0], jnp.bfloat16)
+    monkeypatch.setattr(ffi, "_missing_kernels", lambda _: "there are no kernels for this XPU")
+    Z = jnp.asarray(ARRAYS[0][:, :5], jnp.bfloat16)  # a shape that has no program yet
     with pytest.raises(RuntimeError, match="no kernels for this XPU"):
         cf.coding_rate(Z, eps_sq=0.5, backend="native")
     with pytest.warns(RuntimeWarning, match="no kernels for this XPU"):

@@ -3,21 +3,19 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.interpreters import ad
 
-from ctrlfast._arrays.jax import JAX, is_concrete
+from ctrlfast._arrays.jax import JAX, platform_of
 from ctrlfast._arrays.numpy import NUMPY
-from ctrlfast._rates import checks, execute, reference
-from ctrlfast._rates.jax import ffi, plain, primitive, rules
+from ctrlfast._rates import checks, reference
+from ctrlfast._rates.jax import ffi, primitive, rules
 from ctrlfast._rates.jax.ffi import Arrays, Job
-from ctrlfast._rates.terms import Request, Result, Wanted
-
-_INPUTS = ("rows1", "rows2", "labels1", "labels2", "membership", "eps_sq")
+from ctrlfast._rates.terms import ARRAYS, Request, Result, Wanted
 
 ad.primitive_jvps[primitive.PRIMITIVE] = rules.with_tangents
+ad.primitive_transposes[primitive.PRIMITIVE] = rules.transposed
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -28,56 +26,45 @@ def _call(job: Job, arrays: Arrays) -> Arrays:
 
 def _check_on_host(arrays: Arrays, k: int) -> None:
     """Raise for bad data where it can be read now. Later, XLA would wrap the error in its own."""
-    if JAX.stream(arrays["rows1"]) is not None:
-        return
-    for name, x in arrays.items():
-        is_readable = isinstance(x, Array) and is_concrete(x) and x.is_fully_addressable
-        if name.startswith("rows") or not is_readable:
-            continue
-        if name == "eps_sq":
-            checks.check_eps_sq(NUMPY, np.asarray(x), None)
-        elif name == "membership":
-            reference.check_classes(NUMPY, None, np.asarray(x), k, None)
-        else:
-            reference.check_classes(NUMPY, np.asarray(x), None, k, None)
+    known = {
+        name: np.asarray(x)
+        for name, x in arrays.items()
+        if not name.startswith("rows") and platform_of(x) == "cpu" and x.is_fully_addressable
+    }
+    if "eps_sq" in known:
+        checks.check_eps_sq(NUMPY, known["eps_sq"], None)
+    for y, mask in (("labels1", "mask1"), ("labels2", "mask2")):
+        # Labels and weights may be anything under a mask that cannot be read.
+        if known and (mask in known or mask not in arrays):
+            soft = known.get("membership") if y == "labels1" else None
+            reference.check_source(NUMPY, known.get(y), soft, known.get(mask), k, None)
 
 
-def _run(job: Job, backend: str, inputs: dict) -> Arrays:
+def _run(job: Job, inputs: dict) -> Arrays:
     arrays = {name: x for name, x in inputs.items() if x is not None}
-    Z = arrays["rows1"]
     _check_on_host(arrays, job.n_classes)
     if type(arrays.get("eps_sq")) is float:
         # As an array, a new value needs no new compilation.
-        arrays["eps_sq"] = np.asarray(arrays["eps_sq"], ffi.result_dtype(Z))
-    if execute.choose(JAX, Z, backend) is reference:
-        job = job._replace(backend="reference")
-    elif not ffi.HAS_HANDLERS:
-        job = job._replace(backend="native")
+        arrays["eps_sq"] = np.asarray(arrays["eps_sq"], ffi.result_dtype(arrays["rows1"]))
     return _call(job, arrays)
 
 
 def rates(request: Request, wanted: Wanted) -> Result[Array]:
     """`execute.rates` for an unchecked request, with derivatives."""
-    request = checks.check(JAX, request)
+    return checked_rates(checks.check(JAX, request), wanted)
+
+
+def checked_rates(request: Request, wanted: Wanted) -> Result[Array]:
     outputs = frozenset(name for name, keep in zip(wanted._fields, wanted, strict=True) if keep)
-    job = Job(request.terms, request.n_classes, request.precision, outputs)
-    return Result(**_run(job, request.backend, {name: getattr(request, name) for name in _INPUTS}))
+    settings = request.precision, outputs, request.backend, request.normalize
+    job = Job(request.terms, request.n_classes, *settings)
+    return Result(**_run(job, {name: getattr(request, name) for name in ARRAYS}))
 
 
 def factors(
     A: Array, eps_sq: Array | float | None, precision: str, backend: str, with_gradient: bool
 ) -> tuple[Array, Array | None]:
     """`execute.factors`, with derivatives."""
-    job = Job(None, 1, precision, frozenset(["gradient1"] if with_gradient else []))
-    result = _run(job, backend, {"rows1": A, "eps_sq": eps_sq})
+    job = Job(None, 1, precision, frozenset(["gradient1"] if with_gradient else []), backend)
+    result = _run(job, {"rows1": A, "eps_sq": eps_sq})
     return result["total"], result.get("gradient1")
-
-
-def class_sizes(request: Request) -> Array:
-    """Each class's rows or mass, with shape (..., k)."""
-    Z, y, k = request.rows1, request.labels1, request.n_classes
-    dtype = ffi.result_dtype(Z)
-    if request.membership is not None:
-        return jax.lax.stop_gradient(primitive.unsharded(request.membership)).sum(-2, dtype=dtype)
-    sizes = Z.shape[-2] if y is None else plain.count(primitive.unsharded(y), k)
-    return jnp.full((*Z.shape[:-2], k), sizes, dtype)

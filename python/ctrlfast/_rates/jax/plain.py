@@ -33,7 +33,7 @@ def _sum_over(part: Callable[[Array | int], Arrays], parts: int) -> Arrays:
 
 OPERATIONS = Operations(
     xp=jnp,
-    widen=lambda x: x.astype(float),
+    promote=lambda x: x.astype(float),
     constant=jax.lax.stop_gradient,
     arange=lambda stop, _: jnp.arange(stop),
     take=functools.partial(jnp.take_along_axis, mode="clip"),

@@ -16,6 +16,7 @@ from jax.interpreters import batching, mlir
 from ctrlfast._rates.checks import MAX_BATCH_AXES
 from ctrlfast._rates.jax import ffi
 from ctrlfast._rates.jax.ffi import Arrays, Job
+from ctrlfast._rates.terms import BY_ROW
 
 PRIMITIVE = Primitive("ctrlfast")
 PRIMITIVE.multiple_results = True
@@ -61,7 +62,7 @@ def _types(*operands: Any, job: Job, names: tuple[str, ...]) -> list[Any]:
 
 def _lead(name: str, x: Array, is_mapped: bool, size: int, rank: int) -> Array:
     """An input in the shape that goes with rows of `rank` axes, of which the first is mapped."""
-    if name.startswith("labels"):
+    if name in BY_ROW:
         return jnp.expand_dims(x, range(1, rank - x.ndim)) if is_mapped else x
     return x if is_mapped or name == "eps_sq" else jnp.broadcast_to(x, (size, *x.shape))
 
@@ -86,8 +87,17 @@ def _over_axis(
     return [result[name] for name in job.results()], [0] * len(result)
 
 
-# Only `jax.disable_jit` runs the primitive by itself, and then `ffi_call` picks the platform.
-PRIMITIVE.def_impl(functools.partial(_lowered, "any"))
+def _by_itself(*operands: Array, **settings: Any) -> list[Array]:
+    """Under `jax.disable_jit`, the primitive is a program of its own."""
+    with jax.disable_jit(False):
+        return _compiled(*operands, **settings)
+
+
+_compiled = jax.jit(
+    lambda *x, job, names: PRIMITIVE.bind(*x, job=job, names=names),
+    static_argnames=("job", "names"),
+)
+PRIMITIVE.def_impl(_by_itself)
 PRIMITIVE.def_abstract_eval(_types)
 for _platform in ("cpu", "cuda", None):
     _rule = mlir.lower_fun(functools.partial(_lowered, _platform))

@@ -7,17 +7,21 @@ import torch
 from torch import Tensor
 
 from ctrlfast._rates import checks
-from ctrlfast._rates.terms import ARRAYS, Family, Request, Terms, Wanted
+from ctrlfast._rates.terms import BY_ROW, Family, Request, Terms, Wanted
 
 Tensors = Sequence[Tensor | None]
 
-# Programs saved by `torch.export` hold calls in this form, so it may only gain defaults.
+# Programs saved by `torch.export` hold calls in this form, so it may only gain arguments that have
+# defaults, at its end. An operator's own arguments go where the braces are.
 SCHEMA = (
     "Tensor rows1, Tensor? rows2, Tensor? membership, Tensor? labels1, Tensor? labels2, "
     "Tensor? term_weights, Tensor? eps_tensor, float? eps_number, float[] terms, "
-    "SymInt n_classes, str precision, str backend, int[] wanted"
+    "SymInt n_classes, str precision, str backend, int[] wanted, {}"
+    "Tensor? mask1=None, Tensor? mask2=None, bool normalize=False, "
+    "Tensor? direction1=None, Tensor? direction2=None"
 )
-COUNT = SCHEMA.count(",") + 1
+# Most arguments are the fields of a request, by the same names.
+NAMES = tuple(word.split()[1].partition("=")[0] for word in SCHEMA.format("").split(", "))
 
 # In those of release 0.1, a request with no terms stands for `logdet` or `rate_from_moment`.
 MATRICES = Terms()
@@ -31,26 +35,20 @@ def split_eps_sq(eps_sq: Tensor | float | None) -> tuple[Tensor | None, float | 
 
 def flatten(request: Request[Tensor], wanted: Wanted) -> tuple[Any, ...]:
     """A call in the order of `SCHEMA`."""
-    return (
-        *[getattr(request, name) for name in ARRAYS[:-1]],
-        *split_eps_sq(request.eps_sq),
-        [number for family in request.terms for number in family],
-        request.n_classes,
-        request.precision,
-        request.backend,
-        [int(keep) for keep in wanted],
-    )
+    fields: dict[str, Any] = dict(zip(Request._fields, request, strict=True))
+    fields["eps_tensor"], fields["eps_number"] = split_eps_sq(request.eps_sq)
+    fields["terms"] = [number for family in request.terms for number in family]
+    fields["wanted"] = [int(keep) for keep in wanted]
+    return tuple([fields[name] for name in NAMES])
 
 
 def unflatten(arguments: Sequence[Any]) -> tuple[Request[Tensor], Wanted]:
-    """The call that `arguments` start with."""
-    arrays = dict(zip(ARRAYS, arguments, strict=False))
-    eps_number, numbers, k, precision, backend, wanted = arguments[len(ARRAYS) : COUNT]
-    if eps_number is not None:
-        arrays["eps_sq"] = eps_number
-    width = len(Family._fields)
+    """The call that `arguments` start with. PyTorch leaves out the last if they are defaults."""
+    fields = dict(zip(NAMES, arguments, strict=False))
+    tensor, number, wanted = map(fields.pop, ("eps_tensor", "eps_number", "wanted"))
+    numbers, width = fields.pop("terms"), len(Family._fields)
     terms = Terms(*(Family(*numbers[at : at + width]) for at in range(0, len(numbers), width)))
-    request = Request(terms=terms, **arrays, n_classes=k, precision=precision, backend=backend)
+    request = Request(terms, **fields, eps_sq=tensor if number is None else number)
     return request, Wanted(*map(bool, wanted))
 
 
@@ -64,12 +62,12 @@ def over_axis(
     size: int,
     axes: Sequence[Any],
     arguments: Sequence[Any],
-    eps_sq: int = ARRAYS.index("eps_sq"),
-    labels: Sequence[int] = (ARRAYS.index("labels1"), ARRAYS.index("labels2")),
+    eps_sq: int = NAMES.index("eps_tensor"),
+    by_row: Sequence[int] = tuple(map(NAMES.index, BY_ROW)),
 ) -> tuple[Tensors, Sequence[int | None]]:
     """The rule for vmap: the mapped axis becomes the first batch axis.
 
-    `eps_sq` and `labels` say where those are among the arguments.
+    `eps_sq` says where that is among the arguments, and `by_row` where the labels and masks are.
     """
     mapped = list(arguments)
     places = [i for i, x in enumerate(arguments) if isinstance(x, Tensor)]
@@ -82,7 +80,7 @@ def over_axis(
         outputs = tuple(None if x[0] is None else torch.stack(x) for x in results)
     else:
         mapped[eps_sq] = arguments[eps_sq]
-        for i in labels:
+        for i in by_row:
             while mapped[i] is not None and mapped[i].ndim < mapped[0].ndim - 1:
                 mapped[i] = mapped[i][:, None]
         outputs = function.apply(*mapped)

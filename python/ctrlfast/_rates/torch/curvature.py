@@ -1,7 +1,8 @@
 """Gradients that can be differentiated again.
 
 The kernels' gradients are plain numbers. `tie` joins them to their inputs, with a product with the
-Hessian as their derivative in both modes. Nothing is computed until that is asked for.
+Hessian as their derivative in both modes. Nothing is computed until that is asked for. For hard
+labels that product is the kernels' work too, and is tied to its inputs in the same way.
 """
 
 import functools
@@ -11,14 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ctrlfast._arrays.torch_private import forward_mode
+from ctrlfast._arrays.torch import forward_mode
 from ctrlfast._rates import derivatives
-from ctrlfast._rates.terms import ARRAYS, DIFFERENTIABLE, TOTAL_ALONE, Request
+from ctrlfast._rates.terms import DIFFERENTIABLE, ROWS, TOTAL_ALONE, Request, Wanted
 from ctrlfast._rates.torch import arguments, passes
-from ctrlfast._rates.torch.arguments import COUNT, Tensors
+from ctrlfast._rates.torch.arguments import NAMES, Tensors
 
 
-def count(y: Tensor, k: int) -> Tensor:
+def _count(y: Tensor, k: int) -> Tensor:
     """The sizes (..., k) of the classes of labels (..., n), with no wait for a device."""
     y = y.long()
     return y.new_zeros((*y.shape[:-1], k)).scatter_add(-1, y, torch.ones_like(y))
@@ -35,13 +36,13 @@ def _invert(upper: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(upper, identity, upper=True)
 
 
-_OPERATIONS = derivatives.Operations(
+OPERATIONS = derivatives.Operations(
     xp=torch,
-    widen=passes.widen,
+    promote=passes.promote,
     constant=Tensor.detach,
     arange=lambda stop, like: torch.arange(stop, device=like.device),
     take=torch.take_along_dim,
-    class_sizes=count,
+    class_sizes=_count,
     triangle=lambda x: torch.linalg.qr(x, mode="r").R,
     invert=_invert,
     cholesky=lambda x: torch.linalg.cholesky_ex(x).L,
@@ -53,7 +54,7 @@ _OPERATIONS = derivatives.Operations(
 def hessian_product(
     request: Request[Tensor], directions: dict[str, Tensor | None], wanted: Sequence[str]
 ) -> dict[str, Tensor]:
-    """`derivatives.curvature`, where a direction may be None."""
+    """`derivatives.curvature`, on the kernels where they serve. A direction may be None."""
     along = {name: x for name, x in directions.items() if x is not None}
     if not along or not wanted:
         return {}
@@ -61,47 +62,61 @@ def hessian_product(
         raise TypeError(
             "a program exported by ctrlfast 0.1 needs exporting again for this derivative"
         )
+    if request.membership is None and not request.has_direction():
+        request = request._replace(direction1=along.get("rows1"), direction2=along.get("rows2"))
+        flat = arguments.flatten(request, Wanted(False, "rows1" in wanted, "rows2" in wanted))
+        varies = any(passes.may_vary(x) for x in request if isinstance(x, Tensor))
+        found = passes.apply("Tied", *flat, False) if varies else Tied.forward(*flat, False)
+        return {name: x for name, x in zip(ROWS, found, strict=False) if x is not None}
     try:
-        return derivatives.curvature(_OPERATIONS, request, along, wanted)
+        return derivatives.curvature(OPERATIONS, request, along, wanted)
     except RuntimeError as error:
         if "saved tensor hooks" not in str(error):
             raise
         raise TypeError(
-            "a rate's second derivative cannot be taken under saved-tensor hooks; call the last "
+            "this derivative of a rate cannot be taken under saved-tensor hooks; call the last "
             "backward outside save_on_cpu or checkpoint"
         ) from error
 
 
 @passes.compilable
 class Tied(torch.autograd.Function):
-    """Takes a flat call, its three gradients and whether its inputs have changed since."""
+    """Takes a flat call, whether its inputs have changed since, and its three gradients.
+
+    A call that has a direction comes without them, and its products are computed here.
+    """
 
     @staticmethod
     def forward(*flat: Any) -> tuple[Tensor | None, ...]:
-        return tuple(None if x is None else x.clone() for x in flat[COUNT:-1])
+        call, gradients = flat[: len(NAMES)], flat[len(NAMES) + 1 :]
+        if not gradients:
+            return passes.dispatch(torch.ops.ctrlfast.rates, *call)[2:]
+        return tuple(None if x is None else x.clone() for x in gradients)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensors) -> None:
+        *call, ctx.is_stale = inputs[: len(NAMES) + 1]
+        tensors = [x if isinstance(x, Tensor) else None for x in call]
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs[: len(ARRAYS)])
-        ctx.save_for_forward(*inputs[: len(ARRAYS)])
-        ctx.settings, ctx.is_stale = inputs[len(ARRAYS) : COUNT], inputs[-1]
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+        ctx.settings = [None if isinstance(x, Tensor) else x for x in call]
         ctx.dtypes = [None if x is None else x.dtype for x in output]
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        wanted = [name for name, need in zip(ARRAYS, ctx.needs_input_grad, strict=False) if need]
+        wanted = [name for name, need in zip(NAMES, ctx.needs_input_grad, strict=False) if need]
         directions = dict(zip(DIFFERENTIABLE, cotangents, strict=True))
         found = hessian_product(_saved_request(ctx), directions, wanted)
-        return *map(found.get, ARRAYS), *[None] * (len(ctx.needs_input_grad) - len(ARRAYS))
+        return *map(found.get, NAMES), *[None] * (len(ctx.needs_input_grad) - len(NAMES))
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
         dtypes = dict(zip(DIFFERENTIABLE, ctx.dtypes, strict=True))
-        with forward_mode(True):
+        with forward_mode():
             found = hessian_product(
                 arguments.each(_saved_request(ctx), passes.primal),
-                dict(zip(ARRAYS, tangents, strict=False)),
+                dict(zip(NAMES, tangents, strict=False)),
                 [name for name, dtype in dtypes.items() if dtype],
             )
             return tuple(found[k].to(dtype) if k in found else None for k, dtype in dtypes.items())
@@ -121,7 +136,8 @@ def changed_in_place() -> TypeError:
 def _saved_request(ctx: Any) -> Request[Tensor]:
     if ctx.is_stale:
         raise changed_in_place()
-    return arguments.unflatten((*ctx.saved_tensors, *ctx.settings))[0]
+    pairs = zip(ctx.saved_tensors, ctx.settings, strict=True)
+    return arguments.unflatten([setting if x is None else x for x, setting in pairs])[0]
 
 
 def tie(request: Request[Tensor], gradients: Tensors, is_stale: bool = False) -> Tensors:
@@ -130,4 +146,4 @@ def tie(request: Request[Tensor], gradients: Tensors, is_stale: bool = False) ->
     if not any(map(passes.may_vary, inputs)):
         return gradients
     flat = arguments.flatten(arguments.each(request, passes.settled), TOTAL_ALONE)
-    return passes.apply("Tied", *flat, *gradients, is_stale)
+    return passes.apply("Tied", *flat, is_stale, *gradients)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ctrlfast._arrays.torch import TORCH
-from ctrlfast._arrays.torch_private import bare_apply, dispatch_modes, forward_mode
+from ctrlfast._arrays.torch import TORCH, forward_mode
+from ctrlfast._arrays.torch_private import bare_apply, dispatch_modes
 from ctrlfast._rates import checks, execute
 from ctrlfast._rates.derivatives import matrix_curvature
 from ctrlfast._rates.torch import arguments, passes
@@ -59,8 +59,8 @@ def _backward(ctx: Any, of_value: Tensor | None, of_gradient: Tensor | None) -> 
 
 def _curvature(gradient: Tensor, direction: Tensor, of_moment: bool) -> Tensor:
     """In float64, which autocast leaves alone."""
-    wide = passes.widen(gradient), passes.widen(direction)
-    return matrix_curvature(*wide, of_moment).to(gradient.dtype)
+    precise = passes.promote(gradient), passes.promote(direction)
+    return matrix_curvature(*precise, of_moment).to(gradient.dtype)
 
 
 _NAME = "ctrlfast::factors"
@@ -88,12 +88,12 @@ class Factors(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *unused: None) -> Outputs:
         (gradient,) = ctx.saved_tensors
-        with forward_mode(True):
+        with forward_mode():
             return (gradient * tangent).sum((-2, -1)), _curvature(gradient, tangent, ctx.of_moment)
 
     @staticmethod
     def vmap(info: Any, axes: Sequence[Any], *flat: Any) -> Any:
-        return arguments.over_axis(Factors, info.batch_size, axes, flat, eps_sq=1, labels=())
+        return arguments.over_axis(Factors, info.batch_size, axes, flat, eps_sq=1, by_row=())
 
 
 _eagerly = bare_apply(Factors)

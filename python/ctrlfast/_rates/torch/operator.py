@@ -8,16 +8,17 @@ pass scales it. There are three ways in, over the same two passes:
 - `Rates` wraps that for `torch.func`, forward mode, dispatch modes and tensor subclasses.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ctrlfast._arrays.torch import TORCH, is_plain_autograd
-from ctrlfast._arrays.torch_private import bare_apply, forward_mode, keeps_graph, version
+from ctrlfast._arrays.torch import TORCH, forward_mode, is_plain_autograd
+from ctrlfast._arrays.torch_private import bare_apply, keeps_graph, version
 from ctrlfast._rates import checks, execute, native
+from ctrlfast._rates.rows import UnitRows, kept, prepared, projected
 from ctrlfast._rates.terms import ARRAYS, CLASS_RATES, DIFFERENTIABLE, Request, Result, Wanted
 from ctrlfast._rates.torch import arguments, curvature, passes
 from ctrlfast._rates.torch.arguments import Tensors, each, flatten, unflatten
@@ -46,7 +47,7 @@ def rates(request: Request, wanted: Wanted) -> Result[Tensor]:
 
 def _unusual(request: Request[Tensor], wanted: Wanted) -> Result[Tensor]:
     """Any checked request."""
-    request, root = with_fixed_eps_sq(request)
+    request, root, units = with_fixed_eps_sq(request)
     if request.terms == CLASS_RATES and any(map(passes.may_vary, _inputs(request))):
         # This backward pass reads the labels, or factors again.
         y = request.labels1
@@ -58,19 +59,28 @@ def _unusual(request: Request[Tensor], wanted: Wanted) -> Result[Tensor]:
         return Result(total, values)
     shown: Any = curvature.tie(request, gradients)
     if root is not None:
-        shown = [None if x is None else x * root for x in shown[:2]] + [shown[2]]
+        shown = projected(units, [*(x if x is None else x * root for x in shown[:2]), shown[2]])
     return Result(total, values, *shown)
 
 
-def with_fixed_eps_sq(request: Request[Tensor]) -> tuple[Request[Tensor], Tensor | None]:
-    """A rate depends on Z/ε alone, so a learnt ε² acts through a factor of the rows, also given."""
+def with_fixed_eps_sq(request: Request[Tensor]) -> tuple[Request, Tensor | None, list[UnitRows]]:
+    """A rate depends on Z/ε alone, so a learnt ε² acts through a factor of the rows, also given.
+
+    Normalising would undo that factor, and NaN in a masked row would reach its gradient. So those
+    two come first, in plain operations, and the last result is that of `prepared`.
+    """
     eps_sq, one = passes.fixed_eps_sq(request.eps_sq, request.rows1)
     if one is None:
-        return request._replace(eps_sq=eps_sq), None
-    root, dtype, Z2 = one.sqrt(), TORCH.result_dtype(request.rows1), request.rows2
-    Z1 = passes.settled(request.rows1).to(dtype) * root
-    Z2 = None if Z2 is None else passes.settled(Z2).to(dtype) * root
-    return request._replace(rows1=Z1, rows2=Z2, eps_sq=eps_sq), root
+        return request._replace(eps_sq=eps_sq), None, []
+    root, dtype = one.sqrt(), TORCH.result_dtype(request.rows1)
+    request = _with_rows(request, lambda Z: passes.settled(Z).to(dtype))
+    request, units = prepared(torch, request._replace(eps_sq=eps_sq), Tensor.detach)
+    return _with_rows(request, lambda Z: Z * root), root, units
+
+
+def _with_rows(request: Request[Tensor], change: Callable[[Tensor], Tensor]) -> Request[Tensor]:
+    Z1, Z2 = request.rows1, request.rows2
+    return request._replace(rows1=change(Z1), rows2=None if Z2 is None else change(Z2))
 
 
 def _inputs(request: Request[Tensor]) -> Tensors:
@@ -109,6 +119,9 @@ def _compute(*flat: Any) -> tuple[Any, ...]:
     request, wanted = unflatten(flat)
     if request.terms != arguments.MATRICES:
         request = checks.check(TORCH, request)
+    for Z, V in ((request.rows1, request.direction1), (request.rows2, request.direction2)):
+        if V is not None and (Z is None or TORCH.floats(V, "a direction", Z).shape != Z.shape):
+            raise ValueError("a direction must have the shape of its rows")
     return passes.run(_job(wanted), request, request.rows1)
 
 
@@ -192,8 +205,11 @@ def _push_forward(ctx: Any, tangents: Tensors) -> Tensor:
         directions = dict(zip(DIFFERENTIABLE, tangents, strict=False))
         found = curvature.hessian_product(request, directions, ["term_weights"])
         return found["term_weights"].to(dtype)
-    pairs = zip(curvature.tie(request, ctx.saved_tensors), tangents, strict=False)
-    by_row = [(g * t).sum(-1) for g, t in pairs if g is not None and t is not None]
+    gradients, masks = curvature.tie(request, ctx.saved_tensors), (request.mask1, request.mask2)
+    triples = zip(gradients, tangents, (*masks, request.mask1), strict=False)
+    by_row = [
+        (g * kept(torch, t, m)).sum(-1) for g, t, m in triples if g is not None and t is not None
+    ]
     if per_class:
         return by_row[0].new_zeros(shape).scatter_add(-1, _classes(request), by_row[0])
     return torch.cat(by_row, -1).sum(-1)
@@ -232,8 +248,10 @@ _attach = bare_apply(_Attach)
 
 def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensors) -> None:
     request, _ = unflatten(inputs)
-    # The one output with a derivative. Weighted terms serve a backward pass, for their gradients.
-    ctx.output = int(request.terms == CLASS_RATES) if request.term_weights is None else None
+    # The one output with a derivative. Weights and directions serve a backward pass, which ties
+    # the gradients itself.
+    is_inner = request.term_weights is not None or request.has_direction()
+    ctx.output = None if is_inner else int(request.terms == CLASS_RATES)
     ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(
         *[x for i, x in enumerate(output) if x is not None and i != ctx.output]
@@ -249,7 +267,7 @@ def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
 
 
 _NAME = "ctrlfast::rates"
-torch.library.define(_NAME, f"({arguments.SCHEMA}) -> ({', '.join(['Tensor'] * 5)})")
+torch.library.define(_NAME, f"({arguments.SCHEMA.format('')}) -> ({', '.join(['Tensor'] * 5)})")
 torch.library.impl(_NAME, "default", _compute)
 torch.library.register_fake(_NAME, allocate)
 torch.library.register_autograd(_NAME, backward, setup_context=setup_context)
@@ -266,21 +284,10 @@ class Rates(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        with forward_mode(True):
+        with forward_mode():
             tangent = None if ctx.output is None else _push_forward(ctx, tangents)
         return tuple(tangent if i == ctx.output else None for i in range(len(Result._fields)))
 
     @staticmethod
     def vmap(info: Any, axes: Sequence[Any], *flat: Any) -> Any:
         return arguments.over_axis(Rates, info.batch_size, axes, flat)
-
-
-def class_sizes(request: Request[Tensor]) -> Tensor:
-    """Each class's rows or mass. A bad label makes the values NaN."""
-    Z, y, k = request.rows1, request.labels1, request.n_classes
-    dtype = TORCH.result_dtype(Z)
-    if request.membership is not None:
-        return request.membership.detach().sum(-2, dtype=dtype)
-    if y is None:
-        return Z.new_full((1,), Z.shape[-2], dtype=dtype)
-    return curvature.count(y.clamp(0, k - 1), k).to(dtype)

@@ -95,7 +95,7 @@ def settled(x: Tensor) -> Tensor:
     return x if x.requires_grad else x.clone()
 
 
-def widen(x: Tensor) -> Tensor:
+def promote(x: Tensor) -> Tensor:
     return x.double() if has_float64(x) else x.float()
 
 
