@@ -8,6 +8,8 @@ if(NOT EXISTS "${toolkit}/bin/nvcc")
                       "isolation, first run: pip install 'cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]==13.0.*'")
 endif()
 set(CMAKE_CUDA_COMPILER "${toolkit}/bin/nvcc")
-# This nvcc looks for its libraries in lib64, and the wheels put them in lib.
-string(APPEND CMAKE_CUDA_FLAGS_INIT " \"-L${toolkit}/lib\"")
+# This nvcc looks for its libraries in lib64, and the wheels put them in lib. CMake's tests of the
+# compiler learn that from the environment, since no quoting of -L suits both old CMakes and spaces.
+string(JOIN ":" library_path "${toolkit}/lib" $ENV{LIBRARY_PATH})
+set(ENV{LIBRARY_PATH} "${library_path}")
 link_directories("${toolkit}/lib")

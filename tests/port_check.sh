@@ -3,11 +3,11 @@
 #
 #   tests/port_check.sh [PART ...]      by default all of PARTS
 #
-# It needs micromamba, and Debian's clang, qemu-user and g++-aarch64-linux-gnu or their like.
+# It needs micromamba, and Debian's cmake, clang, qemu-user and g++-aarch64-linux-gnu or their like.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-PARTS=(nvcc-12 clang neon oldest)
+PARTS=(nvcc-12 clang neon fetch oldest newest)
 CUDA_12=${CUDA_12:-12.0}
 FOLDER=$PWD/build/port
 KERNEL_TESTS=(tests/rates/test_{cpu_kernels,rate_values,rate_precision}.py)
@@ -84,6 +84,41 @@ neon() {
   "$python" -m pytest -q "${KERNEL_TESTS[@]}" -k "not shim and not cuda and not reference"
 }
 
+# `CTRLFAST_CUDA=FETCH pip install .` with the CMake $1, and with the sources, the environment and
+# the fetched compiler all in the folder $2. Unless $3 is "whole", every source but one is emptied:
+# what depends on CMake and on the path is configuring, compiling at all, and linking.
+install_with() {
+  local folder=$here/$2
+  echo "port-check: $("$1" --version | head -1), in $folder"
+  rm -rf "$folder"
+  mkdir -p "$folder"/{source,tmp}
+  cp -r CMakeLists.txt LICENSE README.md cmake csrc pyproject.toml python "$folder/source"
+  rm -f "$folder"/source/python/ctrlfast/*.so
+  [[ ${3:-} == whole ]] ||
+    find "$folder/source/csrc" \( -name '*.cpp' -o -name '*.cu' \) ! -name device.cu -exec truncate -s 0 {} +
+  TMPDIR=$folder/tmp CMAKE_EXECUTABLE=$1 CTRLFAST_CUDA=FETCH CTRLFAST_CUDA_ARCHITECTURES=90 \
+    "$python" -m pip install --quiet --no-deps --target "$folder/site" "$folder/source"
+  # The static runtime is linked in if none of its functions is left undefined.
+  nm -D --undefined-only "$folder"/site/ctrlfast/_native*.so >"$folder/undefined"
+  grep -q . "$folder/undefined"
+  if grep ' _*cuda[A-Z]' "$folder/undefined"; then return 1; fi
+}
+
+fetch() {
+  need /usr/bin/cmake nm
+  environment numpy scipy scikit-learn tqdm
+  local version
+  version=$(sed -n 's/^cmake_minimum_required(VERSION \([0-9]*\.[0-9]*\).*/\1/p' CMakeLists.txt)
+  "$python" -m pip install --quiet --upgrade --target "$here/cmake" "cmake==$version.0"
+  install_with "$here/cmake/cmake/data/bin/cmake" plain
+  install_with "$here/cmake/cmake/data/bin/cmake" "with a space"
+  install_with /usr/bin/cmake plain
+  install_with /usr/bin/cmake "with a space" whole
+  export PYTHONPATH="$here/with a space/site"
+  "$python" -c 'import ctrlfast; assert ctrlfast.info()["cuda_built"]'
+  "$python" -m ctrlfast check
+}
+
 # conda-forge has a CPU build of PyTorch, where PyPI's would bring gigabytes of CUDA.
 oldest() {
   conda "$here/conda" python=3.11 pip "pytorch-cpu=$(floor torch).0"
@@ -92,7 +127,20 @@ oldest() {
     scikit-learn tqdm matplotlib pandas flatbuffers pytest pytest-xdist
   build -DCTRLFAST_SHIM=ON
   "$python" -m ctrlfast check
-  "$python" -m pytest -q -n auto tests/{pytorch,xla,networks}
+  "$python" -m pytest -q -n auto tests/{rates/pytorch,rates/xla,networks}
+}
+
+# The newest release of every dependency and build tool, on a Python new enough for all of them.
+newest() {
+  conda "$here/conda" "python=${PORT_PYTHON:-3.14}" pip
+  python=$here/conda/bin/python
+  sed 's/==.*//' requirements-dev.txt >"$here/requirements.txt"
+  CTRLFAST_CUDA=OFF "$python" -m pip install --quiet --upgrade --upgrade-strategy eager \
+    -Cbuild-dir="$here/build" -Ccmake.define.CTRLFAST_SHIM=ON -r "$here/requirements.txt" \
+    ".[torch,jax,dask,plot,cvxpy,files,pipeline]"
+  "$python" -m pip list | grep -iE '^(numpy|scipy|scikit-learn|torch|jax|pandas|pyarrow) '
+  "$python" -m ctrlfast check
+  CTRLFAST_SHIM=$here/build "$python" -m pytest -q ${PORT_TESTS:--n auto}
 }
 
 failed=()

@@ -3,8 +3,10 @@
 import contextlib
 import os
 import resource
+import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 _PROCESS = Path("/proc/self")
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -12,11 +14,14 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _ALWAYS_FITS = 2**24
 
 
-def check_memory(n_bytes: float, what: str, remedy: str) -> None:
-    """Refuse work that needs more memory than this process can still get, before it allocates."""
+def check_memory(n_bytes: float, what: str, remedy: str, like: Any = None) -> None:
+    """Refuse work that needs more memory than this process can still get, before it allocates.
+
+    `like` is an array where the work will be. If that is on a GPU, the GPU's memory counts.
+    """
     if n_bytes <= _ALWAYS_FITS:
         return
-    room, holder = min(_rooms())
+    room, holder = min(_device_rooms(like) or _host_rooms())
     if n_bytes > room:
         raise ValueError(
             f"{what} would take {n_bytes / 1e9:,.2f} GB of memory, and {holder} leaves "
@@ -24,7 +29,21 @@ def check_memory(n_bytes: float, what: str, remedy: str) -> None:
         )
 
 
-def _rooms() -> Iterator[tuple[int, str]]:
+def _device_rooms(like: Any) -> list[tuple[int, str]]:
+    """What is left on the GPU of a CuPy array or a tensor, with the free blocks of its pool."""
+    if getattr(like, "is_cuda", False):
+        cuda, device = sys.modules["torch"].cuda, like.device
+        pooled = cuda.memory_reserved(device) - cuda.memory_allocated(device)
+        return [(cuda.mem_get_info(device)[0] + pooled, "the GPU")]
+    if not isinstance(like, getattr(sys.modules.get("cupy"), "ndarray", ())):
+        return []
+    with like.device as device:
+        pool = sys.modules["cupy"].get_default_memory_pool()
+        limit = [(pool.get_limit() - pool.used_bytes(), "CuPy's limit")] if pool.get_limit() else []
+        return [(device.mem_info[0] + pool.free_bytes(), "the GPU"), *limit]
+
+
+def _host_rooms() -> Iterator[tuple[int, str]]:
     """What each limit leaves beside this process's present use, and the limit's name."""
     page = os.sysconf("SC_PAGE_SIZE")
     mapped = held = data = 0
