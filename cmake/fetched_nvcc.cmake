@@ -12,4 +12,4 @@ set(CMAKE_CUDA_COMPILER "${toolkit}/bin/nvcc")
 # compiler learn that from the environment, since no quoting of -L suits both old CMakes and spaces.
 string(JOIN ":" library_path "${toolkit}/lib" $ENV{LIBRARY_PATH})
 set(ENV{LIBRARY_PATH} "${library_path}")
-link_directories("${toolkit}/lib")
+target_link_directories(_native PRIVATE "${toolkit}/lib")

@@ -92,6 +92,8 @@ METHODS = """
 
 
 class Device:
+    mem_info = (80 * 10**9, 80 * 10**9)
+
     def __init__(self, device=0):
         self.id = int(getattr(device, "id", device or 0))
 
@@ -300,6 +302,8 @@ def _build_module():
         if name in ("cholesky", "inv", "solve"):
             function = _nan_on_failure(function)
         setattr(module.linalg, name, _lift(function, name, parameters))
+    pool = SimpleNamespace(free_bytes=lambda: 0, used_bytes=lambda: 0, get_limit=lambda: 0)
+    module.get_default_memory_pool = lambda: pool
     stream = SimpleNamespace(ptr=0, synchronize=lambda: None)
     module.cuda = SimpleNamespace(Device=Device, get_current_stream=lambda device_id=-1: stream)
     return module
