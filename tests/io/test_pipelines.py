@@ -1,5 +1,6 @@
 """Pipelines are saved without code, or refused with the way that works."""
 
+import pkgutil
 import sys
 
 import numpy as np
@@ -36,6 +37,34 @@ def test_a_nested_pipeline_comes_back_with_its_names_and_outputs(path):
     assert loaded[:-1].transform(frame).equals(model[:-1].transform(frame))
     assert np.array_equal(loaded.predict_proba(frame), model.predict_proba(frame))
     assert np.array_equal(loaded.predict(frame), model.predict(frame))
+
+
+STOCK_STEPS = [
+    ("impute:SimpleImputer", {"add_indicator": True}),
+    ("impute._iterative:IterativeImputer", {}),
+    ("random_projection:SparseRandomProjection", {"n_components": 4}),
+    ("random_projection:GaussianRandomProjection", {"n_components": 4}),
+    ("feature_selection:SelectKBest", {"k": 4}),
+    ("preprocessing:KBinsDiscretizer", {}),
+    ("preprocessing:SplineTransformer", {}),
+    ("cluster:FeatureAgglomeration", {"n_clusters": 4}),
+    ("manifold:Isomap", {"n_neighbors": 12}),
+    ("calibration:CalibratedClassifierCV", {}),
+    ("ensemble:RandomForestClassifier", {"n_estimators": 2}),
+    ("ensemble:HistGradientBoostingClassifier", {"max_iter": 2, "min_samples_leaf": 2}),
+    ("neighbors:KNeighborsClassifier", {"algorithm": "ball_tree", "p": 1}),
+    ("neural_network:MLPClassifier", {"max_iter": 2}),
+]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("name", "options"), STOCK_STEPS, ids=[name for name, _ in STOCK_STEPS])
+def test_stock_steps_that_hold_no_code_come_back(path, name, options):
+    step = pkgutil.resolve_name(f"sklearn.{name}")(**options)
+    steps = [step, cf.CTRLMSP(4)] if hasattr(step, "transform") else [cf.CTRLMSP(4), step]
+    model = make_pipeline(*steps).fit(X, LABELS)
+    cf.save(model, path)
+    assert np.array_equal(cf.load(path).predict_proba(X), model.predict_proba(X))
 
 
 def test_a_step_with_networks_of_your_own_loads_through_into(path):
