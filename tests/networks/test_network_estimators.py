@@ -224,7 +224,7 @@ def test_cupy_in_gives_cupy_out(cupy):  # noqa: F811
     ("settings", "error", "message"),
     [
         ({"encoder": nn.Linear}, TypeError, "encoder must be a torch.nn.Module"),
-        ({"encoder": nn.Linear(5, 3)}, ValueError, "encoder fails on .* 8 features"),
+        ({"encoder": nn.Linear(5, 3)}, ValueError, "encoder fails on .* shape .2, 8."),
         ({"encoder": nn.Linear(8, 3), "n_components": 4}, ValueError, r"\(2, 4\).*\(2, 3\)"),
         ({"encoder": nn.LSTM(8, 3)}, ValueError, "gave tuple"),
         ({"decoder": nn.Linear(8, 5)}, ValueError, r"decoder must map.*\(2, 8\)"),

@@ -46,7 +46,7 @@ def decoder_phase(
 ) -> None:
     """Take Adam steps on `decoder`, in place, that lower Σ_j distance(Z_j, Ẑ_j)."""
     for step in range(steps_taken + 1, steps_taken + steps + 1):
-        _, (_, pull) = rate_distance(
+        _, (_, of_decoded) = rate_distance(
             codes,
             codes @ (encoder @ decoder).T,
             labels,
@@ -55,7 +55,7 @@ def decoder_phase(
             return_grad=True,
             backend="reference",
         )
-        gradient = encoder.T @ (pull.T @ codes)
+        gradient = encoder.T @ (of_decoded.T @ codes)
         if stiefel:
             gradient = tangent(decoder, gradient)
             move = adam_move(

@@ -84,8 +84,8 @@ class LinearPlayers(ABC):
         """Q - C, and its gradient through both uses of F."""
         codes = rows @ self.F.T
         decoded = codes @ self.G.T
-        quality, pull = self.quality(codes, labels)
-        distance, (pull_real, pull_decoded) = rate_distance(
+        quality, of_codes = self.quality(codes, labels)
+        distance, (of_real, of_decoded) = rate_distance(
             codes,
             decoded @ self.F.T,
             labels,
@@ -93,8 +93,8 @@ class LinearPlayers(ABC):
             return_grad=True,
             **self.options,
         )
-        pull = pull + pull_real + pull_decoded @ self.F @ self.G
-        return quality + distance, pull.T @ rows + pull_decoded.T @ decoded
+        of_codes = of_codes + of_real + of_decoded @ self.F @ self.G
+        return quality + distance, of_codes.T @ rows + of_decoded.T @ decoded
 
     def encoder_step(self, batch: np.ndarray) -> None:
         rows, labels = self._gather(batch)
@@ -115,7 +115,7 @@ class LinearPlayers(ABC):
         distance = rate_distance(codes, recoded, labels, n_classes=self.n_classes, **self.options)
         return {"Q": float(self.quality(codes, labels)[0]), "C": -float(distance)}
 
-    def settle_decoder(self, codes: Array, labels: np.ndarray) -> None:
+    def final_decoder_phase(self, codes: Array, labels: np.ndarray) -> None:
         """One more phase, on codes that stand for all rows. If it diverges, G stays as it was.
 
         Many decoders match a batch's moments, and most of them do not match the whole data's.
@@ -213,12 +213,12 @@ def solve_msp(
     F, G, schedule = _start(X, n_components, settings)
     game = MultipleSubspaces(X, labels, n_classes, F, G, settings)
     history = play(game, schedule, verbose=settings.verbose)
-    codes, owners = _stand_in_codes(game.F, X, labels)
+    codes, owners = _moment_codes(game.F, X, labels)
     spent = np.bincount(owners, to_host((codes**2).sum(axis=1))) / np.bincount(owners)
     # Steps were projected on their batch alone. This scale keeps FG, so the loop stays closed.
     scale = math.sqrt(spent.max()) or 1.0
     if len(history["C"]) == schedule.rounds:
-        game.settle_decoder(codes / scale, owners)
+        game.final_decoder_phase(codes / scale, owners)
     return game.F / scale, game.G * scale, history
 
 
@@ -229,7 +229,7 @@ def solve_ssp(X: Array, n_components: int, settings: Settings) -> tuple[Array, A
     game = SingleSubspace(X, labels, 1, project_stiefel(F), project_stiefel(G), settings)
     history = play(game, schedule, verbose=settings.verbose)
     if len(history["C"]) == schedule.rounds:
-        game.settle_decoder(*_stand_in_codes(game.F, X, labels))
+        game.final_decoder_phase(*_moment_codes(game.F, X, labels))
     return game.F, game.G, history
 
 
@@ -239,7 +239,7 @@ def _start(X: Array, n_components: int, settings: Settings) -> tuple[Array, Arra
     Projection shrinks F only along the data. A larger start would keep magnifying the noise.
     """
     remedy = "lower n_components, or use solver='exact'"
-    check_memory(16 * 8 * n_components * X.shape[1], "both maps and their Adam moments", remedy)
+    check_memory(16 * 8 * n_components * X.shape[1], "both maps and Adam's moments", remedy, X)
     rng = make_generator(settings.random_state)
     seed = int(rng.integers(2**63))
     xp = namespace(take_rows(X, slice(1)))
@@ -250,15 +250,15 @@ def _start(X: Array, n_components: int, settings: Settings) -> tuple[Array, Arra
     return F / math.sqrt(X.shape[1]), G.T / math.sqrt(n_components), schedule
 
 
-def _stand_in_codes(F: Array, X: Array, labels: np.ndarray) -> tuple[Array, np.ndarray]:
+def _moment_codes(F: Array, X: Array, labels: np.ndarray) -> tuple[Array, np.ndarray]:
     """At most d rows per class with the second moment of its codes, and their labels."""
-    xp, wide = namespace(F), F.T.astype(np.float64)
+    xp, F = namespace(F), F.astype(np.float64)
     roots = []
     for members in split_classes(labels, len(labels))[1]:
         root = xp.zeros((0, len(F)))
         for block in row_blocks(len(members), max(F.shape)):
             root = xp.linalg.qr(
-                xp.concatenate([root, gather_rows(X, members[block]) @ wide]), mode="r"
+                xp.concatenate([root, gather_rows(X, members[block]) @ F.T]), mode="r"
             )
         roots.append(root * math.sqrt(len(root) / len(members)))
     return xp.concatenate(roots), np.repeat(np.arange(len(roots)), [len(root) for root in roots])

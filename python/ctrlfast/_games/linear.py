@@ -3,13 +3,13 @@
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from ctrlfast._arrays import Array
 from ctrlfast._classifier.sample import Sample
 from ctrlfast._data.kinds import is_dask
 from ctrlfast._data.rows import local, map_rows
+from ctrlfast._data.transformer import RowTransformer
 from ctrlfast._data.validation import (
     all_or_nothing,
     beside,
@@ -49,7 +49,7 @@ def solved(name: str) -> Any:
     return property(read, write)
 
 
-class LinearEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+class LinearEstimator(RowTransformer):
     """A linear encoder and decoder, fitted from sums over the rows.
 
     A subclass declares the attributes of a solution with `solved`, and computes them in `_solve`
@@ -277,12 +277,6 @@ class LinearEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
     @property
     def _n_features_out(self) -> int:
         return len(self.encoder_) if "_solution" in vars(self) else self._code_size()
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
-        return tags
 
 
 def multiply(X: Array, weights: Array, name: str = "X") -> Array:

@@ -12,7 +12,6 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from ctrlfast._arrays import Array, to_host
-from ctrlfast._data.validation import check_integer
 from ctrlfast._io.archive import read_tree, write_tree
 
 History = dict[str, np.ndarray]
@@ -43,11 +42,6 @@ class Schedule:
     epochs: int
     decoder_steps: int
     seed: int
-
-    def __post_init__(self) -> None:
-        check_integer("batch_size", self.batch_size)
-        check_integer("epochs", self.epochs)
-        check_integer("decoder_steps", self.decoder_steps, 0)
 
     @property
     def rounds_per_epoch(self) -> int:

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
 from ctrlfast._arrays import Array, namespace
 from ctrlfast._data.rows import dense_blocks, local, map_rows
+from ctrlfast._data.transformer import RowTransformer
 from ctrlfast._data.validation import (
     all_or_nothing,
     beside,
@@ -24,6 +24,7 @@ from ctrlfast._data.validation import (
     make_generator,
 )
 from ctrlfast._games.loop import Schedule, play
+from ctrlfast._stats.eigen import leading_eigenpairs, with_fixed_signs
 from ctrlfast._util.memory import check_memory
 from ctrlfast.projections import project_stiefel
 
@@ -83,17 +84,17 @@ class BestResponses:
 
     def decoder_phase(self, batch: np.ndarray, steps: int) -> dict[str, float]:
         xp, basis = self.xp, self.F.T
-        pull = self.S @ basis
+        product = self.S @ basis
         # The shift holds the directions of no variance still.
         floor = _ROUNDING * self.S.trace or 1.0
-        self.previous, self.G = self.G, project_stiefel(pull + floor * basis)
+        self.previous, self.G = self.G, project_stiefel(product + floor * basis)
         overshot = float(((basis - self.G) * (self.G - self.previous)).sum()) > 0
         self.streak = np.int64(0 if overshot else self.streak + 1)
 
-        error = self.S.trace + float((pull * (basis - 2 * self.G)).sum())
+        error = self.S.trace + float((product * (basis - 2 * self.G)).sum())
         # How far S moves each principal axis within F out of F's span, for its own variance.
-        variances, axes = xp.linalg.eigh(self.F @ pull)
-        leak = xp.linalg.norm((pull - basis @ (self.F @ pull)) @ axes, axis=0)
+        variances, axes = xp.linalg.eigh(self.F @ product)
+        leak = xp.linalg.norm((product - basis @ (self.F @ product)) @ axes, axis=0)
         residual = (xp.maximum(leak - floor, 0) / xp.maximum(variances, floor)).max()
         return {"C": -max(error, 0) / (self.S.trace or 1.0), "residual": float(residual)}
 
@@ -105,7 +106,7 @@ class BestResponses:
         vars(self).update(state)
 
 
-class PCAGame(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+class PCAGame(RowTransformer):
     """Principal components as the equilibrium of a game: Pai et al., definition 8.
 
     A semi-orthogonal encoder F and decoder G both minimise the squared error of the centred rows,
@@ -161,7 +162,7 @@ class PCAGame(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             d = int(self.n_components or min(n, D))
             if d > D:
                 raise ValueError(f"n_components={d} exceeds n_features={D} of X")
-            check_memory(8 * D * (2 * min(n, D) + 10 * d), "the game", "lower n_components")
+            check_memory(8 * D * (2 * min(n, D) + 10 * d), "the game", "lower n_components", X)
 
             mean, scale = _mean_and_scale(X)
             S = Covariance(X, mean, scale)
@@ -183,13 +184,11 @@ class PCAGame(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
                     stacklevel=2,
                 )
 
-            variances, axes = xp.linalg.eigh(game.G.T @ (S @ game.G))
-            F = (game.G @ axes[:, ::-1]).T
-            F = F * xp.sign(F[xp.arange(d), abs(F).argmax(axis=1)])[:, None]
-            self.encoder_ = F.astype(float_type(X), order="C")
+            variances, axes = leading_eigenpairs(game.G.T @ (S @ game.G))
+            self.encoder_ = with_fixed_signs(axes @ game.G.T).astype(float_type(X), order="C")
             self.decoder_ = self.encoder_.T.copy()
             self.mean_ = mean
-            self.explained_variance_ = variances[::-1].clip(0) * (scale**2 * n / max(n - 1, 1))
+            self.explained_variance_ = variances.clip(0) * (scale**2 * n / max(n - 1, 1))
         return self
 
     def _rows(self, X: Any) -> Array:
@@ -224,9 +223,3 @@ class PCAGame(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     @property
     def _n_features_out(self) -> int:
         return len(self.encoder_)
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
-        return tags

@@ -64,8 +64,9 @@ class CTRLSSP(LinearEstimator):
 
     def _solve(self, moments: Moments, dtype: np.dtype) -> dict[str, Any]:
         d, D = self._code_size(), self.n_features_in_
-        check_memory(3 * d * D * dtype.itemsize, "the encoder", "lower n_components")
         [subspace] = class_spectra(moments, self.rank, dtype)
+        size = 3 * d * D * dtype.itemsize
+        check_memory(size, "the encoder", "lower n_components", subspace.vectors)
         values, vectors = _leading_pairs(moments, subspace, min(d, D), dtype)
         encoder = _semi_orthogonal(vectors, d, dtype)
         history = {"Q": np.array([self._rate(values)]), "C": np.zeros(1)}

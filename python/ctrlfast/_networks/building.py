@@ -44,9 +44,18 @@ def choose_device(asked: Any, X: Any, given: Given) -> torch.device:
 
 
 def build(
-    given: Given, X: Array, n_components: int | None, hidden: int, device: torch.device, seed: int
+    given: Given,
+    X: Array,
+    shape: tuple[int, ...],
+    n_components: int | None,
+    hidden: int,
+    device: torch.device,
+    seed: int,
 ) -> tuple[nn.Module, nn.Module, Tensor]:
-    """An encoder and a decoder to train on X, and an empty batch of codes in their type."""
+    """An encoder and a decoder to train on X, and an empty batch of codes in their type.
+
+    The networks see each row of X in this `shape`, which is that of an image, or (D,).
+    """
     # Copied together, so that weights which they share stay shared.
     encoder, decoder = copy.deepcopy(given)
     types = [x.dtype for x in map(first_float, given) if x is not None]
@@ -55,21 +64,23 @@ def build(
     dtype = types[0] if types else getattr(torch, float_type(X).name)
     like = torch.empty(0, dtype=dtype, device=device)
     generator, D = torch.Generator().manual_seed(seed), X.shape[1]
-    units = _centre_and_scale(X, dtype) if encoder is None or decoder is None else None
+    if encoder is None or decoder is None:
+        centre, spread = _centre_and_scale(X, dtype)
 
     def default(kind: type[TwoLayers], inputs: int, outputs: int) -> TwoLayers:
         # Gradients, and weights with four moments: in use, and in two snapshots.
         size = 16 * dtype.itemsize * int(hidden) * (inputs + outputs)
-        check_memory(size, "training a network", "lower hidden_size or n_components")
-        assert units is not None
-        return kind.for_rows((inputs, hidden, outputs), *units, generator)
+        check_memory(size, "training a network", "lower hidden_size or n_components", like)
+        scale = spread * D**kind.scale_exponent
+        return kind((inputs, hidden, outputs), centre.view(shape), scale, generator)
 
     if encoder is None:
         encoder = default(Encoder, D, int(n_components or min(D, _DEFAULT_COMPONENTS)))
-    Z = _try(encoder.to(device), "encoder", as_tensor(take_rows(X, slice(2)), like), n_components)
+    batch = as_tensor(take_rows(X, slice(2)), like).unflatten(1, shape)
+    Z = _try(encoder.to(device), "encoder", batch, (n_components,))
     if decoder is None:
         decoder = default(Decoder, Z.shape[1], D)
-    _try(decoder.to(device), "decoder", Z, D)
+    _try(decoder.to(device), "decoder", Z, shape)
     return encoder, decoder, like.new_empty(0, Z.shape[1])
 
 
@@ -118,19 +129,21 @@ def _centre_and_scale(X: Array, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return units[:-1], units[-1] if units[-1] else torch.ones_like(units[-1])
 
 
-def _try(network: nn.Module, role: str, rows: Tensor, width: int | None) -> Tensor:
-    """Check that a network maps rows to rows. This also gives lazy modules their weights."""
+def _try(network: nn.Module, role: str, batch: Tensor, shape: tuple[int | None, ...]) -> Tensor:
+    """Check that a network gives each input an output of this shape, where None is any size.
+
+    This also gives lazy modules their weights.
+    """
+    given, wanted = tuple(batch.shape), (len(batch), *shape)
     try:
         with torch.no_grad():
-            out = network.eval()(rows)
+            out = network.eval()(batch)
     except (RuntimeError, ValueError, IndexError) as error:
+        raise ValueError(f"the {role} fails on {batch.dtype} of shape {given}: {error}") from error
+    found = tuple(out.shape) if isinstance(out, Tensor) else ()
+    if found != wanted and not (shape == (None,) and found[:-1] == wanted[:-1]):
         raise ValueError(
-            f"the {role} fails on {rows.dtype} rows of {rows.shape[1]} features: {error}"
-        ) from error
-    shape = tuple(out.shape) if isinstance(out, Tensor) else None
-    if shape is None or len(shape) != 2 or shape != (len(rows), width or shape[1]):
-        raise ValueError(
-            f"the {role} must map shape {tuple(rows.shape)} to a tensor of shape "
-            f"({len(rows)}, {width or 'd'}), and gave {shape or type(out).__name__}"
+            f"the {role} must map shape {given} to a tensor of shape "
+            f"{str(wanted).replace('None', 'd')}, and gave {found or type(out).__name__}"
         )
     return out

@@ -8,11 +8,6 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import (
-    BaseEstimator,
-    ClassNamePrefixFeaturesOutMixin,
-    TransformerMixin,
-)
 from sklearn.utils.validation import check_is_fitted
 
 from ctrlfast._arrays import Array, namespace, to_host
@@ -27,6 +22,7 @@ from ctrlfast._data.rows import (
     spans,
     take_rows,
 )
+from ctrlfast._data.transformer import RowTransformer
 from ctrlfast._data.validation import (
     all_or_nothing,
     check_choice,
@@ -61,29 +57,50 @@ from ctrlfast._networks.warmup import WarmedUp  # noqa: E402
 _AUTO_GAME, _AUTO_WARMUP = (180, 50), (1500, 500)
 
 
-class NetworkEstimator(
-    ClassNamePrefixFeaturesOutMixin, CodeClassifier, TransformerMixin, BaseEstimator
-):
+class NetworkEstimator(CodeClassifier, RowTransformer):
     """An encoder and a decoder that are PyTorch modules. A subclass supplies their game."""
 
-    n_components: int | None
-    encoder: nn.Module | None
-    decoder: nn.Module | None
-    hidden_size: int
-    eps_sq: float
-    batch_size: int
-    epochs: int | str
-    warmup_epochs: int | str
-    encoder_lr: float
-    decoder_lr: float
-    warmup_lr: float
-    device: Any
-    checkpoint: str | os.PathLike[str] | None
-    backend: str
-    random_state: Any
-    verbose: bool
-    classifier: str
     class_moments_: np.ndarray
+    image_shape_: tuple[int, ...] = ()  # for models of releases that took only rows
+
+    def __init__(
+        self,
+        n_components: int | None = None,
+        *,
+        encoder: nn.Module | None = None,
+        decoder: nn.Module | None = None,
+        hidden_size: int = 150,
+        eps_sq: float = 1.0,
+        batch_size: int = 1000,
+        epochs: int | str = "auto",
+        warmup_epochs: int | str = "auto",
+        encoder_lr: float = 3e-5,
+        decoder_lr: float = 1e-4,
+        warmup_lr: float = 1e-3,
+        device: Any = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        backend: str = "auto",
+        random_state: Any = None,
+        verbose: bool = False,
+        classifier: str = "auto",
+    ) -> None:
+        self.n_components = n_components
+        self.encoder = encoder
+        self.decoder = decoder
+        self.hidden_size = hidden_size
+        self.eps_sq = eps_sq
+        self.batch_size = batch_size
+        self.epochs = epochs
+        self.warmup_epochs = warmup_epochs
+        self.encoder_lr = encoder_lr
+        self.decoder_lr = decoder_lr
+        self.warmup_lr = warmup_lr
+        self.device = device
+        self.checkpoint = checkpoint
+        self.backend = backend
+        self.random_state = random_state
+        self.verbose = verbose
+        self.classifier = classifier
 
     def _game(self, *arguments: Any, **options: Any) -> NetworkGame:
         """The game, from the arguments of `NetworkGame`."""
@@ -109,11 +126,25 @@ class NetworkEstimator(
             raise TypeError(f"checkpoint must be a file's path or None, not {self.checkpoint!r}")
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Train copies of the networks on rows X of shape (n, D), with labels y."""
+        """Train copies of the networks.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, D)
+            The rows. Networks of your own also take images, such as (n, C, H, W).
+        y : array-like of shape (n,)
+            The labels.
+
+        Returns
+        -------
+        self
+        """
         with all_or_nothing(self):
             self._check_params()
             device = building.choose_device(self.device, X, (self.encoder, self.decoder))
-            X = local(check_rows(self, X, reset=True, large=True))
+            shape, own = _shape(X), self.encoder is not None or self.decoder is not None
+            self.image_shape_ = shape[1:] if own and len(shape) > 2 else ()
+            X = local(check_rows(self, self._flattened(X), reset=True, large=True))
             check_finite(X, X)
             if y is None and not self._needs_classes():
                 y = np.zeros(X.shape[0], np.int64)
@@ -130,15 +161,16 @@ class NetworkEstimator(
         return self
 
     def _train(self, X: Array, labels: np.ndarray, device: torch.device, seed: int) -> None:
+        given, shape = (self.encoder, self.decoder), self.image_shape_ or X.shape[1:]
         self.encoder_, self.decoder_, like = building.build(
-            (self.encoder, self.decoder), X, self.n_components, self.hidden_size, device, seed
+            given, X, shape, self.n_components, self.hidden_size, device, seed
         )
         self.n_components_ = d = like.shape[1]
         size = 8 * len(self.classes_) * d * d
         check_memory(size, "the moments of the classes", "lower n_components")
         game = self._game(
             self.encoder_, self.decoder_, X, labels, like, (self.encoder_lr, self.decoder_lr),
-            eps_sq=float(self.eps_sq), n_classes=len(self.classes_), backend=self.backend,
+            shape, eps_sq=float(self.eps_sq), n_classes=len(self.classes_), backend=self.backend,
         )  # fmt: skip
         rounds = math.ceil(len(labels) / self.batch_size)
         warmup, epochs = (
@@ -180,6 +212,7 @@ class NetworkEstimator(
         like = building.first_float(network, self.encoder_, self.decoder_)
         if like is None:
             like = torch.empty(0, dtype=getattr(torch, float_type(X).name), device="cpu")
+        shape = (name == "X" and self.image_shape_) or X.shape[1:]
         network.eval()
         for span, slab in slabs(X):
             for rows in spans(slab.shape[0], self.batch_size):
@@ -187,7 +220,7 @@ class NetworkEstimator(
                 # A ReLU hides -inf, so the input needs a check of its own.
                 check_finite(piece, piece, name=name)
                 with torch.no_grad():
-                    out = network(as_tensor(piece, like))
+                    out = network(as_tensor(piece, like).unflatten(1, shape)).flatten(1)
                 start = span.start + rows.start
                 yield slice(start, start + len(piece)), out
 
@@ -195,16 +228,24 @@ class NetworkEstimator(
         X = local(X)
         dtype = float_type(X)
         size = X.shape[0] * width * dtype.itemsize
-        check_memory(size, f"the results for {X.shape[0]} rows", "pass fewer at once")
+        check_memory(size, f"the results for {X.shape[0]} rows", "pass fewer at once", X)
         result = namespace(X).empty((X.shape[0], width), dtype)
         for rows, out in self._outputs(network, X, name):
             store(result[rows], out)
         check_finite(result, X, name=name)
         return result
 
+    def _flattened(self, X: Any) -> Any:
+        """Images as rows, which is how they are checked and read. Only the networks see images."""
+        if not self.image_shape_:
+            return X
+        if (shape := _shape(X)[1:]) != self.image_shape_:
+            raise ValueError(f"X must hold images of shape {self.image_shape_}, not {shape}")
+        return (X if hasattr(X, "reshape") else np.asarray(X)).reshape(-1, math.prod(shape))
+
     def _encode(self, X: Any) -> Array:
         check_is_fitted(self)
-        X = check_rows(self, X, reset=False, large=True)
+        X = check_rows(self, self._flattened(X), reset=False, large=True)
         return self._apply(self.encoder_, X, self.n_components_, "X")
 
     def transform(self, X: Any) -> Array:
@@ -215,7 +256,8 @@ class NetworkEstimator(
         """Decode features: X̂ = g(Z)."""
         check_is_fitted(self)
         codes = check_codes(self, Z, large=True)
-        return _tensor_if(Z, self._apply(self.decoder_, codes, self.n_features_in_, "Z"))
+        rows = self._apply(self.decoder_, codes, self.n_features_in_, "Z")
+        return _tensor_if(Z, rows.reshape(len(rows), *self.image_shape_ or [-1]))
 
     def _map_codes(self, X: Any, function: Callable[..., Array], *arguments: Any) -> Array:
         return function(self._encode(X), *arguments)
@@ -226,9 +268,7 @@ class NetworkEstimator(
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
         tags.target_tags.required = self._needs_classes()
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
     def _export_state(self) -> dict[str, Any]:
@@ -257,6 +297,11 @@ def _fitting_on(device: torch.device, seed: int) -> Iterator[None]:
     current = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
     with torch.inference_mode(False), torch.enable_grad(), current, seeded(device, seed):
         yield
+
+
+def _shape(X: Any) -> tuple[int, ...]:
+    """The shape of an array or of a list of images. A lazy frame has none."""
+    return tuple(np.shape(X) if isinstance(X, list | tuple) else getattr(X, "shape", ()))
 
 
 def _tensor_if(given: Any, result: Array) -> Array:

@@ -87,11 +87,15 @@ class NetworkGame(ABC):
         labels: np.ndarray,
         like: Tensor,
         rates: tuple[float, float],
+        shape: tuple[int, ...] = (-1,),
         **options: Any,
     ) -> None:
-        """`like` has the networks' dtype and device. `options` are for every coding rate."""
+        """The encoder takes each row of X in this `shape`, with the dtype and device of `like`.
+
+        `options` are for every coding rate.
+        """
         self.encoder, self.decoder, self.X, self.labels = encoder, decoder, X, labels
-        self.like, self.options = like, options
+        self.shape, self.like, self.options = shape, like, options
         self.networks = nn.ModuleDict({"encoder": encoder, "decoder": decoder}).eval()
         own = [weight for weight in encoder.parameters() if weight.requires_grad]
         taken = set(own)
@@ -124,7 +128,7 @@ class NetworkGame(ABC):
 
     def gather(self, batch: np.ndarray, *, learning: bool) -> ClosedLoop:
         """A batch and its features. Only real rows ever meet the encoder in training mode."""
-        X = as_tensor(take_rows(self.X, batch), self.like)
+        X = as_tensor(take_rows(self.X, batch), self.like).unflatten(1, self.shape)
         y = torch.as_tensor(self.labels[batch], dtype=torch.int64, device=X.device)
         with training(self.encoder, learning), torch.set_grad_enabled(learning):
             Z = _call(self.encoder, X)

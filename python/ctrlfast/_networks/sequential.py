@@ -155,27 +155,27 @@ class CTRLSG(NetworkEstimator):
         verbose: bool = False,
         classifier: str = "auto",
     ) -> None:
-        self.n_components = n_components
-        self.encoder = encoder
-        self.decoder = decoder
-        self.quality = quality
-        self.consistency = consistency
-        self.hidden_size = hidden_size
-        self.eps_sq = eps_sq
-        self.batch_size = batch_size
-        self.epochs = epochs
-        self.warmup_epochs = warmup_epochs
-        self.decoder_steps = decoder_steps
-        self.encoder_lr = encoder_lr
-        self.decoder_lr = decoder_lr
-        self.warmup_lr = warmup_lr
-        self.device = device
-        self.cuda_graph = cuda_graph
-        self.checkpoint = checkpoint
-        self.backend = backend
-        self.random_state = random_state
-        self.verbose = verbose
-        self.classifier = classifier
+        super().__init__(
+            n_components,
+            encoder=encoder,
+            decoder=decoder,
+            hidden_size=hidden_size,
+            eps_sq=eps_sq,
+            batch_size=batch_size,
+            epochs=epochs,
+            warmup_epochs=warmup_epochs,
+            encoder_lr=encoder_lr,
+            decoder_lr=decoder_lr,
+            warmup_lr=warmup_lr,
+            device=device,
+            checkpoint=checkpoint,
+            backend=backend,
+            random_state=random_state,
+            verbose=verbose,
+            classifier=classifier,
+        )
+        self.quality, self.consistency = quality, consistency
+        self.decoder_steps, self.cuda_graph = decoder_steps, cuda_graph
 
     def _check_params(self) -> None:
         super()._check_params()

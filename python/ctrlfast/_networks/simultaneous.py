@@ -1,12 +1,11 @@
 """CTRL: the zero-sum game in which both networks move at once."""
 
-import os
 from typing import Any
 
 import numpy as np
 
 from ctrlfast._networks.estimator import NetworkEstimator
-from ctrlfast._networks.players import ClosedLoop, NetworkGame, Objective, Tensor, nn, training
+from ctrlfast._networks.players import ClosedLoop, NetworkGame, Objective, Tensor, training
 from ctrlfast._rates.api import ctrl_objective
 
 
@@ -45,45 +44,6 @@ class CTRL(NetworkEstimator):
     """
 
     __module__ = "ctrlfast"
-
-    def __init__(
-        self,
-        n_components: int | None = None,
-        *,
-        encoder: nn.Module | None = None,
-        decoder: nn.Module | None = None,
-        hidden_size: int = 150,
-        eps_sq: float = 1.0,
-        batch_size: int = 1000,
-        epochs: int | str = "auto",
-        warmup_epochs: int | str = "auto",
-        encoder_lr: float = 3e-5,
-        decoder_lr: float = 1e-4,
-        warmup_lr: float = 1e-3,
-        device: Any = None,
-        checkpoint: str | os.PathLike[str] | None = None,
-        backend: str = "auto",
-        random_state: Any = None,
-        verbose: bool = False,
-        classifier: str = "auto",
-    ) -> None:
-        self.n_components = n_components
-        self.encoder = encoder
-        self.decoder = decoder
-        self.hidden_size = hidden_size
-        self.eps_sq = eps_sq
-        self.batch_size = batch_size
-        self.epochs = epochs
-        self.warmup_epochs = warmup_epochs
-        self.encoder_lr = encoder_lr
-        self.decoder_lr = decoder_lr
-        self.warmup_lr = warmup_lr
-        self.device = device
-        self.checkpoint = checkpoint
-        self.backend = backend
-        self.random_state = random_state
-        self.verbose = verbose
-        self.classifier = classifier
 
     def _game(self, *arguments: Any, **options: Any) -> NetworkGame:
         return SimultaneousGame(*arguments, **options)

@@ -7,7 +7,6 @@ alike for all of a row's positive entries, from switching units off for good.
 
 import math
 from collections.abc import Sequence
-from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -16,24 +15,21 @@ from torch import Tensor, nn
 class TwoLayers(nn.Module):
     centre: Tensor
     scale: Tensor
+    # `scale` is the rows' root mean square distance from `centre`, times D to this power.
     scale_exponent = 0.0
 
     def __init__(
         self, sizes: Sequence[int], centre: Tensor, scale: Tensor, generator: torch.Generator
     ) -> None:
-        """`sizes` are the widths of the input, the hidden layer and the output."""
+        """`sizes` are the widths of the input, the hidden layer and the output.
+
+        `centre` has the shape of one row or image, which the encoder takes and the decoder gives.
+        """
         super().__init__()
         self.first = _linear(sizes[0], sizes[1], centre.dtype, generator)
         self.second = _linear(sizes[1], sizes[2], centre.dtype, generator)
         self.register_buffer("centre", centre.clone())
         self.register_buffer("scale", scale.clone())
-
-    @classmethod
-    def for_rows(
-        cls, sizes: Sequence[int], centre: Tensor, spread: Tensor, generator: torch.Generator
-    ) -> Self:
-        """A new network, for rows whose root mean square distance from `centre` is `spread`."""
-        return cls(sizes, centre, spread * len(centre) ** cls.scale_exponent, generator)
 
 
 class Decoder(TwoLayers):
@@ -42,14 +38,17 @@ class Decoder(TwoLayers):
     scale_exponent = -1 / 4
 
     def forward(self, Z: Tensor) -> Tensor:
-        return torch.addcmul(self.centre, self.second(self.first(Z).relu()), self.scale)
+        rows = self.second(self.first(Z).relu())
+        return torch.addcmul(self.centre, rows.unflatten(-1, self.centre.shape), self.scale)
 
 
 class Encoder(TwoLayers):
     """Its features have unit norm."""
 
     def forward(self, X: Tensor) -> Tensor:
-        return self._finish(self.first((X - self.centre).div_(self.scale)))
+        return self._finish(
+            self.first((X - self.centre).div_(self.scale).flatten(-self.centre.ndim))
+        )
 
     def recode(self, decoder: Decoder, Z: Tensor) -> Tensor:
         """f(g(Z)). Two linear layers meet at X̂, and in their product no row has D entries."""

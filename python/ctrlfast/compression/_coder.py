@@ -5,12 +5,11 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
-from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from ctrlfast._arrays import Array, namespace
-from ctrlfast._data.rows import local, map_rows, spans
+from ctrlfast._data.rows import local, map_rows, row_blocks
+from ctrlfast._data.transformer import RowTransformer
 from ctrlfast._data.validation import (
     all_or_nothing,
     check_codes,
@@ -20,19 +19,18 @@ from ctrlfast._data.validation import (
 )
 from ctrlfast.compression._measures import reconstruction_loss
 
-BLOCK_ENTRIES = 2**22
 # Rows that were normalised in half precision still count as unit rows.
 UNIT_TOLERANCE = 1e-3
 
 
-class Coder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+class CompressionModel(RowTransformer):
     """A subclass fits, encodes and decodes checked float64 rows, on the host or the device."""
 
     code_length_: int
     model_size_: int
     side_bits_: int
     n_features_in_: int
-    _score_loss = "squared"
+    _score_loss, _fits_sparse = "squared", False
 
     def fit(self, X: Array, y: Any = None) -> Self:
         """Learn the code from the rows of X. `y` is ignored."""
@@ -72,27 +70,22 @@ class Coder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def _n_features_out(self) -> int:
         return self.code_length_
 
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
-        return tags
-
 
 def _apply(function: Callable[[Array], Array], rows: Array, name: str) -> Array:
     with np.errstate(over="ignore", invalid="ignore"):
-        result = function(widen(rows)).astype(rows.dtype, copy=False)
+        result = function(as_float64(rows)).astype(rows.dtype, copy=False)
     check_finite(result, rows, name=name)
     return result
 
 
-def widen(X: Array) -> Array:
+def as_float64(X: Array) -> Array:
     """X as C-ordered float64, so that results do not depend on how it was laid out."""
     return namespace(X).ascontiguousarray(X, dtype=np.float64)
 
 
 def by_blocks(function: Callable[[Array], Array], rows: Array, entries_per_row: int) -> Array:
     """`function(rows)`, a block at a time, for a function that needs that much space per row."""
-    blocks = spans(len(rows), max(1, BLOCK_ENTRIES // entries_per_row))
+    blocks = row_blocks(len(rows), entries_per_row)
     return namespace(rows).concatenate([function(rows[block]) for block in blocks])
 
 
@@ -119,6 +112,6 @@ def require_unit_rows(X: Array) -> None:
         )
 
 
-def face(rows: Array, direction: Array) -> Array:
+def signed_towards(rows: Array, direction: Array) -> Array:
     """Each row or its negative, whichever is nearer to `direction`."""
     return namespace(rows).where((rows @ direction < 0)[:, None], -rows, rows)

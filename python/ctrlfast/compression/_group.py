@@ -16,7 +16,7 @@ from ctrlfast._data.validation import (
     make_generator,
 )
 from ctrlfast.compression import _conic, _max_norm
-from ctrlfast.compression._coder import Coder, by_blocks, widen
+from ctrlfast.compression._coder import CompressionModel, as_float64, by_blocks
 
 MAX_ENTRIES = 10_000_000
 
@@ -31,7 +31,7 @@ class GroupCode(NamedTuple):
     radius: float
 
 
-class GroupCoder(Coder):
+class GroupCoder(CompressionModel):
     """Code rows that are sparse in an unknown dictionary, without finding the dictionary.
 
     `denoise`, `encode` and `decode` work on a group of rows at once, and need no `fit`. `fit` keeps
@@ -129,7 +129,7 @@ class GroupCoder(Coder):
                 f"single rows are coded at degree=2 only, not {self.degree}: "
                 "use denoise, encode and decode"
             )
-        X, rng = widen(X), make_generator(self.random_state)
+        X, rng = as_float64(X), make_generator(self.random_state)
         self.radius_ = self._radius(X, rng)
         self.factor_ = self._factors(X, None, self.radius_)[1]
         self.code_length_ = max(1, round(self.sampling_rate * X.shape[1]))
@@ -186,20 +186,16 @@ class GroupCoder(Coder):
     def _denoise(self, X: Array, rng: np.random.Generator) -> tuple[Array, float]:
         X = check_matrix(X)
         self._check(X.shape)
-        wide = widen(X)
-        radius = self._radius(wide, rng)
-        return self._complete(wide, None, radius).astype(X.dtype, copy=False), radius
+        rows = as_float64(X)
+        radius = self._radius(rows, rng)
+        return self._complete(rows, None, radius).astype(X.dtype, copy=False), radius
 
     def _complete(self, X: Array, mask: Array | None, radius: float) -> Array:
         if self.degree == 2:
             U, V = self._factors(X, mask, radius)
             return U @ V.T
-        assert self.n_atoms is not None
-        assert self.sparsity is not None
-        problem = _host_problem(X, mask)
-        return beside(
-            _conic.fit_sum_of_squares(*problem, self.degree, self.n_atoms, self.sparsity), X
-        )
+        known: Any = self.n_atoms, self.sparsity  # `_check` has found both
+        return beside(_conic.fit_sum_of_squares(*_host_problem(X, mask), self.degree, *known), X)
 
     def _factors(self, X: Array, mask: Array | None, radius: float) -> tuple[Array, Array]:
         if self.solver == "cvxpy":

@@ -14,22 +14,19 @@ from ctrlfast._data.validation import (
     check_positive,
     make_generator,
 )
+from ctrlfast._stats.eigen import leading_eigenpairs, with_fixed_signs
 from ctrlfast.compression import _spectral_solvers as solvers
 from ctrlfast.compression._coder import (
-    Coder,
+    CompressionModel,
+    as_float64,
     by_blocks,
-    face,
     has_unit_rows,
     normalise,
     require_unit_rows,
     row_norms,
-    widen,
+    signed_towards,
 )
-from ctrlfast.compression._tensor_power import (
-    check_components,
-    kernel_components,
-    top_eigenpairs,
-)
+from ctrlfast.compression._tensor_power import check_components, kernel_components
 
 AUTO_DIMENSION = 128
 MAX_DIMENSION = 256
@@ -38,7 +35,7 @@ START_ROWS = 4_000
 DEFAULT_STEPS = {"factored": 400, "frank-wolfe": 60}
 
 
-class SpectralAutoencoder(Coder):
+class SpectralAutoencoder(CompressionModel):
     """Encode a unit row as y_j = xᵀA_j x, and decode it as the top eigenvector of Σ y_j B_j.
 
     It suits rows near a union of subspaces or another algebraic set. Unless every training row has
@@ -91,7 +88,7 @@ class SpectralAutoencoder(Coder):
     def _fit(self, X: Array) -> None:
         dimension, steps = self._plan(*X.shape)
         xp, rng = namespace(X), make_generator(self.random_state)
-        X = widen(X)
+        X = as_float64(X)
         self.unit_rows_ = has_unit_rows(X)
         X = X / _nonzero_norms(X)
         self.mean_ = X.mean(axis=0)
@@ -178,7 +175,7 @@ class SpectralAutoencoder(Coder):
         if self.projection_ is not None:
             v = v @ beside(self.projection_, Z).T
         if self.side_bits_:
-            v = face(v, beside(self.mean_, Z))
+            v = signed_towards(v, beside(self.mean_, Z))
         return v if self.unit_rows_ else v * Z[:, -1:]
 
 
@@ -196,7 +193,7 @@ def _nonzero_norms(X: Array) -> Array:
 def _principal_directions(X: Array, sample: Array, count: int) -> Array:
     """Orthonormal columns, from the D×D moment or the sample's kernel, whichever is smaller."""
     if X.shape[1] <= len(sample):
-        return top_eigenpairs(X.T @ X, count)[1]
+        return with_fixed_signs(leading_eigenpairs(X.T @ X, count)[1]).T
     rows = X[sample]
     values, coefficients = kernel_components(rows, min(count, len(rows)), 1)
     return rows.T @ coefficients[:, values > 0]

@@ -12,7 +12,7 @@ from ctrlfast._arrays import Array, namespace, to_host
 from ctrlfast._arrays.adam import adam_move
 
 BATCH_SIZE = 64
-SOFTMAX_SHARPNESS = 10.0
+INVERSE_TEMPERATURE = 10.0
 SPECTRAL_SMOOTHING = 0.02
 SINGULAR_PAIR_ROUNDS = 20
 
@@ -37,8 +37,8 @@ def mix(weights: Array, stack: Array) -> Array:
 def softmax_loss(M: Array, squares: Array) -> tuple[Array, Array]:
     """log tr exp(βM)/β - xᵀMx. It asks only that x be the top eigenvector."""
     values, vectors = namespace(M).linalg.eigh(M)
-    weights, log_total = _softmax(SOFTMAX_SHARPNESS * values)
-    loss = log_total.mean() / SOFTMAX_SHARPNESS - (M * squares).sum() / len(M)
+    weights, log_total = _softmax(INVERSE_TEMPERATURE * values)
+    loss = log_total.mean() / INVERSE_TEMPERATURE - (M * squares).sum() / len(M)
     return loss, _compose(weights, vectors) - squares
 
 

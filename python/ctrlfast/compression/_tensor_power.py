@@ -1,26 +1,26 @@
 """PCA of the tensor powers x^⊗s, computed through their kernel (xᵀx')^s."""
 
 import numpy as np
-import scipy.linalg
 
-from ctrlfast._arrays import Array, namespace, on_device
+from ctrlfast._arrays import Array, namespace
 from ctrlfast._data.validation import beside, check_finite, check_integer
+from ctrlfast._stats.eigen import leading_eigenpairs, with_fixed_signs
 from ctrlfast.compression._coder import (
-    Coder,
+    CompressionModel,
+    as_float64,
     by_blocks,
-    face,
     has_unit_rows,
     normalise,
     require_unit_rows,
     row_norms,
-    widen,
+    signed_towards,
 )
 
 MAX_ROWS = 10_000
 DECODING_STEPS = 50
 
 
-class TensorPowerPCA(Coder):
+class TensorPowerPCA(CompressionModel):
     """Uncentred PCA of the tensor powers of the rows.
 
     A code stands for a symmetric tensor, and decodes to the x whose power is nearest to it: exactly
@@ -54,7 +54,7 @@ class TensorPowerPCA(Coder):
                 f"TensorPowerPCA factors an N×N kernel and takes at most {MAX_ROWS:,} rows, "
                 f"not {len(X):,}: fit on a subsample"
             )
-        self.rows_ = widen(X).copy()
+        self.rows_ = as_float64(X).copy()
         self.eigenvalues_, self.coefficients_ = kernel_components(
             self.rows_, self.n_components, self.degree
         )
@@ -95,7 +95,7 @@ class TensorPowerPCA(Coder):
             return v * xp.maximum(value * row_norms(codes), 0) ** (1 / degree)
 
         decoded = by_blocks(decode_block, Z, len(rows) + DECODING_STEPS * rows.shape[1])
-        return face(decoded, rows.mean(axis=0)) if self.side_bits_ else decoded
+        return signed_towards(decoded, rows.mean(axis=0)) if self.side_bits_ else decoded
 
 
 def check_components(n_components: int, n_rows: int) -> None:
@@ -111,22 +111,9 @@ def kernel_components(X: Array, count: int, degree: int) -> tuple[Array, Array]:
         kernel = X @ X.T
         kernel **= degree
     check_finite(kernel, X)
-    values, vectors = top_eigenpairs(kernel, count)
+    values, vectors = leading_eigenpairs(kernel, count)
     kept = values > values[0] * len(X) * np.finfo(np.float64).eps
-    return values * kept, vectors * kept / xp.sqrt(xp.where(kept, values, 1.0))
-
-
-def top_eigenpairs(matrix: Array, count: int) -> tuple[Array, Array]:
-    """The largest eigenpairs, in falling order and with fixed signs."""
-    xp, order = namespace(matrix), len(matrix)
-    if not on_device(matrix):
-        values, vectors = scipy.linalg.eigh(matrix, subset_by_index=(order - count, order - 1))
-    # LAPACK's partial solver comes back short when its range cuts through equal eigenvalues.
-    if on_device(matrix) or len(values) < count:
-        values, vectors = xp.linalg.eigh(matrix)
-    values, vectors = values[::-1][:count], vectors[:, ::-1][:, :count]
-    peaks = xp.take_along_axis(vectors, abs(vectors).argmax(axis=0)[None], axis=0)
-    return values.copy(), vectors * xp.sign(peaks)
+    return values * kept, with_fixed_signs(vectors).T * kept / xp.sqrt(xp.where(kept, values, 1.0))
 
 
 def _top_eigenvectors(rows: Array, weights: Array, start: Array) -> Array:

@@ -8,10 +8,11 @@ import numpy as np
 from ctrlfast._arrays import Array, to_host
 from ctrlfast._data.rows import local, row_blocks, split_classes, take_rows
 from ctrlfast._data.validation import check_integer, check_matrix
+from ctrlfast._stats.eigen import leading_eigenpairs, squares
+from ctrlfast._stats.ranks import energy_rank
 from ctrlfast._util.memory import check_memory
 
 _SAMPLE_ENTRIES = 2**26
-_ENERGY_KEPT = 0.95
 _WIDEST_EXACT = 1024
 
 
@@ -88,7 +89,7 @@ def _unit_sample(
         for rows, count in zip(members, counts, strict=True)
     ]
     unit = host_rows(Z, np.concatenate(chosen), "Z")
-    norms = np.sqrt(np.einsum("ij,ij->i", unit, unit))[:, None]
+    norms = np.sqrt(squares(unit))[:, None]
     return np.divide(unit, norms, out=unit, where=norms > 0), counts
 
 
@@ -130,12 +131,6 @@ def residuals(
     return distances
 
 
-def energy_rank(values: np.ndarray) -> int:
-    """How many leading singular values hold most of the energy."""
-    energy = np.cumsum(values**2)
-    return int(np.searchsorted(energy, _ENERGY_KEPT * energy[-1])) + 1
-
-
 def leading_directions(X: Array, rows: np.ndarray, count: int) -> Directions:
     """The top of the SVD of `X[rows]`, read in blocks. Wide data takes subspace iteration."""
     width = X.shape[1]
@@ -148,13 +143,12 @@ def leading_directions(X: Array, rows: np.ndarray, count: int) -> Directions:
         basis = np.random.default_rng(0).standard_normal((width, min(count + 10, len(rows))))
         for _ in range(2):
             basis = np.linalg.qr(sum(block.T @ (block @ basis) for block in blocks()))[0]
-    gram, energy = 0, 0.0
+    gram: Any = 0
+    energy = 0.0
     for block in blocks():
         reduced = block if basis is None else block @ basis
         gram += reduced.T @ reduced
         energy += float(np.vdot(block, block))
-    squares, vectors = np.linalg.eigh(gram)
-    kept = min(count, len(rows))
-    vectors = vectors[:, ::-1][:, :kept]
-    values = np.sqrt(np.maximum(squares[::-1][:kept], 0))
-    return Directions(values, (vectors if basis is None else basis @ vectors).T, energy)
+    variances, vectors = leading_eigenpairs(gram, min(count, len(rows)))
+    values = np.sqrt(np.maximum(variances, 0))
+    return Directions(values, vectors if basis is None else vectors @ basis.T, energy)

@@ -12,6 +12,8 @@ from ctrlfast._data.kinds import collected
 from ctrlfast._data.rows import local, row_blocks, split_classes
 from ctrlfast._data.validation import check_matrix, comparable_labels, encode_labels, host_labels
 from ctrlfast._rates.api import coding_rate, rate_distance, rate_reduction
+from ctrlfast._stats.eigen import squares
+from ctrlfast._stats.ranks import energy_rank
 from ctrlfast._util.table import format_table
 from ctrlfast.metrics import _assumptions, _geometry
 from ctrlfast.metrics._assumptions import Assumption
@@ -120,7 +122,7 @@ def evaluate(m: Any, X: Array, y: Any = None) -> Report:
     d = Z.shape[1]
     spectra = _geometry.class_spectra(Z, y)
     known = _model_ranks(m, keys, y is not None)
-    ranks = [_geometry.energy_rank(values) for values in spectra.values()]
+    ranks = [energy_rank(values) for values in spectra.values()]
     if known is not None:
         # Classes that each fill most of the space, as images do, would have no residuals.
         most = n_features - 1 if known.sum() <= n_features else n_features // 2
@@ -131,7 +133,7 @@ def evaluate(m: Any, X: Array, y: Any = None) -> Report:
             members, ranks if known is None else np.maximum(known, ranks), strict=True
         )
     ]
-    budget = float(np.max(np.bincount(labels, np.einsum("ij,ij->i", Z, Z)) / sizes))
+    budget = float(np.max(np.bincount(labels, squares(Z)) / sizes))
     can_predict = y is not None and hasattr(m, "predict")
 
     def reduction(scale: float) -> float | None:
