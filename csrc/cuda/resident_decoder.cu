@@ -25,6 +25,11 @@ struct Region {
   __device__ Pitched<T> as() const {
     return {shared_memory<T>(offset), pitch};
   }
+
+  template <class T>
+  __device__ Packet<T>& packet(int row, int col) const {
+    return *reinterpret_cast<Packet<T>*>(as<T>()(row) + col);
+  }
 };
 
 struct Layout {
@@ -146,21 +151,25 @@ __device__ __forceinline__ void apply(const Team<Largest>& team, const Class<T>&
   }
 }
 
-// Calls use(row, col, value) for each element of a·b, then meets a barrier.
+// Calls use(row, col, packet) for each packet of a·b, then meets a barrier. Its padding is zero.
+//
+// Half a warp takes four neighbouring rows and four neighbouring packets, which lie in different
+// banks. Its lanes are arranged like those of a `Team`, and for the same reason.
 template <class T, class Use>
 __device__ __forceinline__ void multiply(Region a, Region b, int rows, int cols, int depth,
                                          Use use) {
-  const int packets = ceil_div(cols, kLanes<T>), step = ceil_div(rows, kDecoderRowsPerThread);
+  constexpr int kSide = 4;
+  const Team<Shape<kSide, kSide, kSide>> half;
+  const int step = ceil_div(rows, kDecoderRowsPerThread), down = ceil_div(step, kSide);
+  const int across = ceil_div(cols, kSide * kLanes<T>);
 #pragma unroll 1
-  for (int item = threadIdx.x; item < packets * step; item += kThreads) {
-    Strip<T, kDecoderRowsPerThread> strip{item / packets, step, item % packets * kLanes<T>};
+  for (int item = threadIdx.x / (kSide * kSide); item < down * across;
+       item += kThreads / (kSide * kSide)) {
+    const int first = half.row(item / across), col = half.col(item % across) * kLanes<T>;
+    if (first >= step || col >= cols) continue;
+    Strip<T, kDecoderRowsPerThread> strip{first, step, col};
     strip.add_product(clamped(a.as<T>(), rows), b.as<T>(), depth);
-    strip.for_each(rows, [&](int row, const Packet<T>& packet) {
-#pragma unroll
-      for (int l = 0; l < kLanes<T>; ++l) {
-        if (strip.col + l < cols) use(row, strip.col + l, packet.lane[l]);
-      }
-    });
+    strip.for_each(rows, [&](int row, const Packet<T>& packet) { use(row, col, packet); });
   }
   __syncthreads();
 }
@@ -216,7 +225,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   bool* redone = shared_memory<bool>(layout.redone);
   Adam<T>& adam = *shared_memory<Adam<T>>(layout.adam);
   const auto into = [](Region region) {
-    return [to = region.as<T>()](int row, int col, T value) { to(row)[col] = value; };
+    return [region](int row, int col, const Packet<T>& packet) {
+      region.packet<T>(row, col) = packet;
+    };
   };
   const bool valid = load<T>(job, layout);
 
@@ -255,10 +266,19 @@ __global__ void __launch_bounds__(kThreads, 1)
     __syncthreads();
 
     multiply<T>(layout.codes_t, layout.decoded_gradient, d, d, n, into(layout.square));
-    multiply<T>(layout.square, layout.encoder, d, features, d, [&](int row, int col, T gradient) {
-      adam.update(gradient, layout.decoder_t.as<T>()(row)[col], layout.first_t.as<T>()(row)[col],
-                  layout.second_t.as<T>()(row)[col]);
-    });
+    // The padding stays zero, since its gradient is.
+    const auto update = [&](int row, int col, const Packet<T>& gradient) {
+      Packet<T> decoder = layout.decoder_t.packet<T>(row, col),
+                first = layout.first_t.packet<T>(row, col),
+                second = layout.second_t.packet<T>(row, col);
+#pragma unroll
+      for (int l = 0; l < kLanes<T>; ++l)
+        adam.update(gradient.lane[l], decoder.lane[l], first.lane[l], second.lane[l]);
+      layout.decoder_t.packet<T>(row, col) = decoder;
+      layout.first_t.packet<T>(row, col) = first;
+      layout.second_t.packet<T>(row, col) = second;
+    };
+    multiply<T>(layout.square, layout.encoder, d, features, d, update);
   }
 
   for_each_element(features, d, [&](int i, int row, int col) {

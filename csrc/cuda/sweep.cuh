@@ -104,10 +104,12 @@ __device__ __forceinline__ double reciprocal(double value) { return 1 / value; }
 
 template <class T, class S>
 struct SweepScratch {
-  static constexpr int kPackets = ceil_div(S::kCols, kLanes<T>);
+  // A warp writes to both columns at once. An odd multiple of 64 bytes puts them in different
+  // banks.
+  static constexpr int kColumnBytes = (ceil_div(S::kCols, kLanes<T>) * 16 * S::kWidth) | 64;
 
   struct Step {
-    alignas(16) T column[2][kPackets * kLanes<T> * S::kWidth];
+    alignas(16) T column[2][kColumnBytes / sizeof(T)];
     Packet<T, 4> pivots;  // the 2 × 2 block on the diagonal
   };
   Step step[2];  // alternating, so that one barrier per step is enough
