@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kBlock)
     if (phase == Phase::rank) sort.rank(thread / kWarp);
     if (phase == Phase::tally) sort.tally<kWarp, kMostSegments / kWarp>(thread / kWarp);
     if (phase == Phase::arrange) sort.arrange();
-    if (phase == Phase::scatter) sort.scatter(thread);
+    if (phase == Phase::scatter) sort.scatter<1>(thread);
   }
 }
 
@@ -66,7 +66,7 @@ Bucketing::Bucketing(Problem& problem, const Queue& queue, Workspace& workspace)
     const Index count = std::max<Index>(1, smaller(wanted, 4 * n / buckets));
     segments_.of[s] = {count, std::max<Index>(kWarp, round_up(ceil_div(n, count), kWarp)),
                        workspace.take<Index>(batch * count * buckets),
-                       workspace.take<Index>(batch * n)};
+                       workspace.take<Rank>(batch * n)};
     problem.buckets[s] = {k, workspace.take<Index>(batch * n), workspace.take<Index>(batch * k),
                           workspace.take<Index>(batch * k),
                           workspace.take<Buckets::Summary>(batch)};

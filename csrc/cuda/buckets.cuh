@@ -8,11 +8,16 @@ namespace ctrlfast::cuda {
 
 constexpr Index kOtherBuckets = 2;  // after those of the classes: see sort.cuh
 
+// A row's bucket, and how many rows of that bucket precede it in its segment.
+struct alignas(16) Rank {
+  Index bucket, earlier;
+};
+
 // Each warp of the sort counts the classes of one segment of the rows.
 struct Segments {
   Index count = 0, rows = 0;
   Index* counters = nullptr;  // batch × count × (classes + kOtherBuckets)
-  Index* ranks = nullptr;     // batch × n: how many rows of its class precede a row in its segment
+  Rank* ranks = nullptr;      // batch × n
 };
 
 // The classes that a source is sorted into. Membership leaves the sort nothing but the mask.
@@ -32,7 +37,8 @@ class Bucketing {
   Bucketing(Problem& problem, const Queue& queue, Workspace& workspace);
   void enqueue(const Problem& problem, const Queue& queue) const;
 
-  // The first source's segments, if sorting those in one block is all that `enqueue` does.
+  // If all that `enqueue` would do is sort the first source in one block, the planning kernel can
+  // do it instead. This then returns that source's segments, and otherwise null.
   const Segments* lone_block_sort(const Problem& problem) const {
     const bool lone = one_block_ && !problem.soft() && segments_.of[1].count == 0;
     return lone ? &segments_.of[0] : nullptr;

@@ -14,6 +14,10 @@
 
 namespace ctrlfast::cuda {
 
+// The rows whose loads a thread has in flight. A sort in one block spends its time waiting for
+// them.
+constexpr int kSortRound = 4;
+
 // The sort of one source of one entry.
 struct Sort {
   Index n, classes, long_size;
@@ -38,8 +42,7 @@ struct Sort {
   __device__ Index bad() const { return classes; }
   __device__ Index masked() const { return classes + 1; }
 
-  __device__ Index bucket(Index row) const {
-    const Index kept = mask[row], label = labels.data ? labels.integer(row) : 0;
+  __device__ Index bucket(Index kept, Index label) const {
     if (kept == 0) return masked();
     return kept == 1 && label >= 0 && label < classes ? label : bad();
   }
@@ -51,19 +54,26 @@ struct Sort {
   __device__ void rank(Index segment) const {
     const unsigned lane = threadIdx.x % kWarp;
     const Index first = segment * segments.rows, end = smaller(first + segments.rows, n);
-    Index next = first + lane < end ? bucket(first + lane) : -1;
     for (Index j = lane; j <= masked(); j += kWarp) counter(segment, j) = 0;
-    for (Index round = first; round < end; round += kWarp) {
-      const Index row = round + lane, j = next;
-      next = row + kWarp < end ? bucket(row + kWarp) : -1;
-      const unsigned peers = __match_any_sync(kAllLanes, static_cast<long long>(j));
-      const int below = __popc(peers & ((1u << lane) - 1));
-      __syncwarp();
-      const Index earlier = j >= 0 ? counter(segment, j) : 0;
-      __syncwarp();
-      if (j < 0) continue;
-      segments.ranks[row] = earlier + below;
-      if (below == 0) counter(segment, j) = earlier + __popc(peers);
+#pragma unroll 1
+    for (Index top = first; top < end; top += kSortRound * kWarp) {
+      Index kept[kSortRound], label[kSortRound] = {};
+      if (labels.data) labels.read_integers(label, top + lane, kWarp, end);
+      if (mask.column.data) mask.column.read_integers(kept, top + lane, kWarp, end);
+#pragma unroll
+      for (int i = 0; i < kSortRound; ++i) {
+        if (top + i * kWarp >= end) break;
+        const Index row = top + i * kWarp + lane;
+        const Index j = row < end ? bucket(mask.column.data ? kept[i] : 1, label[i]) : -1;
+        const unsigned peers = __match_any_sync(kAllLanes, static_cast<long long>(j));
+        const int below = __popc(peers & ((1u << lane) - 1));
+        __syncwarp();
+        const Index earlier = j >= 0 ? counter(segment, j) : 0;
+        __syncwarp();
+        if (j < 0) continue;
+        segments.ranks[row] = {j, earlier + below};
+        if (below == 0) counter(segment, j) = earlier + __popc(peers);
+      }
     }
   }
 
@@ -111,10 +121,25 @@ struct Sort {
     }
   }
 
-  __device__ void scatter(Index row) const {
-    const Index j = bucket(row), place = counter(row / segments.rows, j) + segments.ranks[row];
-    const Index end = j == bad() ? buckets.summary->kept_rows : n;
-    buckets.order[j < classes ? buckets.first[j] + place : end - 1 - place] = row;
+  // Rows first, first + kBlock, and so on.
+  template <int Count>
+  __device__ void scatter(Index first) const {
+    Rank ranks[Count];
+#pragma unroll
+    for (int i = 0; i < Count; ++i) ranks[i] = segments.ranks[smaller(first + i * kBlock, n - 1)];
+    Index position[Count];
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      const Index row = smaller(first + i * kBlock, n - 1);
+      const Index j = ranks[i].bucket, place = counter(row / segments.rows, j) + ranks[i].earlier;
+      // The last two buckets are filled from their ends.
+      const Index start = *(j < classes ? buckets.first + j : &buckets.summary->kept_rows);
+      position[i] = j < classes ? start + place : (j == bad() ? start : n) - 1 - place;
+    }
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      if (first + i * kBlock < n) buckets.order[position[i]] = first + i * kBlock;
+    }
   }
 };
 
@@ -133,23 +158,22 @@ __device__ inline void sort_in_block(const Problem& problem, int s, const Segmen
   __syncthreads();
   if (threadIdx.x < kWarp) sort.arrange();
   __syncthreads();
-  for (Index row = threadIdx.x; row < sort.n; row += kBlock) sort.scatter(row);
+  for (Index row = threadIdx.x; row < sort.n; row += kSortRound * kBlock)
+    sort.scatter<kSortRound>(row);
   __syncthreads();
 }
 
 // Lists the rows that a mask keeps, in their order. One warp calls it.
 __device__ inline KeptRows list_kept_rows(const Mask& mask, Index n, Index* order) {
-  constexpr int kRound = 4;  // loads in flight
   const unsigned lane = threadIdx.x % kWarp;
   Index count = 0;
   bool bad = false;
 #pragma unroll 1
-  for (Index first = 0; first < n; first += kRound * kWarp) {
-    Index kept[kRound];
+  for (Index first = 0; first < n; first += kSortRound * kWarp) {
+    Index kept[kSortRound];
+    mask.column.read_integers(kept, first + lane, kWarp, n);
 #pragma unroll
-    for (int i = 0; i < kRound; ++i) kept[i] = mask[smaller(first + i * kWarp + lane, n - 1)];
-#pragma unroll
-    for (int i = 0; i < kRound; ++i) {
+    for (int i = 0; i < kSortRound; ++i) {
       const Index row = first + i * kWarp + lane;
       const bool listed = row < n && kept[i] != 0;
       const unsigned peers = __ballot_sync(kAllLanes, listed);

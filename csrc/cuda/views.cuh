@@ -35,13 +35,22 @@ struct Line {
     return *reinterpret_cast<const Stored*>(data + i * step);
   }
 
-  // Of either 16-bit type.
+  // Reads float16 or bfloat16.
   __device__ float half(Index i) const { return half_to_float(raw<std::uint16_t>(i), dtype); }
 
-  // Of a label or a mask.
-  __device__ Index integer(Index i) const {
-    if (dtype == Dtype::i64) return raw<Index>(i);
-    return dtype == Dtype::i32 ? raw<int>(i) : raw<std::uint8_t>(i);
+  // Reads labels or a mask at first, first + stride, and so on, but never past element `end` − 1.
+  // The type is looked at once, so that all of the loads are in flight together.
+  template <int Count>
+  __device__ __forceinline__ void read_integers(Index (&to)[Count], Index first, int stride,
+                                                Index end) const {
+    const auto read = [&](auto stored) {
+#pragma unroll
+      for (int i = 0; i < Count; ++i)
+        to[i] = raw<decltype(stored)>(smaller(first + i * stride, end - 1));
+    };
+    if (dtype == Dtype::i64) return read(Index{});
+    if (dtype == Dtype::i32) return read(int{});
+    read(std::uint8_t{});
   }
 
   __device__ double operator[](Index i) const {
@@ -73,8 +82,11 @@ CF_SHARED Line column_of(const Strided& array, const Batch& batch, Index entry, 
 struct Mask {
   Line column = {};
 
-  __device__ Index operator[](Index r) const { return column.data ? column.integer(r) : 1; }
-  __device__ bool keeps(Index r) const { return (*this)[r] != 0; }
+  __device__ bool keeps(Index r) const {
+    Index value[1] = {1};
+    if (column.data) column.read_integers(value, r, 1, r + 1);
+    return value[0] != 0;
+  }
 };
 
 // A class's membership, divided by `mass`.
@@ -131,7 +143,7 @@ struct Dense {
   CF_SHARED T& operator()(Index r, Index c) const { return data[r * row_stride + c * col_stride]; }
   CF_SHARED Dense transposed() const { return {data, col_stride, row_stride}; }
 
-  // As a source for `stage`: see `Rows` in terms.cuh.
+  // Lets `stage` (staging.cuh) copy from a matrix as it does from the `Rows` of a term.
   template <class F>
   __device__ __forceinline__ void for_each_run(Range rows, F f) const {
     constexpr Index kSize = sizeof(T);
