@@ -19,8 +19,8 @@ struct Multiplication {
   Dense<T> old = {};
 };
 
-// A block takes a tile. Tiles are small, because these products are short of work, not of
-// bandwidth.
+// A block takes a tile. Tiles are small, so that even these small products spread over many
+// multiprocessors.
 template <class T>
 __global__ void __launch_bounds__(kBlock)
     multiply_kernel(const __grid_constant__ Multiplication<T> job) {
@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kBlock) adam_kernel(State<T> state, Adam<T> ad
   }
 }
 
-// One block, because the step depends on two norms.
+// It runs in one block, because the step depends on two norms of the whole matrix.
 template <class T>
 __global__ void __launch_bounds__(kBlock) stiefel_adam_kernel(State<T> state, Adam<T> adam) {
   T second = state.second[0];

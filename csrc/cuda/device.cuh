@@ -12,11 +12,11 @@ struct Device {
   Settings settings;
 };
 
-// A copy, so that a job is planned and launched under one set of settings.
+// Returns a copy, so that a job is planned and launched under one set of settings.
 Device device_numbered(int number);
 
-// Lets a kernel use all of the current device's shared memory. Always all: another thread may be
-// launching the same kernel with more.
+// Lets a kernel use all of the current device's shared memory. It never asks for less, since
+// another thread may be launching the same kernel with more.
 void allow_all_shared_memory(int number, const void* kernel);
 
 // For the shim, whose one device poses as several.

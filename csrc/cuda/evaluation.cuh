@@ -15,11 +15,11 @@ class Evaluation {
   Evaluation(const Problem& problem, const OtherArrays& other, const Queue& queue,
              Workspace& workspace, std::optional<Index> largest_class = {});
 
-  // Needed once for as long as the labels or the membership stay the same.
+  // One sort serves for as long as the labels, the masks and the membership stay the same.
   void sort(const Queue& queue) const { bucketing_.enqueue(problem_, queue); }
   void evaluate(const Queue& queue) const;
 
-  // Both, in as few launches as may be.
+  // Does both, in as few launches as possible.
   void sort_and_evaluate(const Queue& queue) const;
 
   const Problem& problem() const { return problem_; }

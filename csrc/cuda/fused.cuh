@@ -10,8 +10,8 @@ struct Bounds {
   Index order = 0, length = 0;
 };
 
-// What spares a job the launches before and after the fused kernel. All but the last are for
-// entries of one pooled term each.
+// Work that the fused kernel takes over from the launches before and after it. The flags are for
+// jobs whose entries are one pooled term each.
 struct Shortcuts {
   bool final = false;          // the term writes the total and the values itself
   bool finishes_rows = false;  // and masks or projects its gradient

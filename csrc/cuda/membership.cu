@@ -2,8 +2,8 @@
 //
 //   ∂/∂zᵢ = Σⱼ m̃ᵢⱼ zᵢMⱼ        ∂/∂mᵢⱼ = (∂weight/∂nⱼ)·Rⱼ + (qᵢⱼ − Σᵢ m̃ᵢⱼqᵢⱼ)/(2nⱼ)
 //
-// The mean of q stands for weight·(d − tr A⁻¹), which would cancel. For `Products`, weights are not
-// divided by their mass, and the second gradient is qᵢⱼ/2.
+// The mean of q equals weight·(d − tr A⁻¹), but that difference would lose digits. For `Products`,
+// weights are not divided by their mass, and the second gradient is qᵢⱼ/2.
 //
 // A block takes a band of rows and a group of classes. No product Z·Mⱼ leaves the registers.
 #include "cuda/gradient.cuh"

@@ -85,7 +85,7 @@ __device__ bool in_runs(const Line& line, Index cols) {
 }
 
 template <class T, class Stored>
-__device__ __forceinline__ T widened(Stored value, Dtype dtype) {
+__device__ __forceinline__ T decoded(Stored value, Dtype dtype) {
   if constexpr (sizeof(Stored) == 2) {
     return half_to_float(value, dtype);
   } else {
@@ -104,7 +104,7 @@ __device__ __forceinline__ double sum_squares(const RowGroups& groups, const Lin
         T sum = 0;
 #pragma unroll
         for (int l = 0; l < Run; ++l) {
-          const T value = factor * widened<T>(z.lane[l], line.dtype);
+          const T value = factor * decoded<T>(z.lane[l], line.dtype);
           sum += value * value;
         }
         squares += sum;
@@ -205,7 +205,7 @@ __device__ __forceinline__ void for_each_pair(const RowGroups& groups, const Lin
       [&](Loaded run, Index col) {
 #pragma unroll
         for (int l = 0; l < Run; ++l)
-          f(scaled(widened<T>(run.z.lane[l], line.dtype)), run.g.lane[l]);
+          f(scaled(decoded<T>(run.z.lane[l], line.dtype)), run.g.lane[l]);
         if (Store) *run_at(col) = run.g;
       });
 }

@@ -12,7 +12,8 @@
 namespace ctrlfast::cuda {
 namespace {
 
-// Leaves a pooled term the rows of the short classes, which the sort puts last.
+// A pooled term that shares work with the long classes keeps only the rows of the short ones, which
+// the sort puts after them.
 __device__ void drop_shared_rows(const Problem& problem, Index entry, Planned& term) {
   const Buckets& buckets = problem.buckets[term.source];
   const Index n = problem.rows(term.source), kept = term.rows.count;
@@ -206,7 +207,8 @@ void choose_sharing_and_merging(Plan& plan, const Problem& problem, const Queue&
   plan.strip_parts = patches < queue.processors() ? kStripParts : kNever;
 }
 
-// Enough blocks for equal classes, and for one class with every row.
+// The blocks that a family needs in a list: enough for classes of equal size, and also for one
+// class that has every row.
 Index width_of(const Plan& plan, const Extent& family, int list) {
   const auto items = [&](Index size) {
     const Index order = family.order(size, plan.cols), length = family.length(size, plan.cols);

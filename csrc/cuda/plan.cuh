@@ -62,6 +62,7 @@ struct Planned : Term {
   Assembly assembly;
 };
 
+// The state of the float64 redo (redo.cu).
 struct Redo {
   Turns turns;
   bool wanted;  // by any entry
@@ -167,6 +168,7 @@ struct Plan {
     return pass == Pass::only || redone(task) == (pass == Pass::redo);
   }
 
+  // Whether this pass adds the pooled term's operator to that of this class.
   __device__ bool folded(Index task) const {
     const Index pooled = planned[task].pooled;
     return pooled >= 0 && contributes(task) && contributes(pooled);
@@ -192,7 +194,8 @@ struct Plan {
     }
   }
 
-  // A redo is usually idle, and idle blocks are not free, so it gets one wave of them.
+  // A redo usually has no work, and idle blocks still take time, so it gets one block for each
+  // multiprocessor.
   Index blocks(Index wanted, const Queue& queue) const {
     return smaller(wanted, queue.processors() * (pass == Pass::redo ? 1 : kGridBlocks));
   }

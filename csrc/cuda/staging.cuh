@@ -20,7 +20,7 @@ struct alignas(smaller(Lanes * sizeof(T), 16)) Packet {
   T lane[Lanes];
 };
 
-// One packet of T, from memory that may hold a narrower type.
+// One packet of T, from memory that may hold float where T is double.
 template <class T, class Stored>
 __device__ __forceinline__ Packet<T> load_packet(const Stored* from) {
   const auto stored = *reinterpret_cast<const Packet<Stored, kLanes<T>>*>(from);
@@ -94,9 +94,9 @@ struct Copy {
   }
 
   // One row, through registers, with several loads in flight.
-  template <class Stored, class Widen>
+  template <class Stored, class Decode>
   __device__ __forceinline__ void convert(const Line& line, T* target, int stride,
-                                          Widen widen) const {
+                                          Decode decode) const {
     constexpr int kRound = 8;
 #pragma unroll 1
     for (int first = thread % kAcross; first < cols; first += kRound * kAcross) {
@@ -107,7 +107,7 @@ struct Copy {
 #pragma unroll
       for (int i = 0; i < kRound; ++i) {
         const int c = first + i * kAcross;
-        if (c < cols) target[c * stride] = static_cast<T>(widen(stored[i]));
+        if (c < cols) target[c * stride] = static_cast<T>(decode(stored[i]));
       }
     }
   }
@@ -128,8 +128,8 @@ __device__ __noinline__ void copy_any(Copy<T> copy, int threads, int row_stride,
       }
       continue;
     }
-    const auto convert = [&](auto stored, auto widen) {
-      copy.template convert<decltype(stored)>(line, target, col_stride, widen);
+    const auto convert = [&](auto stored, auto decode) {
+      copy.template convert<decltype(stored)>(line, target, col_stride, decode);
     };
     const auto same = [](auto value) { return value; };
     if (line.dtype == Dtype::f64) convert(double{}, same);

@@ -1,7 +1,8 @@
 // Threads that work together: their layout, their shared memory, and their sums.
 //
 // A team is Height × Width threads. Thread (y, x) owns elements (y + Height·i, x + Width·j) of a
-// matrix, so every thread stays busy whatever the order. Sums run in a fixed order: bits repeat.
+// matrix, so every thread stays busy whatever the order. Sums run in a fixed order, so results
+// repeat bit for bit.
 #pragma once
 
 #include <cmath>
@@ -82,8 +83,8 @@ __device__ T warp_reduce(T value, Combine combine = {}) {
 
 constexpr std::size_t kBlockSumBytes = kWarps * sizeof(double);
 
-// Every thread of the block gets the sum. By default it uses the first kBlockSumBytes of shared
-// memory, and the block is of kBlock.
+// Every thread of the block gets the sum. By default, the block has kBlock threads, and the warps'
+// sums pass through the first kBlockSumBytes of shared memory.
 __device__ inline double block_sum(double value, double* partial = shared_memory<double>(),
                                    int warps = kWarps) {
   value = warp_reduce(value);

@@ -1,23 +1,25 @@
 // Turns a term's number into its rows, its α and its weight.
 //
 // A term is a matrix X of order × length: its rows if they are fewer than d (the row side), else
-// their transpose. Either way A = I + αXXᵀ, and the gradient with respect to X is αA⁻¹X.
+// their transpose (the d side). Either way A = I + αXXᵀ, and the gradient with respect to X is
+// αA⁻¹X.
 #pragma once
 
 #include "cuda/sweep.cuh"
 
 namespace ctrlfast::cuda {
 
-// The four jobs share their kernels. Each is posed as a `Rates`, and runs the stages it needs.
+// Four jobs of problem.h share their kernels. Each is posed as a `Rates`, and runs only the stages
+// that it needs.
 enum class Goal : int { rates, grams, factors, products };
 
 enum class Pass : int {
-  only,   // in float or in double
-  first,  // in float, leaving out the terms that fail the test
-  redo,   // those terms, in double
+  only,   // every term, in float32 or in float64
+  first,  // every term in float32. Those that fail the precision test add no gradient.
+  redo,   // the terms that failed, in float64
 };
 
-// In the order in which families add to a row's gradient.
+// The kinds of term, in the order in which they add to a row's gradient.
 enum Kind : int { kPooled, kWithin, kJoint, kKinds };
 
 // A source's rows, sorted by class. Long classes, those of at least d rows, come first, and masked
@@ -41,11 +43,13 @@ struct KeptRows {
   bool bad_input;
 };
 
+// What the factor stage found for a term.
 struct Outcome {
   double value, weight;
   bool redo;
 };
 
+// A job, and the arrays in its workspace that every route uses.
 struct Problem {
   Rates job;
   Goal goal = Goal::rates;
@@ -90,7 +94,7 @@ struct Problem {
     return masked(s) ? Mask{column_of(job.source[s].mask, job.batch, entry, 0)} : Mask{};
   }
 
-  // As the sort has found them.
+  // Valid once the sort has run.
   CF_SHARED KeptRows kept_rows(Index entry, int s) const {
     if (!buckets[s].summary) return {nullptr, rows(s), false};
     const Buckets::Summary& summary = buckets[s].summary[entry];
@@ -98,7 +102,7 @@ struct Problem {
             summary.bad_input};
   }
 
-  // Of a hard class, in a source that keeps `kept` rows.
+  // The rows of hard class j, in a source whose mask keeps `kept` rows.
   CF_SHARED Index class_size(Index entry, int s, Index j, Index kept) const {
     if (buckets[s].size) return buckets[s].size[entry * job.classes + j];
     return j == 0 ? kept : 0;
@@ -156,7 +160,7 @@ struct Term {
   int source;
   double alpha;  // with membership, for weights that sum to 1. NaN for bad input.
   double weight;
-  double slope;  // of the weight in the mass
+  double slope;  // the derivative of the weight with respect to a soft class's mass
 
   // The value of a term that is not factored.
   __device__ double idle_value() const { return 0 * alpha; }

@@ -107,6 +107,15 @@ def test_a_rate_on_either_side(device, route, option, shape):
     check(device, with_option(request_of(CODING_RATE, raw_rows(*shape)), option))
 
 
+@on("crowded", GPU)
+@every_route
+def test_a_term_is_factored_on_its_smaller_side_after_masking(device, route):
+    # Ten rows are well conditioned. Their 30 × 30 Gram is not, and float32 could not invert it.
+    device.set(**ROUTES[route])
+    request = request_of(CODING_RATE, raw_rows(100, 30), mask1=np.arange(100) % 10 == 3)
+    check(device, request._replace(eps_sq=1e-8, precision="float32"))
+
+
 @everywhere
 @both_types
 @every_route

@@ -227,10 +227,10 @@ def test_strides_and_types_do_not_change_the_result(device, route, dtype, precis
 
 @on("h100")
 @pytest.mark.parametrize("shape", [(20, 30), (300, 140)])
-def test_bfloat16_rows_are_widened_exactly(device, shape):
+def test_bfloat16_rows_are_as_float32_exactly(device, shape):
     bits = (seeded_rows(*shape).view(np.uint32) >> 16).astype(np.uint16)
-    widened = (bits.astype(np.uint32) << 16).view(np.float32)
-    expected = device.rates(request_of(CODING_RATE, widened))
+    as_float32 = (bits.astype(np.uint32) << 16).view(np.float32)
+    expected = device.rates(request_of(CODING_RATE, as_float32))
     assert_all_close(device.rates(request_of(CODING_RATE, bits)), expected, 0)
 
 
@@ -253,8 +253,8 @@ def test_one_soft_class_is_redone_alone(device):
     request = request_of(RATE_REDUCTION, Z, k=3, membership=membership, eps_sq=0.02)
     redone = check_rates(device, request)[1]
     check_rates(device, request, Wanted(gradient1=True))
-    narrow = device.rates(request._replace(precision="float32"))[1]
-    assert (redone != narrow).tolist() == [False, False, True, False]
+    in_float32 = device.rates(request._replace(precision="float32"))[1]
+    assert (redone != in_float32).tolist() == [False, False, True, False]
 
 
 @on("crowded")

@@ -25,6 +25,15 @@ CASES = {
         "h100 and (bad_input or redoes)",
     ],
     "test_cuda_redo.py": ["crowded and measured_on and float16", "h100 and one_way and 170"],
+    "test_cuda_masks.py": [
+        "crowded and both and (either_side and not 135 or soft and float32 or grams)",
+        "crowded and (five_families and float32 or other_types or collapsed and staged or sorted)",
+        "h100 and (keep_no_row or entry_that_fails)",
+    ],
+    "test_cuda_hessian.py": [
+        "crowded and (five_families and float32 or either_side and 70 and True)",
+        "h100 and (one_direction or no_term or entry_that_fails)",
+    ],
     "test_cuda_limits.py": ["h100 and (bad_label or bad_weight)"],
     "test_cuda_tensor_cores.py": ["crowded and (float32 and ragged and shape1 or classes)"],
     "../rates/test_rate_precision.py": ["shim"],
