@@ -251,10 +251,11 @@ def test_one_soft_class_is_redone_alone(device):
     Z, membership = seeded_rows(90, 70), np.random.default_rng(0).random((90, 3), np.float32)
     membership[2:, 1] = 0
     request = request_of(RATE_REDUCTION, Z, k=3, membership=membership, eps_sq=0.02)
-    redone = check_rates(device, request)[1]
+    by_weight = check_rates(device, request)[4]
     check_rates(device, request, Wanted(gradient1=True))
-    in_float32 = device.rates(request._replace(precision="float32"))[1]
-    assert (redone != in_float32).tolist() == [False, False, True, False]
+    # Float32 may round one value just as float64 does, but not the gradients of all 90 weights.
+    in_float32 = device.rates(request._replace(precision="float32"))[4]
+    assert (by_weight != in_float32).any(axis=0).tolist() == [False, True, False]
 
 
 @on("crowded")
