@@ -28,9 +28,7 @@ SHAPES = [
 SHAPES += [replace(case, normalize=True) for case in SHAPES[:4]]
 
 
-@pytest.mark.parametrize(
-    "case", [*SHAPES[:7], cases.decoder_step(12, 7, 5, 3)], ids=lambda c: c.name
-)
+@pytest.mark.parametrize("case", [*SHAPES, cases.decoder_step(12, 7, 5, 3)], ids=lambda c: c.name)
 def test_every_pytorch_baseline_computes_the_same_thing(case):
     pytest.importorskip("torch")
     workload, library = Workload(case), frameworks.PyTorch("cpu")
@@ -69,6 +67,12 @@ def test_the_command_gives_times_errors_and_ratios_as_json(capsys):
     assert (ours["implementation"], reference["implementation"]) == ("ctrlfast", "reference")
     assert 0 < ours["error"] < 1e-5
     assert reference["over_ctrlfast"] == pytest.approx(reference["seconds"] / ours["seconds"])
+
+
+def test_the_command_times_the_whole_step(capsys):
+    assert main(["bench", "--shape", "2,9,5", "--normalize", "--input", "numpy", "--json"]) == 0
+    ours, _ = json.loads(capsys.readouterr().out)["rows"]
+    assert (ours["case"], ours["status"]) == ("normalized rate 2, 9, 5", "ok")
 
 
 def test_a_method_that_is_wrong_or_raises_cannot_win(monkeypatch):

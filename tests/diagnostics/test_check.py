@@ -64,6 +64,20 @@ def test_each_framework_is_checked_through_its_own_derivative(module, words):
     assert 0 < row.float64_error < 1e-12
 
 
+@pytest.mark.parametrize(("module", "library"), [("torch", "PyTorch"), ("jax", "JAX")])
+def test_each_framework_is_checked_with_masks_and_to_second_order(module, library):
+    pytest.importorskip(module)
+    chosen = [
+        route._replace(cases=route.cases[-1:])
+        for route in routes.FRAMEWORK_ROUTES[library]
+        if route.cases[-1].masked
+    ]
+    assert len(chosen) == 2
+    for route in chosen:
+        errors = route.job(cases.Workload(route.cases[0]), frameworks.FRAMEWORKS[library]("cpu"))
+        assert 0 < errors.worst < 1e-4, route.name
+
+
 def test_planted_faults_are_caught_in_their_own_rows(plant):
     plant(
         {

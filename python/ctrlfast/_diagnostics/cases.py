@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -36,14 +36,16 @@ class Errors(NamedTuple):
 LIMITS = {"float32": Errors(1e-4, 1e-3), "float64": Errors(1e-8, 1e-7)}
 
 
+def relative_error(actual: np.ndarray, exact: np.ndarray) -> float:
+    if actual.shape != exact.shape:
+        raise ValueError(f"a result has shape {actual.shape} in place of {exact.shape}")
+    return float(np.linalg.norm(actual - exact) / np.linalg.norm(exact))
+
+
 def errors_of(actual: Sequence[np.ndarray], exact: Answer) -> Errors:
     """Compare a value and its gradients."""
-    errors = []
-    for ours, theirs in zip(actual, exact, strict=True):
-        if ours.shape != theirs.shape:
-            raise ValueError(f"a result has shape {ours.shape} in place of {theirs.shape}")
-        errors.append(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
-    return Errors(float(errors[0]), float(np.max(errors[1:])))
+    errors = [relative_error(*pair) for pair in zip(actual, exact, strict=True)]
+    return Errors(errors[0], float(np.max(errors[1:])))
 
 
 def equal_runs(sizes: Sequence[int]) -> list[tuple[slice, int]]:
@@ -73,6 +75,7 @@ class Case:
     dtype: str = "float32"
     eps_sq: float = 0.5
     normalize: bool = False  # With this, the rows have many lengths, and the job normalises them.
+    masked: bool = False  # With this, some rows hold NaN, and a mask leaves them out.
 
     @property
     def kind(self) -> Literal["rate", "reduction", "decoder"]:
@@ -88,6 +91,12 @@ class Case:
         return (
             f"{'normalized ' * self.normalize}{self.kind} {', '.join(map(str, shape[self.kind]))}"
         )
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The arguments that the rate and the loss have in common."""
+        classes = {"n_classes": len(self.sizes)} if self.sizes else {}
+        return {"eps_sq": self.eps_sq, "normalize": self.normalize, **classes}
 
     def runs_in(self, library: str) -> bool:
         """The decoder loop works in place, which JAX arrays cannot."""
@@ -153,13 +162,20 @@ class Workload:
             self.rows /= np.linalg.norm(self.rows, axis=-1, keepdims=True)
         if case.normalize:
             self.rows *= np.random.default_rng(0).lognormal(size=(case.batch, case.n, 1))
+        self.mask = None
+        if case.masked:
+            self.mask = np.random.default_rng(1).random((case.batch, case.n)) < 0.7
+            self.rows[~self.mask] = np.nan
 
-    def rate(self, Z: Array, y: Array, backend: str) -> tuple[Array, Array]:
+    def inputs(self, put: Callable[[np.ndarray], Array]) -> list[Any]:
+        """The rows, the labels and the mask, as `put` gives them. What the case lacks is None."""
+        arrays = self.rows, self.labels if self.case.sizes else None, self.mask
+        return [None if x is None else put(x) for x in arrays]
+
+    def rate(self, Z: Array, y: Array, mask: Array, backend: str) -> tuple[Array, Array]:
         """The value and the gradient, through the public function."""
-        case, k = self.case, len(self.case.sizes)
-        options: dict[str, Any] = {"eps_sq": case.eps_sq, "return_grad": True, "backend": backend}
-        options |= {"normalize": True} if case.normalize else {}
-        return rate_reduction(Z, y, n_classes=k, **options) if k else coding_rate(Z, **options)
+        options = {"mask": mask, "return_grad": True, "backend": backend, **self.case.options}
+        return rate_reduction(Z, y, **options) if self.case.sizes else coding_rate(Z, **options)
 
     @functools.cached_property
     def players(self) -> tuple[np.ndarray, np.ndarray]:
@@ -191,22 +207,14 @@ class Workload:
         """By the float64 reference: value and gradient, or the decoder after the checked steps."""
         if self.case.features:
             return (self.phase(decoder.decoder_phase, as_float64)(CHECKED_STEPS),)
-        Z = as_float64(self.rows)
-        if self.case.normalize:
-            lengths = np.linalg.norm(Z, axis=-1, keepdims=True)
-            U, plain = Z / lengths, Workload(replace(self.case, batch=1, normalize=False))
-            value, gradient = plain.rate(U, self.labels, "reference")
-            gradient = (gradient - (U * gradient).sum(-1, keepdims=True) * U) / lengths
-        else:
-            value, gradient = self.rate(Z, self.labels, "reference")
+        value, gradient = self.rate(*self.inputs(as_float64), backend="reference")
         return value, gradient.astype(self.case.dtype, copy=False)
 
     def errors(self, outputs: Sequence[np.ndarray], shuffled: bool = False) -> Errors:
         if self.case.features:
             # The distance travelled is a sum of scaled gradients.
             start = self.players[1]
-            moved, exact = outputs[0] - start, self.exact[0] - start
-            return Errors(0.0, float(np.linalg.norm(moved - exact) / np.linalg.norm(exact)))
+            return Errors(0.0, relative_error(outputs[0] - start, self.exact[0] - start))
         value, gradient = self.exact
         return errors_of(outputs, (value, gradient[:, self.shuffle] if shuffled else gradient))
 

@@ -41,12 +41,12 @@ def ours(workload: Workload, library: Framework, backend: str = "native") -> Imp
             steps=steps,
             checked_call=lambda: [take(cases.CHECKED_STEPS)],
         )
-    # The baselines get sorted classes, and ctrlfast shuffled ones.
-    Z, y, shuffled = workload.rows, workload.labels, bool(case.sizes)
+    (Z, y, mask), shuffled = workload.inputs(np.asarray), bool(case.sizes) and not case.masked
     if shuffled:
+        # The baselines get sorted classes, and ctrlfast shuffled ones.
         Z, y = Z.take(workload.shuffle, 1), y[workload.shuffle]
     rate = library.compile(functools.partial(workload.rate, backend=backend))
-    call = functools.partial(rate, library.put(Z), library.put(y) if shuffled else None)
+    call = functools.partial(rate, *(None if x is None else library.put(x) for x in (Z, y, mask)))
     return Implementation(call, shuffled=shuffled, capturable=backend == "native")
 
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ctrlfast import _native
-from ctrlfast._arrays import Array
+from ctrlfast._arrays import Array, library_of
 from ctrlfast._diagnostics import cases, implementations
 from ctrlfast._diagnostics.cases import Case, Errors, Workload, as_float64, errors_of, reduction
 from ctrlfast._diagnostics.frameworks import Framework, framework
 from ctrlfast._diagnostics.isolation import Unavailable
-from ctrlfast._rates import api, tuning
+from ctrlfast._rates import api, execute, native, terms, tuning
 from ctrlfast._rates.moments import ClassMoments
 
 # Runs a workload on a library's arrays, and compares the result with the exact one.
@@ -73,15 +73,15 @@ def _reference(workload: Workload, library: Framework) -> Errors:
     Z, (n, d) = as_float64(workload.rows), workload.rows.shape[1:]
     alpha = d / (n * workload.case.eps_sq)
     A = np.eye(d) + alpha * Z.mT @ Z
-    actual = workload.rate(library.put(workload.rows), None, "reference")
+    actual = workload.rate(*workload.inputs(library.put), backend="reference")
     exact = np.linalg.slogdet(A)[1] / 2, alpha * Z @ np.linalg.inv(A)
     return errors_of([library.get(x) for x in actual], exact)
 
 
 def _replayed(workload: Workload, library: Framework) -> Errors:
     """Capture on other rows. Arrays made after the capture must come through a replay untouched."""
-    Z, y = library.put(workload.rows[:, workload.shuffle]), library.put(workload.labels)
-    replay, outputs = library.capture(functools.partial(workload.rate, Z, y, "native"))
+    Z, (_, y, mask) = library.put(workload.rows[:, workload.shuffle]), workload.inputs(library.put)
+    replay, outputs = library.capture(functools.partial(workload.rate, Z, y, mask, "native"))
     Z[...] = library.put(workload.rows)
     with library.side_stream():
         bystanders = [library.put(np.ones(1 << size, np.float32)) for size in range(21, 5, -1)]
@@ -94,18 +94,41 @@ def _replayed(workload: Workload, library: Framework) -> Errors:
     return workload.errors([library.get(x) for x in outputs])
 
 
+def _hessian_product(workload: Workload, library: Framework) -> Errors:
+    """The gradient's derivative in a direction, as each library's user would ask for it."""
+
+    def directly(Z: Array, y: Array, mask: Array, V: Array, backend: str) -> Array:
+        rate = terms.CODING_RATE if y is None else terms.RATE_REDUCTION
+        request = terms.Request(rate, Z, labels1=y, mask1=mask, backend=backend, **options)
+        request = native.checked(library_of(Z), request)[0]._replace(direction1=V)
+        return execute.rates(library_of(Z), request, terms.Wanted(gradient1=True)).gradient1
+
+    def total(Z: Array) -> Array:
+        rate: Any = api.coding_rate if y is None else functools.partial(api.rate_reduction, y=y)
+        return rate(Z, mask=mask, backend="native", **options).sum()
+
+    options, xp = workload.case.options, library.xp
+    direction = cases.unit_rows(*workload.rows.shape, dtype=workload.case.dtype, seed=1)
+    (Z, y, mask), V = workload.inputs(library.put), library.put(direction)
+    if library.module == "torch":
+        product = xp.autograd.functional.vhp(total, Z, V)[1]
+    elif library.module == "jax":
+        product = xp.jvp(xp.grad(total), [Z], [V])[1]
+    else:
+        product = directly(Z, y, mask, V, "native")
+    exact = directly(*workload.inputs(as_float64), V=as_float64(direction), backend="reference")
+    return Errors(0.0, cases.relative_error(library.get(product), exact))
+
+
 def _torch_loss(workload: Workload, library: Framework, compiled: bool = False) -> Errors:
     from ctrlfast.torch import MCR2Loss
 
-    case = workload.case
-    loss: Callable[..., Any] = MCR2Loss(
-        eps_sq=case.eps_sq, n_classes=len(case.sizes), backend="native"
-    )
+    loss: Callable[..., Any] = MCR2Loss(backend="native", **workload.case.options)
     if compiled:
         # This backend traces both passes, and needs no C++ compiler.
         loss = library.xp.compile(loss, backend="aot_eager", fullgraph=True)
-    Z = library.put(workload.rows).requires_grad_()
-    value = -loss(Z, library.put(workload.labels))
+    Z, y, mask = workload.inputs(library.put)
+    value = -loss(Z.requires_grad_(), y, mask=mask)
     value.backward()
     return workload.errors([library.get(value[None]), library.get(Z.grad)])
 
@@ -113,14 +136,11 @@ def _torch_loss(workload: Workload, library: Framework, compiled: bool = False) 
 def _jax_loss(workload: Workload, library: Framework, compiled: bool = False) -> Errors:
     from ctrlfast.jax import mcr2_loss
 
-    jax, case = library.xp, workload.case
-    loss = functools.partial(
-        mcr2_loss, eps_sq=case.eps_sq, n_classes=len(case.sizes), backend="native"
-    )
-    run = jax.vmap(jax.value_and_grad(loss), (0, None))
-    outputs = (jax.jit(run) if compiled else run)(
-        *map(library.put, (workload.rows, workload.labels))
-    )
+    def loss(Z: Array, y: Array, mask: Array) -> Any:
+        return mcr2_loss(Z, y, mask=mask, backend="native", **workload.case.options)
+
+    run = library.xp.vmap(library.xp.value_and_grad(loss), (0, None, 0))
+    outputs = (library.compile(run) if compiled else run)(*workload.inputs(library.put))
     return workload.errors([-library.get(x) for x in outputs])
 
 
@@ -148,8 +168,19 @@ _COLLAPSED = tuple(
     replace(case, rank=1, eps_sq=1e-3) for case in (Case(2, 50, 40), reduction(400, 170, 2))
 )
 _TYPICAL = (Case(1, 50, 40), reduction(300, 64, 4))
+_MIXED = (*_TINY[:2], *_SMALL[1:3], _LONG[0], *_CLASSES)
+_NORMALIZED = tuple(replace(case, normalize=True) for case in _MIXED)
+_MASKED = tuple(replace(case, masked=True) for case in _MIXED[::2] + _NORMALIZED[1::2])
+# One batch entry, normalized and masked, with classes.
+_PADDED = (replace(_TYPICAL[1], normalize=True, masked=True),)
 
+_OPTIONS = (
+    Route("normalized rows", _NORMALIZED),
+    Route("masks", _MASKED),
+    Route("second derivatives", _MIXED[1::2] + _NORMALIZED[::2] + _MASKED[3:], _hessian_product),
+)
 _ON_EVERY_DEVICE = (
+    *_OPTIONS,
     Route("classes", _CLASSES),
     Route("long classes", _LONG_CLASSES, settings=_SHARING),
     Route("float64 redo", _COLLAPSED),
@@ -176,6 +207,7 @@ KERNEL_ROUTES = {
         Route("staged", _LONG, settings=_SMALL_TILES),
         Route("staged, large tiles", _LONG, settings=_LARGE_TILES),
         Route("staged, by panels", _LARGE, settings=_SMALL_TILES),
+        *(route._replace(name=f"staged, {route.name}", settings=STAGED) for route in _OPTIONS),
         *_ON_EVERY_DEVICE,
     ),
 }
@@ -192,18 +224,22 @@ TENSOR_CORE_ROUTES = tuple(
     ]
 )
 REFERENCE = Route("reference backend", (Case(2, 50, 40), Case(2, 20, 30)), _reference)
-REPLAY = Route("graph replay", (*_TYPICAL, reduction(400, 170, 2)), _replayed)
+REPLAY = Route("graph replay", (*_TYPICAL, reduction(400, 170, 2), *_PADDED), _replayed)
 FRAMEWORK_ROUTES = {
     "NumPy": (REFERENCE,),
     "CuPy": (REFERENCE,),
     "PyTorch": (
         Route("rates", _TYPICAL),
         Route("loss and backward", _TYPICAL[1:], _torch_loss),
+        Route("loss, normalized and masked", _PADDED, _torch_loss),
+        Route("gradient of a gradient", _TYPICAL + _PADDED, _hessian_product),
         Route("loss under compile", _TYPICAL[1:], functools.partial(_torch_loss, compiled=True)),
     ),
     "JAX": (
         Route("rates under jit", _TYPICAL),
         Route("loss, grad and vmap", _CLASSES[1:], _jax_loss),
+        Route("loss, normalized and masked", _PADDED, _jax_loss),
+        Route("jvp of grad", _TYPICAL + _PADDED, _hessian_product),
         Route("loss under jit", _CLASSES[1:], functools.partial(_jax_loss, compiled=True)),
     ),
 }
