@@ -4,52 +4,61 @@ import argparse
 import sys
 
 from bench import report
-from bench.kernels import sweep, targets
+from bench.kernels import step, sweep, targets
 from ctrlfast._diagnostics import frameworks
 from ctrlfast._diagnostics.isolation import Worker
 
 
+def _step(worker: Worker, args: argparse.Namespace) -> tuple[str, list[str]]:
+    text, results = step.measure(worker, args.only)
+    faults = [fault for found in results.values() for fault in found.faults]
+    if args.publish and not faults:
+        step.chart(results, report.DOCS / "images/speed-cpu.png")
+    return f"{targets.caption('cpu')}\n\n{text}", faults
+
+
 def _targets(worker: Worker, args: argparse.Namespace) -> tuple[str, list[str]]:
     results = targets.measure(worker, args.device, args.quick, args.only)
-    faults = [fault for found in results.values() for fault in found.faults]
-    parts = [targets.against_tuned(results, args.device)]
-    if args.publish and not faults:
-        picture = f"images/speed-{args.device}.png"
-        targets.chart(results, args.device, report.DOCS / picture)
-        parts.append(f"![Speed over tuned, by case and input type]({picture})")
     if not args.quick:
         ceilings = worker.run(targets.ceilings, args.device)
-        parts.append(targets.against_the_rest(results, args.device, *ceilings))
-    return "\n\n".join(parts), faults
+        print(f"\n{targets.against_the_rest(results, args.device, *ceilings)}")
+    faults = [fault for found in results.values() for fault in found.faults]
+    return targets.against_tuned(results, args.device), faults
 
 
 def _sweep(worker: Worker, args: argparse.Namespace) -> tuple[str, list[str]]:
     shapes = sweep.Sweep(worker, args.device, args.only)
-    parts = [shapes.orders(), shapes.classes()]
+    print(f"\n{shapes.orders()}\n")
+    classes = shapes.classes()
     worker.stop()
     if not args.only:
-        parts.append(sweep.resources(args.device))
-    return "\n\n".join(parts), shapes.faults
+        print(f"\n{sweep.resources(args.device)}")
+    return classes, shapes.faults
 
 
-PARTS = {"targets": _targets, "sweep": _sweep}
+PARTS = {"step": _step, "targets": _targets, "sweep": _sweep}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.kernels", description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--part", choices=PARTS, help="the default is both")
+    parser.add_argument("--part", choices=PARTS, help="the default is all")
     parser.add_argument("--only", default="", metavar="TEXT", help="the cases whose name has it")
     parser.add_argument("--quick", action="store_true", help="time ctrlfast and tuned alone")
     parser.add_argument("--publish", action="store_true", help="write into docs/results.md")
     args = parser.parse_args()
-    if args.publish and (args.only or args.quick):
-        parser.error("--publish needs every figure, so it takes neither --only nor --quick")
+    if args.publish and args.only:
+        parser.error("--publish needs every case, so it does not take --only")
+    parts = [name for name in PARTS if args.device == "cpu" or name != "step"]
+    if args.part not in (None, *parts):
+        parser.error(
+            "on a GPU, time the whole step with `ctrlfast bench --normalize --device cuda`"
+        )
     if args.device == "cuda" and (reason := frameworks.missing_gpu()):
         parser.error(reason)
 
     all_faults = []
-    for name in [args.part] if args.part else PARTS:
+    for name in [args.part] if args.part else parts:
         # One measurement that fails or hangs costs its own cells alone.
         with Worker(timeout=120, threads=1 if args.device == "cpu" else None) as worker:
             text, faults = PARTS[name](worker, args)

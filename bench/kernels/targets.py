@@ -1,7 +1,6 @@
-"""The standard shapes: a line for each as it is timed, then the tables and the chart."""
+"""The standard shapes: a line for each as it is timed, then the tables."""
 
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 
@@ -64,6 +63,12 @@ def _hardware(device: str) -> str:
     return f"One core of {report.processor()}" if device == "cpu" else str(machine()["gpu"])
 
 
+def caption(device: str) -> str:
+    facts = machine()
+    versions = [f"{name} {facts[name]}" for name in ("torch", "jax") if name in facts]
+    return f"{', '.join([_hardware(device), *versions])}. Times in µs."
+
+
 def against_tuned(results: Results, device: str) -> str:
     plain, tensors, jax = pairings(device)
     header = ["Case", "Tuned PyTorch", "Tensors", "Ratio", f"{plain.input} arrays", "Ratio"]
@@ -80,12 +85,7 @@ def against_tuned(results: Results, device: str) -> str:
         for code in ("tuned", "ctrlfast") * (device == "cuda"):
             cells.append(microseconds(found.seconds("PyTorch", code, eager=True)))
         rows.append(cells)
-    facts = machine()
-    versions = [f"{name} {facts[name]}" for name in ("torch", "jax") if name in facts]
-    return (
-        f"{', '.join([_hardware(device), *versions])}. Times in µs. Each ratio is the tuned time "
-        f"over ctrlfast's with the input to its left.\n\n{report.table(header, rows)}"
-    )
+    return f"{caption(device)}\n\n{report.table(header, rows)}"
 
 
 def against_the_rest(results: Results, device: str, flops: dict[str, float], copy: float) -> str:
@@ -103,25 +103,3 @@ def against_the_rest(results: Results, device: str, flops: dict[str, float], cop
     return (
         f"{report.table(header, rows)}\n\nFloat32 product: {rates}. Copy: {copy / 1e9:,.0f} GB/s."
     )
-
-
-def chart(results: Results, device: str, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(7.5, 8), layout="constrained")
-    axes = figure.subplots()
-    plain, tensors, jax = pairings(device)
-    colours = {tensors: "#3b75af", jax: "#e1812c", plain: "#b5b5b5"}
-    for offset, ((library, baseline, label), colour) in enumerate(colours.items(), -1):
-        ratios = [found.ratio(library, baseline) for found in results.values()]
-        places = np.arange(len(ratios)) + 0.28 * offset
-        bars = axes.barh(places, [r or 0 for r in ratios], 0.28, color=colour, label=label)
-        axes.bar_label(bars, [*map(times, ratios)], padding=3, fontsize=7)
-    axes.axvline(1, color="#c03d3e", linewidth=1, zorder=0, label="As fast as tuned")
-    axes.set_yticks(range(len(results)), [case.name for case in results])
-    axes.set(xlabel=f"Speed over tuned, value and gradient\n{_hardware(device)}")
-    axes.margins(x=0.1, y=0.01)
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(frameon=False, loc="outside upper center", ncols=2)
-    figure.savefig(path, dpi=110)
