@@ -1,4 +1,4 @@
-"""The data of the paper's experiments: tangled subspaces, and MNIST."""
+"""The data of the paper's experiments: nearby subspaces, and MNIST."""
 
 import math
 import os
@@ -27,23 +27,38 @@ def make_subspaces(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Gaussian rows on one subspace per class, as in section 5.3 of Pai et al.
 
-    Each class draws its basis from one shared orthonormal frame, and tilts each vector `u` to the
-    direction of `(1 - alpha) u + alpha θ`, with θ standard normal.
+    Each class draws its basis from one shared orthonormal frame, and tilts each vector ``u`` to the
+    direction of ``(1 - alpha) u + alpha θ``, with θ standard normal.
 
     Parameters
     ----------
-    n_per_class : rows in every class, or in each.
-    n_features : the ambient dimension D.
-    dims : the dimension of each class's subspace. One integer gives one class.
-    alpha : from 0, where classes share directions, to 1, where they are independent. θ grows as
-        √D, so `0.75 / sqrt(n_features)` keeps the classes as tangled as the paper's at any D.
-    noise : the paper's ν. Each entry gains noise of variance `noise / n_features`.
-    random_state : a seed or a generator. With one seed, `noise` changes nothing but the noise.
+    n_per_class : int or sequence of ints
+        The rows in every class, or in each.
+    n_features : int
+        The ambient dimension D.
+    dims : int or sequence of ints
+        The dimension of each class's subspace. One integer gives one class.
+    alpha : float, default=0.1
+        From 0, where classes share directions, to 1, where they are independent. θ grows as
+        √D, so ``0.75 / sqrt(n_features)`` keeps the classes as close as the paper's at any D.
+    noise : float, default=0.0
+        The paper's ν. Each entry gains noise of variance ``noise / n_features``.
+    random_state : int, Generator or RandomState, optional
+        With one seed, ``noise`` changes nothing but the noise.
 
     Returns
     -------
-    X : (n, n_features) float64, sorted by class.
-    y : (n,) labels from 0.
+    X : array of shape (n, n_features)
+        Float64 rows, sorted by class.
+    y : array of shape (n,)
+        Labels from 0.
+
+    Examples
+    --------
+    >>> from ctrlfast.datasets import make_subspaces
+    >>> X, y = make_subspaces(2, 10, [3, 4], random_state=0)
+    >>> X.shape, y.tolist()
+    ((4, 10), [0, 0, 1, 1])
     """
     dims = np.atleast_1d(dims).tolist()
     sizes = np.atleast_1d(n_per_class).tolist()
@@ -105,13 +120,17 @@ def load_mnist(
 
     Parameters
     ----------
-    folder : holds `train-images-idx3-ubyte`, `train-labels-idx1-ubyte` and the `t10k-` pair.
-    split : "train" or "test".
+    folder : str or path-like
+        Holds ``train-images-idx3-ubyte``, ``train-labels-idx1-ubyte`` and the ``t10k-`` pair.
+    split : {"train", "test"}, default="train"
+        Which pair of files to read.
 
     Returns
     -------
-    X : (n, 784) float32 in [0, 1].
-    y : (n,) digits.
+    X : array of shape (n, 784)
+        Float32 pixels from 0 to 1.
+    y : array of shape (n,)
+        The digits.
     """
     if split not in _MNIST_PREFIXES:
         raise ValueError(f"split must be 'train' or 'test', got {split!r}")

@@ -31,7 +31,22 @@ _AFFINITY_CELLS = 200
 
 
 def heatmap(cosines: CosineMap, *, ax: "Axes | None" = None, title: str = "Cosines") -> "Figure":
-    """A `metrics.cosine_map`. Orthogonal classes show as blocks on the diagonal."""
+    """Draw the cosines between rows. Orthogonal classes show as blocks on the diagonal.
+
+    Parameters
+    ----------
+    cosines : CosineMap
+        A result of ``metrics.cosine_map``.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default in a new figure.
+    title : str, default="Cosines"
+        The title.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        The figure.
+    """
     ax = _axes(ax, title)
     image = ax.imshow(cosines.cosines, vmin=0, vmax=1, cmap="Blues")
     ax.figure.colorbar(image, cax=ax.inset_axes((1.03, 0, 0.04, 1)), label="|cos|")
@@ -40,9 +55,19 @@ def heatmap(cosines: CosineMap, *, ax: "Axes | None" = None, title: str = "Cosin
 
 
 def clusters(model: Any) -> "Figure":
-    """A fitted `SubspaceClustering`: its affinity sorted by cluster, and each cluster's spectrum.
+    """Draw a clustering's affinity matrix, sorted by cluster, and each cluster's spectrum.
 
     Well separated clusters show as blocks on the diagonal, and a subspace as a spectrum that drops.
+
+    Parameters
+    ----------
+    model : SubspaceClustering
+        A fitted model.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        The figure.
     """
     if not isinstance(model, SubspaceClustering):
         raise TypeError(f"clusters takes a SubspaceClustering, not {type(model).__name__}")
@@ -70,7 +95,24 @@ def spectra(
     ax: "Axes | None" = None,
     title: str = "Spectra",
 ) -> "Figure":
-    """The first `count` singular values of each class, from `metrics.class_spectra`."""
+    """Draw the singular values of each class.
+
+    Parameters
+    ----------
+    values : dict
+        A result of ``metrics.class_spectra``.
+    count : int, optional
+        How many to draw for each class. By default all.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default in a new figure.
+    title : str, default="Spectra"
+        The title.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        The figure.
+    """
     check_integer("count", count, also=(None,))
     ax = _axes(ax, title)
     lines = []
@@ -89,7 +131,22 @@ def spectra(
 
 
 def residuals(values: Array, *, ax: "Axes | None" = None, title: str = "Residuals") -> "Figure":
-    """A histogram of `metrics.residuals`."""
+    """Draw a histogram of residuals.
+
+    Parameters
+    ----------
+    values : array of shape (n,)
+        A result of ``metrics.residuals``.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default in a new figure.
+    title : str, default="Residuals"
+        The title.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        The figure.
+    """
     ax = _axes(ax, title)
     values = to_host(values)
     ax.hist(values, bins=40, range=(0, values.max() or 1))
@@ -100,7 +157,18 @@ def residuals(values: Array, *, ax: "Axes | None" = None, title: str = "Residual
 
 
 def history(values: Mapping[str, np.ndarray]) -> "Figure":
-    """A model's `history_`: one panel per objective."""
+    """Draw the objectives of a fit, one to a panel.
+
+    Parameters
+    ----------
+    values : dict
+        A fitted model's ``history_``.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        The figure.
+    """
     if not isinstance(values, Mapping) or not values:
         raise ValueError("history takes a fitted model's history_, which maps names to arrays")
     [axes] = _panels(1, len(values))
@@ -115,10 +183,24 @@ def history(values: Mapping[str, np.ndarray]) -> "Figure":
 def decoded(
     X: Array, X_hat: Array, *, shape: tuple[int, int] | None = None, count: int = 12
 ) -> "Figure":
-    """The first `count` rows of X as grey images, above the same rows of `X_hat`.
+    """Draw rows as grey images, above their decodings.
 
-    `shape` is an image's height and width, square by default. Each image has its own grey scale,
-    since a closed loop does not fix the scale of what it decodes.
+    Each image has its own grey scale, since a closed loop does not fix the scale of what it
+    decodes.
+
+    Parameters
+    ----------
+    X, X_hat : array-like of shape (n, D)
+        The rows, and the same rows decoded.
+    shape : tuple of two ints, optional
+        An image's height and width. By default it is square.
+    count : int, default=12
+        How many of the first rows to draw.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        The figure.
     """
     check_integer("count", count)
     X, X_hat = check_matrix(X, large=True), check_matrix(X_hat, name="X_hat", large=True)
@@ -139,7 +221,18 @@ def decoded(
 
 
 def report(measured: Report) -> "Figure":
-    """The paper's panels for a `metrics.evaluate` report: Figure 1's, or without classes, 6's."""
+    """Draw a report as the paper's Figure 1 does, or without classes as its Figure 6 does.
+
+    Parameters
+    ----------
+    measured : Report
+        A result of ``metrics.evaluate``.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        The figure.
+    """
     labelled = len(measured.ranks) > 1
     [axes] = _panels(1, 4 if labelled else 3)
     _draw_report(measured, axes)

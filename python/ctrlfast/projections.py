@@ -20,7 +20,15 @@ _HALVINGS = 60
 def project_stiefel(F: Array) -> Array:
     """The nearest matrix with orthonormal rows, or orthonormal columns if F is tall.
 
-    This is F's polar factor. It is float32 for float32 input, else float64.
+    Parameters
+    ----------
+    F : array-like of shape (d, D)
+        Any matrix.
+
+    Returns
+    -------
+    array of shape (d, D)
+        The polar factor of F: float32 if F is, and otherwise float64.
     """
     F = check_matrix(F, name="F")
     left, _, right = namespace(F).linalg.svd(F.astype(np.float64), full_matrices=False)
@@ -35,13 +43,17 @@ def project_class_norms(F: Array, X: Array, y: Any) -> Array:
 
     Parameters
     ----------
-    F : (d, D) encoder.
-    X : (n, D) rows, on F's device.
-    y : (n,) labels of any type.
+    F : array-like of shape (d, D)
+        An encoder.
+    X : array-like of shape (n, D)
+        The rows, on the device of F.
+    y : array-like of shape (n,)
+        Labels of any type.
 
     Returns
     -------
-    A new (d, D) array: float32 if F is, else float64.
+    array of shape (d, D)
+        A new matrix: float32 if F is, and otherwise float64.
     """
     F, X = check_matrix(F, name="F"), local(check_matrix(X, large=True))
     if F.shape[1] != X.shape[1]:
@@ -74,12 +86,12 @@ class _Point(NamedTuple):
     system: Array  # I + Σ λ_j S_j
     encoder: Array  # its solution, transposed
     codes: Array
-    spent: np.ndarray  # each class's share of its norm budget
+    mean_squares: np.ndarray  # of each class's codes, which may be at most 1
     value: float
 
     @property
     def violation(self) -> float:
-        excess = self.spent - 1
+        excess = self.mean_squares - 1
         return float(np.where(self.multipliers > 0, abs(excess), excess).max())
 
 
@@ -94,14 +106,14 @@ class _Dual:
 
     def solve(self) -> Array:
         point = self.at(np.zeros(len(self.starts)))
-        if not np.isfinite(point.spent).all():
+        if not np.isfinite(point.mean_squares).all():
             raise ValueError("the squared norm of X Fᵀ overflows: rescale F or X")
         for _ in range(_NEWTON_STEPS):
             better = self.improve(point) if point.violation > _TOLERANCE else None
             if better is None:
                 break
             point = better
-        return point.encoder / math.sqrt(max(1.0, point.spent.max()))
+        return point.encoder / math.sqrt(max(1.0, point.mean_squares.max()))
 
     def at(self, multipliers: np.ndarray) -> _Point:
         xp = self.xp
@@ -109,9 +121,9 @@ class _Dual:
         system = xp.eye(len(self.target)) + weighted.T @ weighted
         encoder = xp.linalg.solve(system, self.target) if multipliers.any() else self.target
         codes = self.roots @ encoder
-        spent = np.add.reduceat(to_host((codes**2).sum(axis=1)), self.starts)
-        value = float(((encoder - self.target) ** 2).sum()) + multipliers @ (spent - 1)
-        return _Point(multipliers, system, encoder, codes, spent, value)
+        mean_squares = np.add.reduceat(to_host((codes**2).sum(axis=1)), self.starts)
+        value = float(((encoder - self.target) ** 2).sum()) + multipliers @ (mean_squares - 1)
+        return _Point(multipliers, system, encoder, codes, mean_squares, value)
 
     def curvature(self, point: _Point) -> np.ndarray:
         """Minus the Hessian, 2 tr(Eᵀ S_i A⁻¹ S_j E), through the smaller temporary."""
@@ -121,16 +133,18 @@ class _Dual:
             return 2 * np.add.reduceat(np.add.reduceat(pairs, self.starts), self.starts, axis=1)
         bounds = self.starts[1:].tolist()
         classes = zip(xp.split(roots, bounds), xp.split(codes, bounds), strict=True)
-        pulls = xp.stack([root.T @ code for root, code in classes])
-        solved = xp.linalg.inv(point.system) @ pulls
-        return 2 * to_host(pulls.reshape(len(pulls), -1) @ solved.reshape(len(pulls), -1).T)
+        products = xp.stack([root.T @ code for root, code in classes])
+        solved = xp.linalg.inv(point.system) @ products
+        return 2 * to_host(
+            products.reshape(len(products), -1) @ solved.reshape(len(products), -1).T
+        )
 
     def improve(self, point: _Point) -> _Point | None:
         """One damped Newton step that keeps λ ≥ 0, or None if rounding leaves no gain."""
-        # A budget falls as 1/λ², so plain steps would only grow λ by half. This stretch is the
-        # step that solves 1/√spent = 1 instead, which is nearly linear.
-        worst = max(1.0, point.spent.max())
-        slope = (point.spent - 1) * (2 * worst / (1 + math.sqrt(worst)))
+        # A mean square falls as 1/λ², so plain steps would only grow λ by half. This stretch is the
+        # step that solves 1/√mean_squares = 1 instead, which is nearly linear.
+        worst = max(1.0, point.mean_squares.max())
+        slope = (point.mean_squares - 1) * (2 * worst / (1 + math.sqrt(worst)))
         free = (slope > 0) | (point.multipliers > 0)
         step = np.zeros(len(free))
         step[free] = _bounded_newton_step(

@@ -265,12 +265,34 @@ class LinearEstimator(RowTransformer):
         return classes, sources
 
     def transform(self, X: Any) -> Array:
-        """Encode rows: Z = X Fᵀ. A Dask array gives a lazy Dask array."""
+        """Encode rows: Z = X Fᵀ. A Dask array gives a lazy Dask array.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, D)
+            The rows.
+
+        Returns
+        -------
+        array of shape (n, d)
+            The codes: float32 for float32 rows, and otherwise float64.
+        """
         check_is_fitted(self)
         return map_rows(multiply, check_rows(self, X, reset=False, large=True), self.encoder_)
 
     def inverse_transform(self, Z: Any) -> Array:
-        """Decode features: X̂ = Z Gᵀ."""
+        """Decode features: X̂ = Z Gᵀ.
+
+        Parameters
+        ----------
+        Z : array-like of shape (n, d)
+            The codes.
+
+        Returns
+        -------
+        array of shape (n, D)
+            The decoded rows.
+        """
         check_is_fitted(self)
         return map_rows(multiply, check_codes(self, Z, large=True), self.decoder_, "Z")
 

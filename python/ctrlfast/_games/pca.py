@@ -112,26 +112,45 @@ class PCAGame(RowTransformer):
     A semi-orthogonal encoder F and decoder G both minimise the squared error of the centred rows,
     by best responses in turn. The result is then rotated to the principal axes, which changes
     neither utility. NumPy and CuPy arrays are both worked on where they lie, in float64.
-    `fit` reads X twice, a block at a time, so X may be larger than memory.
+    ``fit`` reads X twice, a block at a time, so X may be larger than memory.
 
     Parameters
     ----------
-    n_components : d, at most D. By default min(n, D).
-    max_iter : the most rounds to play. Reaching it raises a `ConvergenceWarning`.
-    tol : stop once the covariance moves no axis out of the subspace by more than this share of
-        the axis's variance.
-    random_state : seeds the decoder's start.
-    verbose : always show a progress bar.
+    n_components : int, optional
+        The code size d, at most D. By default min(n, D).
+    max_iter : int, default=2000
+        The most rounds to play. Reaching it gives a ``ConvergenceWarning``.
+    tol : float, default=1e-9
+        Stop once the covariance moves no axis out of the subspace by more than this share
+        of the axis's variance.
+    random_state : int, Generator or RandomState, optional
+        Seeds the decoder's start.
+    verbose : bool, default=False
+        Always show a progress bar. Otherwise it shows on a terminal, once a fit proves
+        long.
 
     Attributes
     ----------
-    encoder_ : (d, D), with the order and signs of scikit-learn's `PCA.components_`.
-    decoder_ : (D, d), its transpose.
-    mean_ : (D,).
-    explained_variance_ : (d,), with the divisor n - 1.
-    history_ : per round "C", minus the share of the variance that is lost, and the "residual"
-        that `tol` bounds.
-    n_iter_ : the rounds played.
+    encoder_ : array of shape (d, D)
+        F, with the order and signs of scikit-learn's ``PCA.components_``.
+    decoder_ : array of shape (D, d)
+        G, the transpose of F.
+    mean_ : array of shape (D,)
+        The mean row.
+    explained_variance_ : array of shape (d,)
+        The variance along each axis, with the divisor n - 1.
+    history_ : dict of arrays
+        For each round, "C" is minus the share of the variance that is lost, and "residual"
+        is what ``tol`` bounds.
+    n_iter_ : int
+        The rounds that were played.
+
+    Examples
+    --------
+    >>> import ctrlfast as cf
+    >>> game = cf.PCAGame(1, random_state=0).fit([[0, 0], [3, 4], [6, 8]])
+    >>> game.encoder_.round(3)
+    array([[0.6, 0.8]])
     """
 
     __module__ = "ctrlfast"
@@ -152,7 +171,20 @@ class PCAGame(RowTransformer):
         self.verbose = verbose
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Play on rows X of shape (n, D). `y` is ignored."""
+        """Play the game until it settles.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, D)
+            The rows.
+        y : None
+            Ignored.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+        """
         with all_or_nothing(self):
             check_integer("n_components", self.n_components, also=(None,))
             check_integer("max_iter", self.max_iter)
@@ -200,19 +232,54 @@ class PCAGame(RowTransformer):
         return block - beside(self.mean_, block, block.dtype)
 
     def transform(self, X: Any) -> Array:
-        """Encode rows: Z = (X - mean) Fᵀ."""
+        """Encode rows: Z = (X - mean) Fᵀ.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, D)
+            The rows.
+
+        Returns
+        -------
+        array of shape (n, d)
+            The codes.
+        """
         X = self._rows(X)
         F = beside(self.encoder_, X, float_type(X))
         return map_rows(lambda block: self._centred(block) @ F.T, X, dense=True)
 
     def inverse_transform(self, Z: Any) -> Array:
-        """Decode features: X̂ = Z Gᵀ + mean."""
+        """Decode features: X̂ = Z Gᵀ + mean.
+
+        Parameters
+        ----------
+        Z : array-like of shape (n, d)
+            The codes.
+
+        Returns
+        -------
+        array of shape (n, D)
+            The decoded rows.
+        """
         check_is_fitted(self)
         Z = check_codes(self, Z)
         return Z @ beside(self.decoder_, Z, Z.dtype).T + beside(self.mean_, Z, Z.dtype)
 
     def score(self, X: Any, y: Any = None) -> float:
-        """The players' utility per row: minus the mean squared distance from X̂ to X."""
+        """The players' utility per row: minus the mean squared distance from X̂ to X.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, D)
+            The rows.
+        y : None
+            Ignored.
+
+        Returns
+        -------
+        float
+            At most 0. Higher is better.
+        """
         X = self._rows(X)
         F, G = (beside(weights, X, np.float64) for weights in (self.encoder_, self.decoder_))
         blocks = map(self._centred, dense_blocks(X))

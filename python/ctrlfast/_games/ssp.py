@@ -29,37 +29,99 @@ class CTRLSSP(LinearEstimator):
 
     Parameters
     ----------
-    n_components : d, below, at or above the number of features D. None is min(D, 128).
-    eps_sq : the squared precision ε² of the rates.
-    solver : "exact" (what "auto" picks) computes the equilibrium from one pass over X. "gdmax" is
-        the paper's algorithm, with Riemannian SGD for the encoder and Adam for the decoder.
-    rank : the dimension of the subspace: "auto" looks for a gap in the spectrum, and None keeps
-        every direction. It sets `ranks_` and what `optimality_gap_` is measured on.
-    ridge : as in `CTRLMSP`. It shifts every eigenvalue alike, so here it changes nothing.
-    sketch_size : the width of the sketch that stands for XᵀX when D is large. None never sketches.
-    batch_size, epochs, decoder_steps, encoder_lr, decoder_lr : the schedule of "gdmax".
-    backend : "auto", "native" or "reference", as for the rates.
-    random_state : seeds the start and the batches of "gdmax", and the sketch.
-    verbose : always show the progress bar of "gdmax".
+    n_components : int, optional
+        The code size d, which may be below, at or above the number of features D. By
+        default min(D, 128).
+    eps_sq : float, default=1.0
+        The squared distortion ε² of the rates.
+    solver : {"auto", "exact", "gdmax"}, default="auto"
+        "exact", which "auto" picks, computes the equilibrium from one pass over X. "gdmax"
+        is the paper's algorithm, with Riemannian SGD for the encoder and Adam for the
+        decoder.
+    rank : "auto", int or None, default="auto"
+        The dimension of the subspace. "auto" looks for a gap in the spectrum, and None
+        keeps every direction. It sets ``ranks_``, and what ``optimality_gap_`` is measured on.
+    ridge : "auto" or float, default="auto"
+        As in ``CTRLMSP``. It shifts every eigenvalue alike, so here it changes nothing.
+    sketch_size : "auto", int or None, default="auto"
+        The width of the random sketch that stands for XᵀX when D is large. None never
+        sketches.
+    batch_size : int, default=50
+        The rows in each step of "gdmax".
+    epochs : int, default=2
+        The passes of "gdmax" over X.
+    decoder_steps : int, default=1000
+        The decoder's steps after each of the encoder's, in "gdmax".
+    encoder_lr, decoder_lr : float, default=1e-2 and 1e-3
+        The learning rates of "gdmax".
+    backend : {"auto", "native", "reference"}, default="auto"
+        As in ``coding_rate``.
+    random_state : int, Generator or RandomState, optional
+        Seeds the sketch, and the start and the batches of "gdmax".
+    verbose : bool, default=False
+        Always show the progress bar of "gdmax".
 
     Attributes
     ----------
-    encoder_ : F, (d, D), with orthonormal rows, or columns if d > D.
-    decoder_ : G, (D, d), likewise.
-    ranks_ : (1,) the dimension found for the subspace.
-    history_ : "Q" and "C" per encoder step. The exact solver has one.
-    optimality_gap_ : (bound - Q) / bound on the subspace, or None if the sketch was too narrow.
+    encoder_ : array of shape (d, D)
+        F, with orthonormal rows, or orthonormal columns if d > D.
+    decoder_ : array of shape (D, d)
+        G, which is semi-orthogonal too.
+    ranks_ : array of shape (1,)
+        The dimension of the subspace.
+    history_ : dict of arrays
+        "Q" and "C" after each encoder step. The exact solver takes one.
+    optimality_gap_ : float or None
+        How far Q on the subspace is below its upper bound, as a share of that bound. None
+        if the sketch was too narrow to tell.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import ctrlfast as cf
+    >>> X, _ = cf.datasets.make_subspaces(50, 20, 3, random_state=0)
+    >>> model = cf.CTRLSSP(5).fit(X)
+    >>> model.ranks_
+    array([3])
+    >>> np.allclose(model.inverse_transform(model.transform(X)), X)
+    True
     """
 
     __module__ = "ctrlfast"
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Fit to the rows of X: an array, a memory map, or a sparse, CuPy or Dask array."""
+        """Fit the encoder and the decoder. If this fails, the estimator stays as it was.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, D)
+            The rows: an array, a DataFrame, a memory map, or a sparse, CuPy or Dask array.
+        y : None
+            Ignored.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+        """
         return self._fit(X)
 
     @available_if(LinearEstimator._can_stream)
     def partial_fit(self, X: Any, y: Any = None) -> Self:
-        """Add rows to the exact fit. Chunks may come in any order."""
+        """Add rows to the exact fit. Chunks may come in any order.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, D)
+            The rows: an array, a DataFrame, a memory map, or a sparse, CuPy or Dask array.
+        y : None
+            Ignored.
+
+        Returns
+        -------
+        self
+            The estimator. It is solved when it is next used.
+        """
         return self._partial_fit(X)
 
     def _solve(self, moments: Moments, dtype: np.dtype) -> dict[str, Any]:

@@ -32,11 +32,26 @@ _SECTIONS = {"class": str, "params": dict, "code_params": list, "state": dict, "
 
 
 def save(m: Any, path: FilePath) -> None:
-    """Write the fitted estimator `m`, or a `Pipeline`, to one file, with no pickle.
+    """Write the fitted estimator ``m``, or a ``Pipeline``, to one file, with no pickle.
 
-    A file already at `path` is replaced only once the new one is complete. Code is never stored:
-    of a network of your own the file keeps the weights, and `load` needs `into`. A Pipeline's
+    A file already at ``path`` is replaced only once the new one is complete. Code is never stored:
+    of a network of your own the file keeps the weights, and ``load`` needs ``into``. A Pipeline's
     scikit-learn steps need the 'pipeline' extra.
+
+    Parameters
+    ----------
+    m : estimator or Pipeline
+        A fitted estimator of ctrlfast, but not a subclass, or a fitted ``Pipeline``.
+    path : str or path-like
+        The file to write.
+
+    Examples
+    --------
+    >>> import ctrlfast as cf
+    >>> X, y = cf.datasets.make_subspaces(20, 10, [2, 3], random_state=0)
+    >>> cf.save(cf.CTRLMSP(5).fit(X, y), "model.ctrl")
+    >>> cf.load("model.ctrl").score(X, y)
+    1.0
     """
     from sklearn.utils.validation import check_is_fitted
 
@@ -51,11 +66,27 @@ def save(m: Any, path: FilePath) -> None:
 
 
 def load(path: FilePath, into: Any = None) -> Any:
-    """Read an estimator written by `save`. Its arrays are on the host, wherever it was fitted.
+    """Read an estimator written by ``save``. No code from the file is run.
 
-    If the model was built with networks or objectives of your own, pass as `into` a new estimator
-    of the same class that holds them, or a Pipeline with such a step. It receives the weights and
-    all other parameters, and is returned. A damaged, foreign or newer file raises ValueError.
+    Parameters
+    ----------
+    path : str or path-like
+        The file to read.
+    into : estimator, optional
+        For a model with networks or objectives of your own: a new estimator of the same
+        class that holds them, or a ``Pipeline`` with such a step. It receives the weights and
+        all other parameters.
+
+    Returns
+    -------
+    estimator
+        The fitted model, which is ``into`` if that was given. Its arrays are on the host,
+        wherever it was fitted.
+
+    Raises
+    ------
+    ValueError
+        The file is damaged, is not a model, or comes from a later release.
     """
     m = _build(read_model(path), path, into)
     if into is None:

@@ -126,18 +126,19 @@ class NetworkEstimator(CodeClassifier, RowTransformer):
             raise TypeError(f"checkpoint must be a file's path or None, not {self.checkpoint!r}")
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Train copies of the networks.
+        """Train copies of the networks. If this fails, the estimator stays as it was.
 
         Parameters
         ----------
         X : array-like of shape (n, D)
             The rows. Networks of your own also take images, such as (n, C, H, W).
         y : array-like of shape (n,)
-            The labels.
+            The labels. ``CTRLSG`` with a ``quality`` of your own needs none.
 
         Returns
         -------
         self
+            The fitted estimator.
         """
         with all_or_nothing(self):
             self._check_params()
@@ -249,11 +250,33 @@ class NetworkEstimator(CodeClassifier, RowTransformer):
         return self._apply(self.encoder_, X, self.n_components_, "X")
 
     def transform(self, X: Any) -> Array:
-        """Encode rows: Z = f(X)."""
+        """Encode rows: Z = f(X).
+
+        Parameters
+        ----------
+        X : array-like of shape (n, D)
+            The rows, or images like those that were fitted.
+
+        Returns
+        -------
+        array of shape (n, d)
+            The codes, as a tensor if X is one.
+        """
         return _tensor_if(X, self._encode(X))
 
     def inverse_transform(self, Z: Any) -> Array:
-        """Decode features: X̂ = g(Z)."""
+        """Decode features: X̂ = g(Z).
+
+        Parameters
+        ----------
+        Z : array-like of shape (n, d)
+            The codes.
+
+        Returns
+        -------
+        array of shape (n, D)
+            The decoded rows, or images if those were fitted. A tensor if Z is one.
+        """
         check_is_fitted(self)
         codes = check_codes(self, Z, large=True)
         rows = self._apply(self.decoder_, codes, self.n_features_in_, "Z")

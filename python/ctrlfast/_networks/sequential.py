@@ -92,40 +92,80 @@ class CTRLSG(NetworkEstimator):
 
     Parameters
     ----------
-    n_components : d, the number of features. By default that of `encoder`, or else min(D, 150).
-    encoder, decoder : modules from (n, D) to (n, d) and back. `fit` trains copies of them.
-    quality, consistency : functions for Q and C, from a batch to a scalar tensor. The batch has
-        the attributes `X`, `y` (class indices), `Z`, `X_hat`, `Z_hat`, `encoder` and `decoder`.
-        With a `quality` of your own, `fit` needs no labels.
-    hidden_size : the width of the default networks.
-    eps_sq : the squared distortion ε², in the default objectives and in `predict`.
-    batch_size : rows per encoder step.
-    epochs : passes of the game over the data. "auto" is enough for 180 steps, and at most 50.
-    warmup_epochs : passes before the game, in which the encoder ascends Q alone and the decoder
-        learns to reconstruct X. "auto" is enough for 1,500 steps, and at most 500. Pass 0 for the
+    n_components : int, optional
+        The code size d. By default that of ``encoder``, or else min(D, 150).
+    encoder, decoder : torch.nn.Module, optional
+        Networks from a batch of rows or images to codes of shape (n, d), and back. ``fit``
+        trains copies of them.
+    quality, consistency : callable, optional
+        Functions for Q and C, from a batch to a scalar tensor. The batch has the attributes
+        ``X``, ``y`` (class indices), ``Z``, ``X_hat``, ``Z_hat``, ``encoder`` and ``decoder``.
+    hidden_size : int, default=150
+        The width of the default networks.
+    eps_sq : float, default=1.0
+        The squared distortion ε², in the default objectives and in ``predict``.
+    batch_size : int, default=1000
+        The rows in each encoder step.
+    epochs : "auto" or int, default="auto"
+        Passes of the game over the data. "auto" is enough for 180 steps, and at most 50.
+    warmup_epochs : "auto" or int, default="auto"
+        Passes before the game, in which the encoder ascends Q alone and the decoder learns
+        to reconstruct X. "auto" is enough for 1,500 steps, and at most 500. Pass 0 for the
         paper's algorithm, or for networks that are already trained.
-    decoder_steps : the decoder's steps after each of the encoder's.
-    encoder_lr, decoder_lr : Adam's learning rates in the game.
-    warmup_lr : the rate of both networks when the warm-up starts. It falls to 0.
-    device : where to train. By default the GPU that holds X or your modules, or else the CPU.
-    cuda_graph : on a GPU, capture the decoder's step once and replay it. Python code in the
-        modules and in `consistency` then runs only during the capture.
-    checkpoint : a file, written every 30 seconds and when the fit ends for any reason. If it
-        exists, `fit` goes on from it, to the result of a fit that was never interrupted.
-    backend : as in `coding_rate`.
-    random_state : seeds the default networks, the batches, and dropout.
-    verbose : always show a progress bar.
-    classifier : the rule on the codes, as for `CTRLMSP`.
+    decoder_steps : int, default=10
+        The decoder's steps after each of the encoder's.
+    encoder_lr, decoder_lr : float, default=3e-5 and 1e-4
+        Adam's learning rates in the game.
+    warmup_lr : float, default=1e-3
+        The learning rate of both networks when the warm-up starts. It falls to 0.
+    device : str or torch.device, optional
+        Where to train. By default the GPU that holds X or your modules, or else the CPU.
+    cuda_graph : bool, default=True
+        On a GPU, capture the decoder's step once and replay it. Python code in the modules
+        and in ``consistency`` then runs only during the capture.
+    checkpoint : str or path-like, optional
+        A file that is written every 30 seconds, and when the fit ends for any reason. If it
+        exists, ``fit`` goes on from it, to the result of a fit that was never interrupted.
+    backend : {"auto", "native", "reference"}, default="auto"
+        As in ``coding_rate``.
+    random_state : int, Generator or RandomState, optional
+        Seeds the default networks, the batches, and dropout.
+    verbose : bool, default=False
+        Always show a progress bar. Otherwise it shows on a terminal, once a fit proves
+        long.
+    classifier : str, default="auto"
+        The rule that classifies the codes, as in ``CTRLMSP``.
 
     Attributes
     ----------
-    encoder_, decoder_ : the trained modules.
-    history_ : "Q" and "C" on each batch, after its decoder phase. A level C is the paper's
-        Assumption 6.3. A loss that is not finite warns, and ends the fit at the last good pair.
-    warmup_steps_ : how many entries at the start of `history_` belong to the warm-up.
-    class_moments_ : (k, d, d), the second moment of each class's features.
-    choice_, classifier_ : as for `CTRLMSP`.
-    classes_, n_components_, n_features_in_
+    encoder_, decoder_ : torch.nn.Module
+        The trained networks.
+    history_ : dict of arrays
+        "Q" and "C" on each batch, after its decoder steps. The paper's Assumption 6.3 asks
+        that C be level. A loss that is not finite warns, and ends the fit at the step
+        before.
+    warmup_steps_ : int
+        How many entries at the start of ``history_`` belong to the warm-up.
+    class_moments_ : array of shape (k, d, d)
+        The second moment of the codes of each class.
+    classes_ : array of shape (k,)
+        The sorted labels.
+    choice_, classifier_ : dict
+        As in ``CTRLMSP``.
+    n_components_ : int
+        The code size d.
+    image_shape_ : tuple
+        The shape of one image, or () if the networks take rows.
+
+    Examples
+    --------
+    >>> import ctrlfast as cf
+    >>> X, y = cf.datasets.make_subspaces(30, 10, [2, 2], alpha=1, random_state=0)
+    >>> model = cf.CTRLSG(4, epochs=2, warmup_epochs=50, random_state=0)
+    >>> model.fit(X, y).transform(X).shape
+    (60, 4)
+    >>> model.score(X, y) > 0.9
+    True
     """
 
     __module__ = "ctrlfast"

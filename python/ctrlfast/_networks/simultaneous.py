@@ -36,11 +36,46 @@ class SimultaneousGame(NetworkGame):
 class CTRL(NetworkEstimator):
     """Closed-loop transcription as a simultaneous game: Pai et al., definition 10.
 
-    The encoder ascends ΔR(Z | y) + ΔR(Ẑ | y) + Σⱼ distance(Zⱼ, Ẑⱼ), which is `ctrl_objective`,
+    The encoder ascends ΔR(Z | y) + ΔR(Ẑ | y) + Σⱼ distance(Zⱼ, Ẑⱼ), which is ``ctrl_objective``,
     and the decoder descends it. Each takes one Adam step per batch.
 
-    Parameters and attributes are those of `CTRLSG`. Beside its "Q" and "C", `history_` holds the
-    "utility" above.
+    Parameters
+    ----------
+    n_components, encoder, decoder, hidden_size
+        The networks, as in ``CTRLSG``.
+    batch_size, epochs, warmup_epochs, encoder_lr, decoder_lr, warmup_lr
+        The schedule, as in ``CTRLSG``.
+    eps_sq, device, checkpoint, backend, random_state, verbose, classifier
+        As in ``CTRLSG``.
+
+    Attributes
+    ----------
+    encoder_, decoder_ : torch.nn.Module
+        The trained networks.
+    history_ : dict of arrays
+        On each batch, the "utility" above, and the "Q" and "C" of ``CTRLSG``.
+    warmup_steps_ : int
+        How many entries at the start of ``history_`` belong to the warm-up.
+    class_moments_ : array of shape (k, d, d)
+        The second moment of the codes of each class.
+    classes_ : array of shape (k,)
+        The sorted labels.
+    choice_, classifier_ : dict
+        As in ``CTRLMSP``.
+    n_components_ : int
+        The code size d.
+    image_shape_ : tuple
+        The shape of one image, or () if the networks take rows.
+
+    Examples
+    --------
+    >>> import ctrlfast as cf
+    >>> X, y = cf.datasets.make_subspaces(30, 10, [2, 2], alpha=1, random_state=0)
+    >>> model = cf.CTRL(4, epochs=2, warmup_epochs=50, random_state=0)
+    >>> model.fit(X, y).transform(X).shape
+    (60, 4)
+    >>> model.score(X, y) > 0.9
+    True
     """
 
     __module__ = "ctrlfast"

@@ -33,7 +33,20 @@ class CompressionModel(RowTransformer):
     _score_loss, _fits_sparse = "squared", False
 
     def fit(self, X: Array, y: Any = None) -> Self:
-        """Learn the code from the rows of X. `y` is ignored."""
+        """Learn the code. If this fails, the estimator stays as it was.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, D)
+            The rows.
+        y : None
+            Ignored.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+        """
         with all_or_nothing(self):
             X = check_rows(self, X, reset=True)
             if 0 < max(float(X.max()), -float(X.min())) < sys.float_info.min:
@@ -42,18 +55,53 @@ class CompressionModel(RowTransformer):
         return self
 
     def transform(self, X: Array) -> Array:
-        """The codes of the rows of X, (n, code_length_)."""
+        """Encode rows.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, D)
+            The rows.
+
+        Returns
+        -------
+        array of shape (n, length)
+            The codes, each of ``code_length_`` numbers.
+        """
         check_is_fitted(self)
         X = local(check_rows(self, X, reset=False, large=True))
         return map_rows(lambda block: _apply(self._encode, check_matrix(block), "X"), X, dense=True)
 
     def inverse_transform(self, Z: Array) -> Array:
-        """The rows that the codes Z stand for, (n, D)."""
+        """Decode codes.
+
+        Parameters
+        ----------
+        Z : array-like of shape (n, length)
+            Codes from ``transform``.
+
+        Returns
+        -------
+        array of shape (n, D)
+            The rows that they stand for.
+        """
         check_is_fitted(self)
         return _apply(self._decode, check_codes(self, Z), "Z")
 
     def score(self, X: Array, y: Any = None) -> float:
-        """Minus the reconstruction loss on X, so that higher is better."""
+        """Minus the reconstruction loss on X, so that higher is better.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, D)
+            The rows.
+        y : None
+            Ignored.
+
+        Returns
+        -------
+        float
+            At most 0.
+        """
         return -reconstruction_loss(self, X, loss=self._score_loss)
 
     def _fit(self, X: Array) -> None:

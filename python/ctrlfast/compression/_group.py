@@ -22,7 +22,21 @@ MAX_ENTRIES = 10_000_000
 
 
 class GroupCode(NamedTuple):
-    """The code of a group of rows: the kept entries, and what it takes to put them back."""
+    """The code of a group of rows: the kept entries, and what it takes to put them back.
+
+    Parameters
+    ----------
+    values : array
+        The entries that were kept.
+    shape : tuple of two ints
+        The shape of the group.
+    seed : int
+        Decides which entries were kept.
+    sampling_rate : float
+        The chance that each entry had of being kept.
+    radius : float
+        The radius of the max-norm ball.
+    """
 
     values: Array
     shape: tuple[int, int]
@@ -34,30 +48,58 @@ class GroupCode(NamedTuple):
 class GroupCoder(CompressionModel):
     """Code rows that are sparse in an unknown dictionary, without finding the dictionary.
 
-    `denoise`, `encode` and `decode` work on a group of rows at once, and need no `fit`. `fit` keeps
-    one factor of a denoised group, with which `transform` and `inverse_transform` code single
-    rows. A group has at most 10 million entries. `score` uses the mean absolute error.
+    ``denoise``, ``encode`` and ``decode`` work on a group of rows at once, and need no ``fit``.
+    ``fit`` keeps one factor of a denoised group, with which ``transform`` and ``inverse_transform``
+    code single rows. A group has at most 10 million entries. ``score`` uses the mean absolute
+    error.
 
     Parameters
     ----------
-    radius : of the max-norm ball. "auto" is `sparsity * sqrt(n_atoms)` if both are given, and
-        otherwise is validated on withheld entries.
-    sampling_rate : the share of entries that a code keeps.
-    width : columns in each factor. Raise it to about 100 for data of high rank.
-    degree : of the sum-of-squares set. Above 2 it must be even, needs cvxpy, `n_atoms` and
-        `sparsity`, ignores `radius`, and serves only groups of about 4×4.
-    solver : "factored", or "cvxpy" for the semidefinite program. "auto" is "factored" at degree 2.
-    random_state : a seed or a generator.
-    n_atoms, sparsity : what is known of the dictionary: its r atoms have entries of at most 1, and
-        a row's coefficients have ℓ₁ norm at most k.
-    smoothing : the last Huber threshold, as a share of the data's root mean square.
+    radius : "auto" or float, default="auto"
+        The radius of the max-norm ball that holds the denoised rows. "auto" is `sparsity *
+        sqrt(n_atoms)` if both are given, and otherwise is validated on withheld entries.
+    sampling_rate : float, default=0.3
+        The share of the entries that a code keeps.
+    width : int, default=30
+        The columns of each factor. Raise it to about 100 for data of high rank.
+    degree : int, default=2
+        The degree of the sum-of-squares relaxation. Above 2 it must be even, needs cvxpy,
+        ``n_atoms`` and ``sparsity``, ignores ``radius``, and serves only groups of about 4×4.
+    solver : {"auto", "factored", "cvxpy"}, default="auto"
+        "factored" descends on two factors, and "cvxpy" solves the semidefinite program.
+        "auto" is "factored" at degree 2.
+    random_state : int, Generator or RandomState, optional
+        Seeds the choice of entries.
+    n_atoms : int, optional
+        The number of atoms in the dictionary, whose entries are taken to be at most 1.
+    sparsity : float, optional
+        A bound on the ℓ₁ norm of each row's coefficients.
+    smoothing : float, default=0.03
+        The last Huber threshold, as a share of the data's root mean square.
 
     Attributes
     ----------
-    factor_ : (D, width) the factor V of the denoised training rows.
-    indices_ : the columns that a single row's code keeps.
-    radius_ : the radius that was used.
-    code_length_, model_size_, side_bits_ : numbers per row, numbers in the model, bits per row.
+    factor_ : array of shape (D, width)
+        The factor V of the denoised training rows UVᵀ.
+    indices_ : array of shape (length,)
+        The columns that a single row's code keeps.
+    radius_ : float
+        The radius that was used.
+    code_length_ : int
+        The numbers in the code of one row.
+    model_size_ : int
+        The numbers in the model.
+    side_bits_ : int
+        1 if a code loses its row's sign, and otherwise 0.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from ctrlfast.compression import GroupCoder
+    >>> X = np.ones((20, 10))
+    >>> X[0, 0] = 50  # an outlier
+    >>> print(GroupCoder(radius=1.0).denoise(X)[0, :3].round(1))
+    [1. 1. 1.]
     """
 
     _score_loss = "absolute"
@@ -86,11 +128,33 @@ class GroupCoder(CompressionModel):
         self.smoothing = smoothing
 
     def denoise(self, X: Array) -> Array:
-        """The matrix of the convex set that is nearest to X in the ℓ₁ norm."""
+        """The matrix of the convex set that is nearest to X in the ℓ₁ norm.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, D)
+            A group of rows.
+
+        Returns
+        -------
+        array of shape (n, D)
+            The denoised rows.
+        """
         return self._denoise(X, make_generator(self.random_state))[0]
 
     def encode(self, X: Array) -> GroupCode:
-        """Denoise X, and keep each entry with probability `sampling_rate`."""
+        """Denoise X, and keep each entry with probability ``sampling_rate``.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, D)
+            A group of rows.
+
+        Returns
+        -------
+        GroupCode
+            The code of the whole group.
+        """
         rng = make_generator(self.random_state)
         clean, radius = self._denoise(X, rng)
         seed, rate = int(rng.integers(2**32)), float(self.sampling_rate)
@@ -98,7 +162,18 @@ class GroupCoder(CompressionModel):
         return GroupCode(clean[mask], clean.shape, seed, rate, radius)
 
     def decode(self, code: GroupCode) -> Array:
-        """The matrix of the convex set that is nearest to the kept entries."""
+        """The matrix of the convex set that is nearest to the kept entries.
+
+        Parameters
+        ----------
+        code : GroupCode
+            What ``encode`` returned.
+
+        Returns
+        -------
+        array of shape (n, D)
+            The decoded group.
+        """
         if not isinstance(code, GroupCode):
             raise TypeError(
                 f"decode takes the GroupCode that encode returns, not {type(code).__name__}: "

@@ -13,10 +13,24 @@ from ctrlfast._util.extras import require
 
 
 def reconstruction_loss(model: Any, X: Array, *, loss: str = "squared") -> float:
-    """The mean over the rows of X of ‖x - x̂‖² ("squared") or of ‖x - x̂‖₁/D ("absolute").
+    """How far rows lie from their decoded codes, on average.
 
-    `model` is anything fitted with `transform` and `inverse_transform`, such as scikit-learn's
-    PCA. A model whose `side_bits_` is 1 decodes up to sign, and is given the sign of each row.
+    A model whose ``side_bits_`` is 1 decodes up to sign, and is given the sign of each row.
+
+    Parameters
+    ----------
+    model : estimator
+        Anything fitted that has ``transform`` and ``inverse_transform``, such as scikit-learn's
+        PCA.
+    X : array-like of shape (n, D)
+        The rows.
+    loss : {"squared", "absolute"}, default="squared"
+        The loss of a row: ‖x - x̂‖², or ‖x - x̂‖₁/D.
+
+    Returns
+    -------
+    float
+        The mean over the rows.
     """
     check_choice("loss", loss, ("squared", "absolute"))
     rows = check_matrix(X).astype(np.float64, copy=False)
@@ -29,7 +43,18 @@ def reconstruction_loss(model: Any, X: Array, *, loss: str = "squared") -> float
 
 
 def code_length(model: Any) -> int:
-    """The numbers in one row's code: `code_length_`, or `n_components_` for PCA and its kin."""
+    """The numbers in one row's code.
+
+    Parameters
+    ----------
+    model : estimator
+        A fitted transformer.
+
+    Returns
+    -------
+    int
+        Its ``code_length_``, or ``n_components_`` for PCA and the like.
+    """
     check_is_fitted(model)
     for name in ("code_length_", "n_components_"):
         if hasattr(model, name):
@@ -40,14 +65,46 @@ def code_length(model: Any) -> int:
 
 
 def empirical_bias(model: Any, reference: Any, X: Array, *, loss: str = "squared") -> float:
-    """The model's reconstruction loss on held-out rows X, less the reference's. Below 0 it wins."""
+    """A model's reconstruction loss less that of a reference.
+
+    Parameters
+    ----------
+    model, reference : estimator
+        Fitted models, as in ``reconstruction_loss``.
+    X : array-like of shape (n, D)
+        Held-out rows.
+    loss : {"squared", "absolute"}, default="squared"
+        As in ``reconstruction_loss``.
+
+    Returns
+    -------
+    float
+        Below 0 if the model does better.
+    """
     return reconstruction_loss(model, X, loss=loss) - reconstruction_loss(reference, X, loss=loss)
 
 
 def rate_distortion_curve(
     models: Iterable[Any], X: Array, *, loss: str = "squared"
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The code lengths of fitted models, in rising order, and their losses on X."""
+    """The reconstruction loss of several models, by code length.
+
+    Parameters
+    ----------
+    models : iterable of estimators
+        Fitted models, as in ``reconstruction_loss``.
+    X : array-like of shape (n, D)
+        The rows.
+    loss : {"squared", "absolute"}, default="squared"
+        As in ``reconstruction_loss``.
+
+    Returns
+    -------
+    lengths : array
+        The code lengths, in rising order.
+    losses : array
+        The loss at each.
+    """
     points = sorted((code_length(m), reconstruction_loss(m, X, loss=loss)) for m in models)
     if not points:
         raise ValueError("models must hold at least one fitted model")
@@ -56,7 +113,18 @@ def rate_distortion_curve(
 
 
 def plot_rate_distortion(curves: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> Any:
-    """A matplotlib figure of named results of `rate_distortion_curve`."""
+    """Draw reconstruction loss against code length.
+
+    Parameters
+    ----------
+    curves : dict
+        From a name to a result of ``rate_distortion_curve``.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        One line for each name.
+    """
     if not curves:
         raise ValueError("curves must map at least one name to a rate_distortion_curve")
     figures = require("matplotlib.figure", "plot", "plot_rate_distortion")

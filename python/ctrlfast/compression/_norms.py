@@ -16,17 +16,38 @@ ROUNDS = 200
 
 
 def factorable_norm(Z: Array) -> float:
-    """Γ_{1,∞,1,1}(Z): the least `factorable_bound(A, Y)` over all Zᵀ = AY.
+    """The least ``factorable_bound(A, Y)`` over all Zᵀ = AY.
 
-    With the inner dimension free this is the largest |Z_ij|, so its ball is a cube.
+    This is the norm Γ(1, ∞, 1, 1) of Hazan and Ma. With the inner dimension free it equals the
+    largest absolute entry of Z, so its ball is a cube.
+
+    Parameters
+    ----------
+    Z : array-like of shape (N, D)
+        The rows.
+
+    Returns
+    -------
+    float
+        The norm.
     """
     return float(abs(check_matrix(Z, name="Z")).max())
 
 
 def factorable_bound(A: Array, Y: Array) -> float:
-    """The largest |A_il| times the largest ℓ₁ norm of a column of Y.
+    """The largest absolute entry of A, times the largest ℓ₁ norm of a column of Y.
 
-    A is a (D, r) dictionary, and Y holds the (r, N) coefficients of N samples.
+    Parameters
+    ----------
+    A : array-like of shape (D, r)
+        A dictionary of r atoms.
+    Y : array-like of shape (r, N)
+        The coefficients of N samples.
+
+    Returns
+    -------
+    float
+        An upper bound on ``factorable_norm((A @ Y).T)``.
     """
     A, Y = check_matrix(A, name="A"), check_matrix(Y, name="Y")
     if A.shape[1] != len(Y):
@@ -44,8 +65,28 @@ def sampling_rademacher_width(
 ) -> tuple[float, float]:
     """E sup ⟨S, C⟩/m over the max-norm ball, where S holds random signs on m random entries.
 
-    A small width means that m entries determine a member of the ball. Returns the mean over the
-    draws and its standard error. Each supremum is approached from below, by alternating ascent.
+    A small width means that m entries determine a member of the ball. Each supremum is approached
+    from below, by alternating ascent.
+
+    Parameters
+    ----------
+    shape : tuple of two ints
+        The shape of the matrices, with at most 10 million entries.
+    m : int
+        The entries that are sampled.
+    radius : float, default=1.0
+        The radius of the ball.
+    n_draws : int, default=5
+        The draws of S, at least 2.
+    random_state : int, Generator or RandomState, optional
+        Seeds the draws.
+
+    Returns
+    -------
+    width : float
+        The mean over the draws.
+    error : float
+        Its standard error.
     """
     if np.shape(shape) != (2,):
         raise ValueError(f"shape must be (rows, columns), not {shape!r}")

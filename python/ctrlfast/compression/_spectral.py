@@ -43,26 +43,59 @@ class SpectralAutoencoder(CompressionModel):
 
     Parameters
     ----------
-    n_components : the number k of quadratic forms.
-    loss : "softmax", or the paper's "spectral". Frank-Wolfe always uses the paper's.
-    solver : "factored" (Adam on A and B), or the paper's "frank-wolfe", which lengthens the code by
-        one number per step and is of no use for compression.
-    affine : work on (x, 1)/√2, which keeps the sign of x. Otherwise the sign costs a side bit, and
-        the one nearer to the training mean is returned.
-    pre_components : first project wider rows onto this many principal directions. "auto" is 128,
-        and None never projects. The dimension that results cannot exceed 256.
-    tau : Frank-Wolfe keeps the Schatten 1-norm of BA within `tau * n_components`.
-    max_iter : steps. None is 400 for "factored" and 60 for "frank-wolfe".
-    random_state : a seed or a generator.
+    n_components : int, default=2
+        The number k of quadratic forms.
+    loss : {"softmax", "spectral"}, default="softmax"
+        "softmax" asks only that x be the top eigenvector. "spectral" is the paper's loss,
+        which Frank-Wolfe always uses.
+    solver : {"factored", "frank-wolfe"}, default="factored"
+        "factored" is Adam on A and B. The paper's "frank-wolfe" lengthens the code by one
+        number per step, and so is of no use for compression.
+    affine : bool, default=True
+        Work on (x, 1)/√2, which keeps the sign of x. Otherwise the sign costs a side bit,
+        and the one nearer to the training mean is returned.
+    pre_components : "auto", int or None, default="auto"
+        First project wider rows onto this many principal directions. "auto" is 128, and
+        None never projects. The dimension that results cannot exceed 256.
+    tau : float, default=2.0
+        Frank-Wolfe keeps the Schatten 1-norm of BA within ``tau * n_components``.
+    max_iter : int, optional
+        The steps to take: by default 400 for "factored" and 60 for "frank-wolfe".
+    random_state : int, Generator or RandomState, optional
+        Seeds the batches and the sample that the fit starts from.
 
     Attributes
     ----------
-    encoder_, decoder_ : the stacks A and B of symmetric matrices.
-    projection_ : (D, pre_components), or None.
-    mean_ : the mean direction of the training rows.
-    unit_rows_ : whether the model takes and returns rows of norm 1 only.
-    history_ : the training loss at each step. n_iter_ : the steps taken.
-    code_length_, model_size_, side_bits_ : numbers per row, numbers in the model, bits per row.
+    encoder_, decoder_ : array of shape (k, m, m)
+        The symmetric matrices A and B. m is the dimension after the projection, plus 1 if
+        ``affine``.
+    projection_ : array of shape (D, pre_components), or None
+        The principal directions, if the rows were projected.
+    mean_ : array of shape (D,)
+        The mean direction of the training rows.
+    unit_rows_ : bool
+        Whether the model takes and returns rows of norm 1 only.
+    history_ : array
+        The training loss at each step.
+    n_iter_ : int
+        The steps that were taken.
+    code_length_ : int
+        The numbers in the code of one row.
+    model_size_ : int
+        The numbers in the model.
+    side_bits_ : int
+        1 if a code loses its row's sign, and otherwise 0.
+
+    Examples
+    --------
+    >>> import ctrlfast as cf
+    >>> from sklearn.preprocessing import normalize
+    >>> X = normalize(cf.datasets.make_subspaces(30, 6, [2, 2], alpha=1, random_state=0)[0])
+    >>> model = cf.compression.SpectralAutoencoder(4, max_iter=100, random_state=0).fit(X)
+    >>> model.transform(X).shape
+    (60, 4)
+    >>> cf.compression.reconstruction_loss(model, X) < 0.05
+    True
     """
 
     def __init__(

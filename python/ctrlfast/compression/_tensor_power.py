@@ -29,17 +29,37 @@ class TensorPowerPCA(CompressionModel):
 
     Parameters
     ----------
-    n_components : the code length, at most the number of training rows.
-    degree : the power s. At 1 this is PCA without centring.
+    n_components : int, default=2
+        The code length, at most the number of training rows.
+    degree : int, default=2
+        The power. At 1 this is PCA without centring.
 
     Attributes
     ----------
-    rows_ : (N, D) the training rows, at most 10,000.
-    coefficients_ : (N, n_components) the components, as combinations of the rows' powers.
-    eigenvalues_ : of the kernel. Past its rank they are 0, and so are the codes.
-    unit_rows_ : whether the model takes and returns rows of norm 1 only, which it does when it is
+    rows_ : array of shape (N, D)
+        The training rows, at most 10,000.
+    coefficients_ : array of shape (N, n_components)
+        The components, as combinations of the rows' powers.
+    eigenvalues_ : array of shape (n_components,)
+        Those of the kernel matrix. Past its rank they are 0, and so are the codes.
+    unit_rows_ : bool
+        Whether the model takes and returns rows of norm 1 only, which it does when it is
         fitted on such rows at a degree above 1.
-    code_length_, model_size_, side_bits_ : numbers per row, numbers in the model, bits per row.
+    code_length_ : int
+        The numbers in the code of one row.
+    model_size_ : int
+        The numbers in the model.
+    side_bits_ : int
+        1 if a code loses its row's sign, and otherwise 0.
+
+    Examples
+    --------
+    >>> import ctrlfast as cf
+    >>> from sklearn.preprocessing import normalize
+    >>> X = normalize(cf.datasets.make_subspaces(30, 6, [2, 2], alpha=1, random_state=0)[0])
+    >>> model = cf.compression.TensorPowerPCA(6).fit(X)  # the squares of a plane span 3 dimensions
+    >>> cf.compression.reconstruction_loss(model, X) < 1e-12
+    True
     """
 
     def __init__(self, n_components: int = 2, degree: int = 2) -> None:

@@ -13,7 +13,17 @@ _CONSISTENCY_SPREAD = 0.05
 
 
 class Assumption(NamedTuple):
-    """One condition, under its number in the paper, with the figures that decide it."""
+    """One condition of the paper's theorems.
+
+    Parameters
+    ----------
+    name : str
+        Its number in the paper, and what it asks.
+    holds : bool
+        Whether the data and the settings meet it.
+    detail : str
+        The figures that decide it.
+    """
 
     name: str
     holds: bool

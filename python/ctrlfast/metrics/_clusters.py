@@ -14,6 +14,24 @@ def clustering_accuracy(y_true: Any, y_pred: Any) -> float:
 
     Labels may be of any type, and the two sides may have different numbers of them. Rows of a
     cluster that is left without a class count as wrong.
+
+    Parameters
+    ----------
+    y_true : array-like of shape (n,)
+        The known classes.
+    y_pred : array-like of shape (n,)
+        The clusters that were found.
+
+    Returns
+    -------
+    float
+        From 0 to 1.
+
+    Examples
+    --------
+    >>> from ctrlfast.metrics import clustering_accuracy
+    >>> clustering_accuracy(["cat", "cat", "dog", "dog"], [1, 1, 1, 0])
+    0.75
     """
     classes, clusters = (
         np.unique_inverse(host_labels(y)).inverse_indices for y in (y_true, y_pred)

@@ -17,7 +17,17 @@ _WIDEST_EXACT = 1024
 
 
 class CosineMap(NamedTuple):
-    """Absolute cosines between sampled rows. `counts[j]` rows of `classes[j]` come in turn."""
+    """Absolute cosines between sampled rows, which are sorted by class.
+
+    Parameters
+    ----------
+    cosines : array of shape (m, m)
+        The cosines.
+    classes : array of shape (k,)
+        The sorted labels.
+    counts : array of shape (k,)
+        How many of the m rows each class has.
+    """
 
     cosines: np.ndarray
     classes: np.ndarray
@@ -41,10 +51,24 @@ def host_rows(X: Array, rows: np.ndarray | slice, name: str) -> np.ndarray:
 
 
 def cosine_map(Z: Array, y: Any = None, *, max_rows: int = 600) -> CosineMap:
-    """|cos| between up to `max_rows` rows of Z, grouped by class: the paper's heat map.
+    """The absolute cosines between a sample of rows, grouped by class: the paper's heat map.
 
     The sample is the same on every call. It keeps the classes' shares, and at least one row of
     each. A zero row has cosine 0 with every row.
+
+    Parameters
+    ----------
+    Z : array-like of shape (n, d)
+        Codes, or any rows.
+    y : array-like of shape (n,), optional
+        The labels. Without them, the rows are one class.
+    max_rows : int, default=600
+        The size of the sample.
+
+    Returns
+    -------
+    CosineMap
+        The cosines, for ``plots.heatmap``.
     """
     check_integer("max_rows", max_rows)
     Z = check_input(Z, "Z")
@@ -56,9 +80,23 @@ def cosine_map(Z: Array, y: Any = None, *, max_rows: int = 600) -> CosineMap:
 
 
 def cross_class_cosine(Z: Array, y: Any, *, max_rows: int | None = 4000) -> float:
-    """The mean |cos| over pairs of rows from different classes: 0 for orthogonal classes.
+    """The mean absolute cosine over pairs of rows from different classes.
 
-    Past `max_rows` rows it is estimated on the sample of `cosine_map`. None takes every pair.
+
+    Parameters
+    ----------
+    Z : array-like of shape (n, d)
+        Codes, or any rows.
+    y : array-like of shape (n,)
+        The labels, of at least two classes.
+    max_rows : int or None, default=4000
+        Past so many rows, the mean is estimated on a sample like that of ``cosine_map``. None
+        takes every pair.
+
+    Returns
+    -------
+    float
+        From 0, for orthogonal classes, to 1.
     """
     check_integer("max_rows", max_rows, also=(None,))
     Z = check_input(Z, "Z")
@@ -94,7 +132,20 @@ def _unit_sample(
 
 
 def class_spectra(Z: Array, y: Any = None) -> dict[Any, np.ndarray]:
-    """The singular values of each class's rows, largest first, by label. No y gives the key 0."""
+    """The singular values of each class's rows.
+
+    Parameters
+    ----------
+    Z : array-like of shape (n, d)
+        Codes, or any rows.
+    y : array-like of shape (n,), optional
+        The labels. Without them, the rows are one class.
+
+    Returns
+    -------
+    dict
+        From each label to its singular values, largest first. Without y the key is 0.
+    """
     Z = check_input(Z, "Z")
     classes, members = split_classes(y, Z.shape[0])
     return {
@@ -106,11 +157,25 @@ def class_spectra(Z: Array, y: Any = None) -> dict[Any, np.ndarray]:
 def residuals(
     Z: Array, Z_hat: Array, y: Any = None, *, ranks: int | Sequence[int] | None = None
 ) -> np.ndarray:
-    """Each row's distance from the subspace of its class's rows in `Z_hat`, shape (n,).
+    """Each code's distance from the subspace of its class's codes after the closed loop.
 
-    That subspace is spanned by the class's leading `ranks` singular directions: one number, or
-    one per sorted class. By default it has as many as hold 95% of the class's energy in Z. The
-    whole span would not do, since any noise makes it the whole space.
+    Parameters
+    ----------
+    Z : array-like of shape (n, d)
+        The codes.
+    Z_hat : array-like of shape (n, d)
+        The codes, decoded and encoded again.
+    y : array-like of shape (n,), optional
+        The labels. Without them, the rows are one class.
+    ranks : int or sequence of ints, optional
+        How many leading singular directions of ``Z_hat`` span each subspace: one number, or
+        one for each sorted class. By default as many as hold 95% of the class's energy in
+        Z. The whole span would not do, since any noise makes it the whole space.
+
+    Returns
+    -------
+    array of shape (n,)
+        The distances.
     """
     Z, Z_hat = check_input(Z, "Z"), check_input(Z_hat, "Z_hat")
     if Z.shape != Z_hat.shape:

@@ -25,37 +25,67 @@ _TAIL_SHOWN = 10
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Report:
-    """What `evaluate` measured. A figure that does not apply is None. It prints as a table.
+    """What ``evaluate`` measured. A figure that does not apply is None. It prints as a table.
 
     Z is the encoded data, X̂ is Z decoded, and Ẑ is X̂ encoded again.
+
+    Parameters
+    ----------
+    class_sizes : dict
+        The rows of each class, by label.
+    eps_sq : float
+        The ε² of the rates.
+    coding_rate : float
+        R(Z), which is the Q of ``CTRLSSP``.
+    rate_reduction : float or None
+        ΔR of Z, which is the Q of the games with classes.
+    norm_budget : float
+        The largest mean squared norm of the codes of a class. ``CTRLMSP`` keeps it at 1 on
+        its training data.
+    feasible_rate_reduction : float or None
+        ΔR of Z, once that is scaled to a ``norm_budget`` of 1.
+    consistency : float
+        C, which is minus the sum over classes of ``rate_distance`` between Z and Ẑ.
+    optimality_gap : float or None
+        The model's own ``optimality_gap_``, from its training data.
+    accuracy : float or None
+        The share of the rows that ``predict`` gets right.
+    cross_class_cosine, data_cross_class_cosine : float or None
+        The mean absolute cosine between classes, in Z and in X.
+    reconstruction_error : float
+        ‖X - X̂‖ / ‖X‖, which the closed loop does not aim to lower.
+    isometry : tuple of two floats, or None
+        Without classes: the least and the greatest ratio of a singular value of Z to that
+        of X, up to the rank.
+    ranks : dict
+        By label, the model's rank for a class that has a low one. Otherwise the rank that
+        holds 95% of the energy of its codes.
+    spectra, data_spectra : dict
+        By label, the singular values of Z, and the leading ones of X.
+    residuals : array of shape (n,)
+        As from ``residuals``.
+    cosine_map, data_cosine_map : CosineMap
+        As from ``cosine_map``, for Z and for X.
+    assumptions : list of Assumption
+        The paper's conditions that apply to this model.
     """
 
     class_sizes: dict[Any, int]
     eps_sq: float
     coding_rate: float
-    """R(Z): the Q of CTRL-SSP."""
     rate_reduction: float | None
-    """ΔR(Z | y): the Q of the games with classes."""
     norm_budget: float
-    """The largest ‖Z_j‖² / n_j. CTRL-MSP's encoders keep it at 1 on their training data."""
     feasible_rate_reduction: float | None
-    """ΔR of Z scaled to a `norm_budget` of 1."""
     consistency: float
-    """C = -Σ_j distance(Z_j, Ẑ_j)."""
     optimality_gap: float | None
-    """The model's own `optimality_gap_`, from its training data."""
     accuracy: float | None
     cross_class_cosine: float | None
     data_cross_class_cosine: float | None
     reconstruction_error: float
-    """‖X - X̂‖ / ‖X‖, which the closed loop does not aim to lower."""
     isometry: tuple[float, float] | None
-    """Without classes: the least and the greatest σ_p(Z) / σ_p(X), for p up to the rank."""
     ranks: dict[Any, int]
-    """The model's rank for a class that has a low one, else the rank that holds 95% of Z_j."""
     spectra: dict[Any, np.ndarray]
     data_spectra: dict[Any, np.ndarray]
-    """The leading singular values of each X_j."""
     residuals: np.ndarray
     cosine_map: CosineMap
     data_cosine_map: CosineMap
@@ -102,11 +132,32 @@ class Report:
 
 
 def evaluate(m: Any, X: Array, y: Any = None) -> Report:
-    """Measure a fitted game on rows X with labels y. Without y, the rows are one class.
+    """Measure a fitted game on some rows.
 
-    `m` needs `transform` and `inverse_transform`. Its `eps_sq` (else 1), `predict`, `classes_`,
-    `ranks_`, `history_` and `optimality_gap_` are used where it has them. X is read in blocks.
-    Cosines are estimated on a fixed sample of up to 4,000 rows.
+    X is read in blocks. Cosines are estimated on a fixed sample of up to 4,000 rows.
+
+    Parameters
+    ----------
+    m : estimator
+        It needs ``transform`` and ``inverse_transform``. Its ``eps_sq`` (else 1), ``predict``,
+        ``classes_``, ``ranks_``, ``history_`` and ``optimality_gap_`` are used where it has them.
+    X : array-like of shape (n, D)
+        The rows.
+    y : array-like of shape (n,), optional
+        The labels. Without them, the rows are one class.
+
+    Returns
+    -------
+    Report
+        The figures, which print as a table.
+
+    Examples
+    --------
+    >>> import ctrlfast as cf
+    >>> X, y = cf.datasets.make_subspaces(30, 10, [2, 3], random_state=0)
+    >>> report = cf.metrics.evaluate(cf.CTRLMSP(8).fit(X, y), X, y)
+    >>> report.ranks, report.accuracy, round(report.cross_class_cosine, 6)
+    ({0: 2, 1: 3}, 1.0, 0.0)
     """
     X = collected(X)
     images = len(getattr(X, "shape", ())) > 2
