@@ -165,12 +165,12 @@ class Workload:
         self.mask = None
         if case.masked:
             self.mask = np.random.default_rng(1).random((case.batch, case.n)) < 0.7
+            self.mask[2:3] = False  # an entry with no rows, in batches that have a third
             self.rows[~self.mask] = np.nan
 
     def inputs(self, put: Callable[[np.ndarray], Array]) -> list[Any]:
         """The rows, the labels and the mask, as `put` gives them. What the case lacks is None."""
-        arrays = self.rows, self.labels if self.case.sizes else None, self.mask
-        return [None if x is None else put(x) for x in arrays]
+        return each(put, (self.rows, self.labels if self.case.sizes else None, self.mask))
 
     def rate(self, Z: Array, y: Array, mask: Array, backend: str) -> tuple[Array, Array]:
         """The value and the gradient, through the public function."""
@@ -217,6 +217,11 @@ class Workload:
             return Errors(0.0, relative_error(outputs[0] - start, self.exact[0] - start))
         value, gradient = self.exact
         return errors_of(outputs, (value, gradient[:, self.shuffle] if shuffled else gradient))
+
+
+def each(convert: Callable[[np.ndarray], Array], arrays: Sequence[Any]) -> list[Any]:
+    """The arrays converted. None stays None."""
+    return [None if x is None else convert(x) for x in arrays]
 
 
 def as_float64(x: np.ndarray) -> np.ndarray:

@@ -46,7 +46,7 @@ def ours(workload: Workload, library: Framework, backend: str = "native") -> Imp
         # The baselines get sorted classes, and ctrlfast shuffled ones.
         Z, y = Z.take(workload.shuffle, 1), y[workload.shuffle]
     rate = library.compile(functools.partial(workload.rate, backend=backend))
-    call = functools.partial(rate, *(None if x is None else library.put(x) for x in (Z, y, mask)))
+    call = functools.partial(rate, *cases.each(library.put, (Z, y, mask)))
     return Implementation(call, shuffled=shuffled, capturable=backend == "native")
 
 

@@ -25,26 +25,23 @@ def main_job(workload: Workload, library: Framework) -> Errors:
     return implementations.ours(workload, library).errors(workload, library)
 
 
-def _compare(
-    library: Framework, function: Callable[..., tuple[Array, ...]], *inputs: np.ndarray
-) -> Errors:
+def _compare(library: Framework, function: Callable[..., Any], *inputs: Any) -> Errors:
     """`function(*inputs, backend)` on the kernels, against itself on the reference."""
-    actual = function(*map(library.put, inputs), "native")
-    return errors_of(
-        [library.get(x) for x in actual], function(*map(as_float64, inputs), "reference")
-    )
+    actual = function(*cases.each(library.put, inputs), "native")
+    exact = function(*cases.each(as_float64, inputs), "reference")
+    return errors_of([library.get(x) for x in actual], exact)
 
 
-def _soft_classes(workload: Workload, library: Framework) -> Errors:
-    def run(Z: Array, weights: Array, backend: str) -> tuple[Array, ...]:
+def _soft(workload: Workload, library: Framework) -> Errors:
+    def run(Z: Array, weights: Array, mask: Array, backend: str) -> tuple[Array, ...]:
         value, gradients = api.rate_reduction(
-            Z, membership=weights, eps_sq=0.5, return_grad=True, backend=backend
+            Z, membership=weights, mask=mask, return_grad=True, backend=backend, **case.options
         )
         return value, *gradients
 
     case = workload.case
     weights = cases.unit_rows(case.n, len(case.sizes), dtype=case.dtype) ** 2
-    return _compare(library, run, workload.rows[0], weights)
+    return _compare(library, run, workload.rows, weights, workload.mask)
 
 
 def _two_inputs(workload: Workload, library: Framework) -> Errors:
@@ -152,6 +149,7 @@ class Route(NamedTuple):
 
 
 NEVER = 1 << 40
+_FUSED = {"fused_work": NEVER}
 STAGED = {"fused_work": 0, "fused_batch_percent": NEVER}
 _SMALL_TILES = STAGED | {"large_tile_percent": NEVER}
 _LARGE_TILES = STAGED | {"large_tile_percent": 0, "large_tile_padding_percent": 201}
@@ -168,23 +166,31 @@ _COLLAPSED = tuple(
     replace(case, rank=1, eps_sq=1e-3) for case in (Case(2, 50, 40), reduction(400, 170, 2))
 )
 _TYPICAL = (Case(1, 50, 40), reduction(300, 64, 4))
-_MIXED = (*_TINY[:2], *_SMALL[1:3], _LONG[0], *_CLASSES)
+_MIXED = (*_TINY[:2], *_SMALL[1:3], _LONG[0], *_CLASSES, reduction(150, 200, 2))
 _NORMALIZED = tuple(replace(case, normalize=True) for case in _MIXED)
 _MASKED = tuple(replace(case, masked=True) for case in _MIXED[::2] + _NORMALIZED[1::2])
-# One batch entry, normalized and masked, with classes.
-_PADDED = (replace(_TYPICAL[1], normalize=True, masked=True),)
+_SECOND_ORDER = _MIXED[1::2] + _NORMALIZED[::2] + _MASKED[4:]
 
-_OPTIONS = (
+
+def _padded(case: Case) -> Case:
+    return replace(case, normalize=True, masked=True)
+
+
+def _also_padded(chosen: tuple[Case, ...]) -> tuple[Case, ...]:
+    """CUDA has kernels of its own for masked and normalised rows, so its routes run both kinds."""
+    return (*chosen, _padded(chosen[0]))
+
+
+_PADDED = (_padded(_TYPICAL[1]),)
+_ON_EVERY_DEVICE = (
     Route("normalized rows", _NORMALIZED),
     Route("masks", _MASKED),
-    Route("second derivatives", _MIXED[1::2] + _NORMALIZED[::2] + _MASKED[3:], _hessian_product),
-)
-_ON_EVERY_DEVICE = (
-    *_OPTIONS,
+    Route("second derivatives", _SECOND_ORDER, _hessian_product),
     Route("classes", _CLASSES),
-    Route("long classes", _LONG_CLASSES, settings=_SHARING),
-    Route("float64 redo", _COLLAPSED),
-    Route("soft classes", (reduction(150, 40, 3), reduction(20, 70, 4)), _soft_classes),
+    Route("long classes", _also_padded(_LONG_CLASSES), settings=_SHARING),
+    # Normalised rows on one line would have no gradient to compare.
+    Route("float64 redo", (*_COLLAPSED, *(_padded(replace(c, rank=2)) for c in _COLLAPSED))),
+    Route("soft classes", _also_padded((reduction(150, 40, 3), reduction(20, 70, 4))), _soft),
     Route("two inputs", (reduction(51, 40, 3), reduction(300, 24, 3)), _two_inputs),
     Route("moments and logdet", (reduction(400, 40, 3), reduction(400, 170, 2)), _moments),
     Route(
@@ -202,25 +208,22 @@ KERNEL_ROUTES = {
         *_ON_EVERY_DEVICE,
     ),
     "cuda": (
-        Route("fused, by warps", _TINY, settings={"fused_work": NEVER, "warp_terms": 0}),
-        Route("fused, by blocks", _SMALL, settings={"fused_work": NEVER, "warp_terms": NEVER}),
-        Route("staged", _LONG, settings=_SMALL_TILES),
-        Route("staged, large tiles", _LONG, settings=_LARGE_TILES),
-        Route("staged, by panels", _LARGE, settings=_SMALL_TILES),
-        *(route._replace(name=f"staged, {route.name}", settings=STAGED) for route in _OPTIONS),
+        Route("fused, by warps", _also_padded(_TINY), settings=_FUSED | {"warp_terms": 0}),
+        Route("fused, by blocks", _also_padded(_SMALL), settings=_FUSED | {"warp_terms": NEVER}),
+        Route("staged", _also_padded(_LONG), settings=_SMALL_TILES),
+        Route("staged, large tiles", _also_padded(_LONG), settings=_LARGE_TILES),
+        Route("staged, by panels", _also_padded(_LARGE), settings=_SMALL_TILES),
         *_ON_EVERY_DEVICE,
     ),
 }
+_TENSOR_CORES = {"tensor_cores_float32": 1, "tensor_cores_float64": 1}
 TENSOR_CORE_ROUTES = tuple(
-    Route(
-        f"tensor cores, {name}",
-        chosen,
-        settings={**settings, "tensor_cores_float32": 1, "tensor_cores_float64": 1},
-    )
-    for name, chosen, settings in [
-        ("small tiles", _LONG + _LARGE, _SMALL_TILES),
-        ("large tiles", _LONG, _LARGE_TILES),
-        ("classes", _CLASSES + _LONG_CLASSES + _COLLAPSED, _SHARING),
+    Route(f"tensor cores, {name}", chosen, job, settings | _TENSOR_CORES)
+    for name, chosen, job, settings in [
+        ("small tiles", _also_padded(_LONG + _LARGE), main_job, _SMALL_TILES),
+        ("large tiles", _LONG, main_job, _LARGE_TILES),
+        ("classes", _CLASSES + _LONG_CLASSES + _COLLAPSED, main_job, _SHARING),
+        ("second derivatives", _SECOND_ORDER, _hessian_product, STAGED),
     ]
 )
 REFERENCE = Route("reference backend", (Case(2, 50, 40), Case(2, 20, 30)), _reference)
