@@ -81,7 +81,7 @@ def main() -> None:
     for name in [args.only] if args.only else TABLES:
         text = TABLES[name]()
         print(text, end="\n\n", flush=True)
-        if args.publish:
+        if args.publish and name == "noise":
             report.publish(f"paper-{name}", text)
 
 

@@ -1,4 +1,4 @@
-"""Refresh the tables and pictures of docs/paper.md with what `ctrlfast reproduce` makes."""
+"""Print the paper's tables for both solvers, and refresh those that docs/results.md shows."""
 
 import argparse
 import io
@@ -16,7 +16,8 @@ from ctrlfast._cli.reproduce.figures import FIGURES
 from ctrlfast._util.table import format_table
 
 NETWORKS = (4, 5)
-EXACT_PICTURES = (1, 3)
+PUBLISHED_TABLES = (1, 3, 6)
+PUBLISHED_PICTURES = ("1", "1-exact", "3-decoded", "3-exact-decoded", "6")
 
 
 def save_small(picture: Any, name: str) -> None:
@@ -41,12 +42,13 @@ def refresh(number: int, solvers: list[Experiments]) -> None:
         rows, pictures = FIGURES[number][1](experiments)
         solver = experiments.solver
         lines += rows if number in NETWORKS else [{"solver": solver, **row} for row in rows]
-        if solver == "gdmax" or number in EXACT_PICTURES:
-            for suffix, picture in pictures.items():
-                save_small(picture, f"figure-{number}{'-exact' * (solver == 'exact')}{suffix}")
+        for suffix, picture in pictures.items():
+            if (name := f"{number}{'-exact' * (solver == 'exact')}{suffix}") in PUBLISHED_PICTURES:
+                save_small(picture, f"figure-{name}")
     text = format_table(list(lines[0]), [list(line.values()) for line in lines])
     print(f"Figure {number}\n\n{text}\n", flush=True)
-    report.publish(f"figure-{number}", text)
+    if number in PUBLISHED_TABLES:
+        report.publish(f"figure-{number}", text)
 
 
 def main() -> None:
