@@ -173,18 +173,20 @@ class Entry {
 
     // `inverse` holds −X, and `moved` first αS, then αXSX.
     gram_derivative(term, direction, moved, threads);
-    symmetrize(moved, alpha);
+    prepare(moved, alpha);
+    kernels<T>().mirror(moved.data, m, moved.ld);
     const Panel<T> half = scratch.panel<T>(m, m);
-    multiply<T>({m, half.padded_cols(), m, inverse.data, inverse.ld, moved.data, moved.ld,
-                 half.data, half.ld},
-                threads);
+    // The rounding errors of the first product are harmless only while X stands between them and
+    // the rows. So the order depends on the side, and the result is not made symmetric.
+    const auto times_inverse = [&](const Panel<T>& x, bool from_left, const Panel<T>& out) {
+      const Panel<T>&a = from_left ? inverse : x, &b = from_left ? x : inverse;
+      multiply<T>({m, out.padded_cols(), m, a.data, a.ld, b.data, b.ld, out.data, out.ld}, threads);
+    };
+    times_inverse(moved, term.by_rows, half);
+    times_inverse(half, !term.by_rows, moved);
     double trace = 0;
     for (Index i = 0; i < m; ++i) trace -= half.row(i)[i];
     slopes_.set(t, trace / 2);
-    multiply<T>({m, half.padded_cols(), m, half.data, half.ld, inverse.data, inverse.ld, moved.data,
-                 moved.ld, false, 1, false, 0},
-                threads);
-    symmetrize(moved, 1);
 
     const Operator first{inverse.data, inverse.ld, sizeof(T) == 8, -alpha * weight};
     const Operator second{moved.data, moved.ld, sizeof(T) == 8, -alpha * weight};
@@ -196,11 +198,6 @@ class Entry {
       apply(term, s, second, side.sum, true, false, threads);
       if (side.gradient.data) apply(term, s, first, side.gradient, adds, false, threads);
     }
-  }
-
-  static void symmetrize(const Panel<T>& lower, double scale) {
-    prepare(lower, scale);
-    kernels<T>().mirror(lower.data, lower.rows, lower.ld);
   }
 
   // Whether to go on with a term. In float this also records the square of its error's bound: the
