@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.jit import is_tracing
 
+from ctrlfast._arrays import torch_private
 from ctrlfast._arrays.base import DTYPE_CODES, Library, Shape, View, not_capturable
 from ctrlfast._arrays.numpy import NUMPY
-from ctrlfast._arrays.torch_private import DUAL_LEVEL, dispatch_modes, is_transformed, raw_stream
+from ctrlfast._arrays.torch_private import dispatch_modes, dual_level, is_transformed
 
 _CODES = {getattr(torch, name): code for name, code in DTYPE_CODES.items()}
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -36,7 +36,7 @@ def is_capturing(x: Tensor) -> bool:
 
 def is_plain_autograd() -> bool:
     """Whether neither torch.func nor forward mode is at work."""
-    return not is_transformed() and getattr(forward_ad, DUAL_LEVEL) < 0
+    return not is_transformed() and dual_level() < 0
 
 
 @contextlib.contextmanager
@@ -94,7 +94,7 @@ def _is_certain(condition: Any) -> bool:
 
 class Torch(Library[Tensor]):
     describe = attrgetter("__class__", "dtype", "shape", "device", "layout")
-    exchanged_type = Tensor
+    exchanged_type = torch_private.exchanged_type
 
     @property
     def xp(self) -> ModuleType:
@@ -165,7 +165,7 @@ class Torch(Library[Tensor]):
         if not like.is_cuda:
             return None
         device = like.get_device()
-        return device, raw_stream(device)
+        return device, torch_private.raw_stream(device)
 
     def missing_kernels(self, like: Tensor) -> str | None:
         if like.is_cpu or (like.is_cuda and torch.version.hip is None):
@@ -178,7 +178,7 @@ class Torch(Library[Tensor]):
     def is_eager(self) -> bool:
         if is_compiling() or dispatch_modes() or is_transformed() or is_tracing():
             return False
-        return getattr(forward_ad, DUAL_LEVEL) < 0
+        return dual_level() < 0
 
     def exceeds(self, size: int, limit: int) -> bool:
         return _is_certain(size > limit)

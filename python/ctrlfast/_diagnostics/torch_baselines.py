@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from ctrlfast._arrays.torch_private import adam_step
 from ctrlfast._diagnostics.cases import equal_runs
 
 METHODS = ("cholesky_solve", "triangular_solves", "cholesky_inverse", "triangular_inverse")
@@ -263,12 +264,6 @@ def tuned_decoder_step(
         loop = (codes @ (encoder @ decoder).T).view(k, -1, d)
         pull = joint(torch.cat([blocks, loop], 1))[1][:, n // k :].sub(alone(loop)[1], alpha=0.5)
         gradient = encoder.T @ (pull.reshape(n, d).T @ codes)
-        count.add_(1)
-        # The operator under torch.optim.Adam(fused=True), without the optimiser's Python.
-        torch._fused_adam_(
-            [decoder], [gradient], [first], [second], [], [count],
-            lr=rate, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=1e-8,
-            amsgrad=False, maximize=False,
-        )  # fmt: skip
+        adam_step(decoder, gradient, first, second, count, rate=rate)
 
     return step

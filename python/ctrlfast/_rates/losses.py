@@ -9,12 +9,31 @@ import numbers
 from typing import Any
 
 from ctrlfast._arrays import Array, Library
+from ctrlfast._arrays.base import Shape
 from ctrlfast._rates.derivatives import Operations, classes_of
 from ctrlfast._rates.rows import count_kept, kept
 from ctrlfast._rates.terms import Family, Request, Terms
 
 # In place of a sum of shares that is 0, whose rates are 0 too. One row's share is far larger.
 _TINY = 1e-30
+
+
+def mean_factor(shape: Shape, balance: bool) -> float | None:
+    """What makes the sum over the batch the loss, if that is a plain number for rows of this shape.
+
+    As a factor of the terms' weights it spares the backward pass a sweep over the gradient.
+    """
+    if len(shape) < 2 or type(size := math.prod(shape)) is not int or not size:
+        return None
+    *batch, n, d = shape
+    return (1 / n + 1 / d if balance else 1) / math.prod(batch)
+
+
+def mean_loss(total: Array, factor: float | None, balance: tuple[Any, int] | None) -> Array:
+    """The loss from each entry's total, whose weights hold `factor`. `balance` is n and d."""
+    if factor is None and balance is not None:
+        total = total * (1 / balance[0] + 1 / balance[1])
+    return total if not total.ndim else total.mean() if factor is None else total.sum()
 
 
 def class_shares(library: Library, ops: Operations, request: Request) -> Array:

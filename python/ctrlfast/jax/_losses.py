@@ -1,6 +1,5 @@
 """The losses of `ctrlfast.torch`, as functions."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -41,13 +40,10 @@ def _evaluate(
     """
     request, wanted = checks.check(JAX, request), Wanted(values=with_parts)
     terms, Z = request.terms, request.rows1
-    # If the weights take the mean, the gradient leaves the kernels as it is wanted.
-    entries = math.prod(Z.shape[:-2])
-    is_averaged = type(entries) is int and entries > 1
-    factor = 1 / entries if is_averaged else 1.0
+    factor = None if balance and request.has_mask() else losses.mean_factor(Z.shape, balance)
     if _gets_a_program(terms):
         total, values, *_ = operator.checked_rates(
-            request._replace(terms=terms.times(factor)), wanted
+            request._replace(terms=terms.times(factor or 1)), wanted
         )
     else:
         # The loss is linear in its weights, so a call for each of them serves all of their values.
@@ -58,16 +54,17 @@ def _evaluate(
             operator.checked_rates(request._replace(terms=build(*unit), eps_sq=own), wanted)
             for unit, own in zip(np.eye(len(weights)), eps_sq, strict=True)
         ]
-        total = sum(x.total * (factor * float(w)) for x, w in zip(results, weights, strict=True))
+        total = sum(
+            x.total * ((factor or 1) * float(w)) for x, w in zip(results, weights, strict=True)
+        )
         first, last = results[0].values, results[-1].values
         values = jnp.concatenate([first[..., :1], last[..., 1:]], -1) if with_parts else None
     if with_parts or balance:
         small = {name: getattr(request, name) for name in (*BY_ROW, "membership")}
         request = request._replace(**{k: unsharded(x) for k, x in small.items() if x is not None})
-    if balance:
-        total = total * (1 / losses.count_rows(JAX, request) + 1 / Z.shape[-1])
     shares = losses.class_shares(JAX, OPERATIONS, request) if with_parts else None
-    return total.sum() if is_averaged else total.mean() if total.ndim else total, values, shares
+    sizes = (losses.count_rows(JAX, request), Z.shape[-1]) if balance else None
+    return losses.mean_loss(total, factor, sizes), values, shares
 
 
 def mcr2_loss(

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ctrlfast._arrays.base import DTYPE_CODES
 from ctrlfast._arrays.torch import TORCH, is_capturing, is_plain_autograd
-from ctrlfast._arrays.torch_private import keep_in_order, process_group
+from ctrlfast._arrays.torch_private import GROUPS, keep_in_order, process_group
 from ctrlfast._rates import checks, execute, from_grams, losses
 from ctrlfast._rates.terms import BY_ROW, DIFFERENTIABLE, Request, Result, Wanted
 from ctrlfast._rates.torch import arguments, operator, passes
@@ -35,6 +35,7 @@ def name_of(group: Any) -> str:
             f"group must be a process group that holds this rank, not {group!r}; "
             "for all ranks pass torch.distributed.group.WORLD"
         )
+    GROUPS[group.group_name] = group
     return group.group_name
 
 
@@ -166,12 +167,10 @@ torch.library.define(
 )
 torch.library.impl(_NAME, "default", _compute)
 torch.library.register_fake(_NAME, _allocate)
-# Ranks with different shapes compile apart, and must keep their collectives in the same order.
-keep_in_order(torch.ops.ctrlfast.global_rates.default)
 torch.library.register_autograd(_NAME, _backward, setup_context=_setup_context)
 
 
-def rates(given: Request, group_name: str) -> tuple[Tensor, Any, Tensor, Tensor | int]:
+def _rates(given: Request, group_name: str) -> tuple[Tensor, Any, Tensor, Tensor | int]:
     """For the rows of all ranks: the total, the terms' values, the classes' shares, and n."""
     request = checks.check(TORCH, given, may_be_empty=True)
     if given.n_classes is None and request.labels1 is not None:
@@ -191,3 +190,7 @@ def rates(given: Request, group_name: str) -> tuple[Tensor, Any, Tensor, Tensor 
         torch.ops.ctrlfast.global_rates, *flat[:_GROUP], group_name, *flat[_GROUP:]
     )
     return total, values, shares, n
+
+
+# Ranks with different shapes compile apart, and must keep their collectives in the same order.
+rates = keep_in_order(torch.ops.ctrlfast.global_rates.default, _rates)

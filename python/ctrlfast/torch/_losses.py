@@ -19,18 +19,14 @@ def _known_terms(build: Callable[..., Terms], factor: float, *weights: float) ->
     return build(*weights).times(factor)
 
 
-def _terms(build: Callable[..., Terms], weights: Sequence[float], Z: Tensor) -> tuple[Terms, bool]:
-    """`build(*weights)`, once for each set of weights, and whether they average over the batch.
-
-    If they do, the gradient leaves the kernels as it is wanted, and backward need not scale it.
-    """
-    if TORCH.is_eager():
-        entries = Z.shape[:-2].numel() if Z.ndim > 2 and not Z.is_nested else 1
+def _terms(build: Callable[..., Terms], factor: float, weights: Sequence[float]) -> Terms:
+    """`build(*weights)` times `factor`, once for each set of them."""
+    if not torch.compiler.is_compiling():
         try:
-            return _known_terms(build, 1 / max(entries, 1), *weights), entries > 1
+            return _known_terms(build, factor, *weights)
         except TypeError:
             pass  # A weight that has no hash is named below.
-    return build(*weights), False
+    return build(*weights).times(factor)
 
 
 class _Loss(torch.nn.Module):
@@ -77,9 +73,12 @@ class _Loss(torch.nn.Module):
         """
         if not isinstance(Z, Tensor):
             raise TypeError(f"Z is a {type(Z).__name__}, not a tensor; pass torch.as_tensor(Z)")
-        terms, is_averaged = _terms(build, weights, Z)
+        factor = None
+        if (Z.ndim > 2 or balance) and TORCH.is_eager() and not Z.is_nested:
+            is_whole = self._group_name is None and inputs.get("mask1") is None
+            factor = losses.mean_factor(Z.shape, balance) if is_whole or not balance else None
         request = Request(
-            terms=terms,
+            terms=_terms(build, factor or 1.0, weights),
             rows1=Z,
             n_classes=self.n_classes,
             eps_sq=self.eps_sq,
@@ -102,9 +101,9 @@ class _Loss(torch.nn.Module):
             )
         else:
             total, n = operator.rates(request, TOTAL_ALONE).total, Z.shape[-2]
-        if balance:
-            total = total * (1 / n + 1 / Z.shape[-1])
-        return total.sum() if is_averaged else total.mean() if total.ndim else total, values, shares
+        if total.ndim or balance:
+            total = losses.mean_loss(total, factor, (n, Z.shape[-1]) if balance else None)
+        return total, values, shares
 
     def extra_repr(self) -> str:
         shown = {k: v for k, v in vars(self).items() if not k.startswith("_") and k != "training"}

@@ -54,6 +54,28 @@ def test_a_training_step_runs_in_four_files(loss, inputs, request):
     assert len(files) <= 4, files
 
 
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda Z: TotalCodingRateLoss(eps_sq=0.5, normalize=True)(Z),
+        lambda Z: TotalCodingRateLoss(eps_sq=0.5, balance=True)(Z),
+        lambda Z: MCR2Loss(eps_sq=0.5)(Z, Y),
+        lambda Z: cf.coding_rate(Z, eps_sq=0.5).sum(),
+        lambda Z: cf.class_rates(Z, Y, eps_sq=0.5).sum(),
+    ],
+)
+def test_backward_hands_on_the_kernels_gradient_untouched(step, monkeypatch):
+    made, real = [], _native.rates
+    monkeypatch.setattr(
+        _native, "rates", lambda *a: made.append(a[3].gradient1.data_ptr()) or real(*a)
+    )
+    for _ in range(2):
+        rows = unit_rows(3, 12, 5).requires_grad_()
+        rows.register_hook(lambda gradient: made.append(private.version(gradient)))
+        step(rows).backward()
+        assert made[-2:] == [rows.grad.data_ptr(), 0]
+
+
 def test_shapes_are_checked_once_for_each_distinct_call(monkeypatch):
     checked, real = [], checks.check_rows_shape
     monkeypatch.setattr(checks, "check_rows_shape", lambda *a: checked.append(a[1]) or real(*a))
@@ -65,8 +87,7 @@ def test_shapes_are_checked_once_for_each_distinct_call(monkeypatch):
 
 def test_private_names_stand_in_one_file():
     pattern = re.compile(r"\b(torch|dist|forward_ad)(\.\w+)*\._[a-zA-Z]")
-    folders = "_arrays", "_rates", "torch"
-    sources = [path for folder in folders for path in (PACKAGE / folder).rglob("*.py")]
+    sources = PACKAGE.rglob("*.py")
     found = [p.name for p in sources if pattern.search(p.read_text().replace("ctrlfast.torch", ""))]
     assert found == ["torch_private.py"]
 
@@ -99,9 +120,9 @@ def test_version():
 
 
 def test_dual_level_and_forward_mode():
-    assert getattr(forward_ad, private.DUAL_LEVEL) == -1
+    assert private.dual_level() == -1
     with forward_ad.dual_level():
-        assert getattr(forward_ad, private.DUAL_LEVEL) == 0
+        assert private.dual_level() == 0
         dual = forward_ad.make_dual(torch.ones(2), torch.ones(2))
         with forward_ad._set_fwd_grad_enabled(False), torch.no_grad(), forward_mode():
             assert forward_ad.unpack_dual(2 * dual).tangent is not None
@@ -141,11 +162,11 @@ def test_keep_in_order():
     torch.library.define("ctrlfast_test::note", "(Tensor x) -> Tensor")
     torch.library.impl("ctrlfast_test::note", "default", lambda x: calls.append(x) or x.clone())
     torch.library.register_fake("ctrlfast_test::note", torch.empty_like)
-    private.keep_in_order(torch.ops.ctrlfast_test.note.default)
 
     def function(x):
         torch.ops.ctrlfast_test.note(x)
         return x + 1
 
+    function = private.keep_in_order(torch.ops.ctrlfast_test.note.default, function)
     torch.compile(function, backend="aot_eager", fullgraph=True)(torch.ones(2))
     assert len(calls) == 1

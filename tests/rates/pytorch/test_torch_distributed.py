@@ -6,6 +6,7 @@ is one rank.
 
 import copy
 import datetime
+import functools
 import os
 import subprocess
 import sys
@@ -33,6 +34,7 @@ class Case(NamedTuple):
     shares_rows: bool
     compiled: bool = False
     dtype: Any = torch.float64
+    padded: bool = False  # with masks, NaN under them, and normalize=True
 
 
 CASES = {
@@ -50,6 +52,12 @@ CASES = {
     "ctrl-rows": Case("ctrl", (3, 0, 17), 8, True),
     "ctrl-grams": Case("ctrl", (5, 45, 0), 8, False),
     "bfloat16-rows": Case("mcr2", (3, 17), 8, True, dtype=torch.bfloat16),
+    "padded-views-rows": Case("views", (2, 0, 5), 8, True, padded=True),
+    "padded-views-grams": Case("views", (1, 30, 5), 8, False, padded=True),
+    "padded-soft-rows": Case("soft", (3, 0, 7), 8, True, padded=True),
+    "padded-soft-grams": Case("soft", (0, 30, 11), 8, False, padded=True),
+    "padded-ctrl-rows": Case("ctrl", (3, 0, 17), 8, True, padded=True),
+    "padded-ctrl-grams": Case("ctrl", (5, 45), 8, False, True, padded=True),
 }
 
 
@@ -61,7 +69,7 @@ class Model(torch.nn.Module):
         self.case = case
         wide = torch.promote_types(case.dtype, torch.float32)
         self.weight = torch.nn.Parameter(torch.eye(case.width, dtype=wide))
-        options = {"eps_sq": 0.5, "group": group, "backend": "native"}
+        options = {"eps_sq": 0.5, "group": group, "backend": "native", "normalize": case.padded}
         if case.loss == "views":
             options["eps_sq"] = torch.nn.Parameter(torch.tensor(0.5, dtype=wide))
             self.loss = TotalCodingRateLoss(balance=True, **options)
@@ -75,17 +83,20 @@ class Model(torch.nn.Module):
 
     def forward(self, X, y):
         Z = (X.to(self.weight.dtype) @ self.weight).to(self.case.dtype)
+        W, masks = Z.flip(-1).tanh(), {}
+        # The last class has no mass, and the rows do not sum to 1.
+        membership = Z[:, :4].sigmoid() * torch.tensor([1, 1, 1e-3, 0])
+        if self.case.loss == "views":
+            Z = torch.stack([Z, Z.tanh()])
+        if self.case.padded:
+            first, second = X[:, 0] > -0.2, X[:, 1] > 0
+            masks = {"mask": torch.stack([first, second]) if Z.ndim == 3 else first}
+            masks |= {"mask_hat": second.long()} if self.case.loss == "ctrl" else {}
+            Z, y = (3 * Z).where(masks["mask"][..., None], torch.nan), y.where(first | second, -100)
         if self.case.loss == "soft":
-            # The last class has no mass, and the rows do not sum to 1.
-            membership = Z[:, :4].sigmoid() * torch.tensor([1, 1, 1e-3, 0])
-            return self.loss(Z, membership=membership, return_parts=True)
-        inputs = {
-            "rate": (Z,),
-            "views": (torch.stack([Z, Z.tanh()]),),
-            "mcr2": (Z, y),
-            "ctrl": (Z, Z.flip(-1).tanh(), y),
-        }[self.case.loss]
-        return self.loss(*inputs, return_parts=True)
+            return self.loss(Z, membership=membership, **masks, return_parts=True)
+        inputs = {"mcr2": (Z, y), "ctrl": (Z, W, y)}.get(self.case.loss, (Z,))
+        return self.loss(*inputs, **masks, return_parts=True)
 
 
 def data(case):
@@ -118,6 +129,8 @@ def run_mishaps(rank):
         with pytest.raises(ValueError, match="rank") as error:
             loss(Z)
         seen[name] = str(error.value)
+    with pytest.raises(ValueError, match="whether there is a mask"):
+        loss(randn(4, 3), mask=torch.ones(4, dtype=bool) if rank else None)
     for name, d in {"nan-rows": 20, "nan-grams": 3}.items():
         Z = randn(2, 4, d, seed=rank)
         if rank == 1:
@@ -131,6 +144,7 @@ def run_mishaps(rank):
 
 def higher_derivatives(loss, Z, M, ranks):
     """A gradient penalty's gradients, and a tangent. Over ranks, the gradients are DDP's."""
+    loss = functools.partial(loss, mask=Z[:, 0] > -0.4)
     Z, M = Z.clone().requires_grad_(), M.clone().requires_grad_()
     (gradient,) = torch.autograd.grad(loss(Z, membership=M), Z, create_graph=True)
     of_penalty = torch.autograd.grad((gradient / ranks).square().sum(), (Z, M))
@@ -151,7 +165,9 @@ def run_rank(rank, folder):
     groups = {size: dist.new_group(list(range(size))) for size in range(1, RANKS + 1)}
     seen = run_mishaps(rank)
     own = (x.split(SPLIT)[rank] for x in SOFT_ROWS)
-    seen["higher"] = higher_derivatives(MCR2Loss(eps_sq=0.5, group=groups[RANKS]), *own, RANKS)
+    seen["higher"] = higher_derivatives(
+        MCR2Loss(eps_sq=0.5, normalize=True, group=groups[RANKS]), *own, RANKS
+    )
     for name, case in CASES.items():
         if rank < len(case.split):
             seen[name] = run_case(case, rank, groups[len(case.split)])
@@ -193,7 +209,7 @@ def test_every_rank_sees_the_loss_and_the_gradients_of_one_process(tmp_path, sub
                     assert_near(results[key], value, tolerance)
             if case.loss == "rate":
                 assert_near(expected["rate"], 126.6, 2e-3)
-    *by_row, tangent = higher_derivatives(MCR2Loss(eps_sq=0.5), *SOFT_ROWS, 1)
+    *by_row, tangent = higher_derivatives(MCR2Loss(eps_sq=0.5, normalize=True), *SOFT_ROWS, 1)
     for i, expected in enumerate(by_row):
         assert_near(torch.cat([results["higher"][i] for results in seen]), expected, 1e-10)
     for results in seen:

@@ -13,6 +13,8 @@ import pytest
 from jax_cases import ARRAYS, RATES, K, Y, jax, jit, jnp, squared
 
 import ctrlfast as cf
+import padded
+from ctrlfast._rates import native
 from cuda_devices import pose_as
 from places import shim_module
 from svd_oracle import assert_close, low_rank, unit_rows
@@ -77,6 +79,21 @@ def every_rate(Z, W, M, eps_sq):
 def test_every_rate_on_cuda(cuda, dtype, tolerance):
     with jax.enable_x64(dtype == "float64"), jax.default_matmul_precision("highest"):
         assert_close(jit(every_rate)(*ARRAYS), every_rate(*ARRAYS), tolerance)
+
+
+def test_masks_normalising_and_a_hessian_product_on_cuda(cuda):
+    rows, y, masks = padded.batch("rate_distance", 9, 4)
+    options = {"n_classes": padded.K, "eps_sq": padded.EPS_SQ, "normalize": True}
+
+    def gradients(rows):
+        masked = {"mask1": masks[0], "mask2": jnp.asarray(masks[1])}
+        return cf.rate_distance(*rows, y, **masked, **options, return_grad=True)[1]
+
+    call = ("rate_distance", rows, y, masks, True)
+    directions = [np.nan_to_num(V, posinf=0) for V in rows[::-1]]
+    found = jit(lambda rows: jax.jvp(gradients, [rows], [directions]))(rows)
+    expected = padded.expected(*call)[1], padded.expected_products(*call, directions)
+    assert_close(found, expected, 1e-3)
 
 
 def test_a_scan_of_mapped_half_precision_steps_on_cuda(cuda):
@@ -197,10 +214,56 @@ def test_another_process_runs_an_export_and_reads_the_persistent_cache(tmp_path)
 
 def test_a_build_without_handlers_calls_the_kernels_through_numpy(monkeypatch):
     def loss(*arrays):
-        return sum(squared(RATES[name], "native")(*arrays) for name in ("class_rates", "logdet"))
+        options = {"mask": Y != 3, "normalize": True, "eps_sq": 0.5, "return_grad": True}
+        penalty = (cf.coding_rate(arrays[0], **options)[1] ** 2).sum()
+        return penalty + sum(
+            squared(RATES[x], "native")(*arrays) for x in ("class_rates", "logdet")
+        )
 
     expected = jit(jax.value_and_grad(loss))(*ARRAYS)
     monkeypatch.setattr(ffi, "HAS_HANDLERS", False)
     step = jit(jax.value_and_grad(lambda *arrays: loss(*arrays)))
     assert "@ctrlfast_" not in step.lower(*ARRAYS).as_text()
     assert_close(step(*ARRAYS), expected, 1e-5)
+
+
+@pytest.mark.parametrize("version", [(0, 2), (0, 99), (1, 0), None], ids=str)
+def test_a_jaxlib_that_may_refuse_the_handlers_never_sees_them(version, tmp_path, monkeypatch):
+    if version is not None:
+        header = tmp_path / "xla/ffi/api/c_api.h"
+        header.parent.mkdir(parents=True)
+        header.write_text(
+            "#define XLA_FFI_API_MAJOR {}\n#define XLA_FFI_API_MINOR {}".format(*version)
+        )
+    monkeypatch.setattr(jax.ffi, "include_dir", lambda: str(tmp_path))
+    monkeypatch.delattr(jax.ffi, "register_ffi_target")
+    assert not ffi._register()
+
+
+def test_export_has_a_public_way_round_the_list_of_stable_targets(monkeypatch):
+    from jax._src.export import _export
+
+    name = "_CUSTOM_CALL_TARGETS_GUARANTEED_STABLE"
+    monkeypatch.setattr(jax.ffi, "register_ffi_target", lambda *_: None)
+    monkeypatch.delattr(_export, name)
+    assert ffi._register()
+    monkeypatch.setattr(_export, name, set(), raising=False)
+    Z, rate = jnp.asarray(ARRAYS[0]), jax.jit(functools.partial(cf.coding_rate, eps_sq=0.5))
+    with pytest.raises(ValueError, match=ffi.TARGETS["rates"]):
+        jax.export.export(rate)(Z)
+    waived = [jax.export.DisabledSafetyCheck.custom_call(ffi.TARGETS["rates"])]
+    assert_close(jax.export.export(rate, disabled_checks=waived)(Z).call(Z), rate(Z), 1e-6)
+
+
+def test_the_platform_of_the_program_decides_and_not_the_default_one(monkeypatch):
+    """JAX has a GPU, which this build cannot use."""
+    Z = jax.device_put(ARRAYS[0][:, :6], jax.devices("cpu")[0])
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(native, "missing_cuda", lambda: "this build has no CUDA")
+    rate = functools.partial(cf.coding_rate, eps_sq=0.5, backend="native")
+    for function in (rate, jit(rate)):
+        assert_close(function(Z), rate(np.asarray(Z)), 1e-5)
+    with pytest.raises(RuntimeError, match="this build has no CUDA"):
+        jax.export.export(jax.jit(rate), platforms=["cuda"])(Z)
+    with pytest.raises(ValueError, match="label outside"):
+        cf.class_rates(Z, Y[:6], n_classes=2, eps_sq=0.5)

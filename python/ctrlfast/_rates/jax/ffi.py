@@ -33,7 +33,7 @@ TARGETS = {
 # Exported programs hold these too. The first release of this one would ignore `normalize`.
 _EARLIER_TARGETS = [("rates", "ctrlfast_rates_v1")]
 # The versions of XLA's interface whose jaxlib is known to accept the one in csrc/xla/abi.h.
-_FFI_VERSIONS = [(0, 3)]
+_FFI_VERSIONS = [(0, minor) for minor in range(3, 7)]
 
 # XLA counts no work for a handler, and runs a program of under 1,000 operations on the caller's
 # thread, where Ctrl-C must wait for it. So a long job takes an operand that costs more than that.

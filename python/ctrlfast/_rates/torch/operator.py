@@ -29,6 +29,8 @@ _arrays_of = attrgetter(*ARRAYS)
 
 def rates(request: Request, wanted: Wanted) -> Result[Tensor]:
     """`execute.rates` for a request that is not checked yet, differentiable to any order."""
+    if version is None:
+        request = each(request, passes.settled)
     if not TORCH.is_eager():
         return _unusual(checks.check(TORCH, request), wanted)
     request, is_usual = native.checked(TORCH, request)
@@ -134,7 +136,9 @@ def allocate(*flat: Any) -> tuple[Tensor | None, ...]:
 def _keep(ctx: Any, request: Request[Tensor], gradients: Tensors) -> None:
     """Keep the gradients, and watch the inputs. Saved, they could not be changed in place before
     a backward pass, although only a higher derivative reads them."""
-    ctx.save_for_backward(*gradients)
+    # With no way to watch them, saving them has PyTorch raise if they were changed.
+    watched = [] if version else [x for x in request if isinstance(x, Tensor)]
+    ctx.save_for_backward(*gradients, *watched)
     try:
         ctx.versions = _versions(request)
     except RuntimeError:
@@ -147,7 +151,8 @@ def _keep(ctx: Any, request: Request[Tensor], gradients: Tensors) -> None:
 
 
 def _versions(request: Request[Tensor]) -> list[int]:
-    return [version(x) for x in _arrays_of(request) if x is not None and type(x) is not float]
+    arrays = _arrays_of(request) if version else ()
+    return [version(x) for x in arrays if x is not None and type(x) is not float]
 
 
 def _is_stale(ctx: Any) -> bool:
@@ -162,9 +167,8 @@ def unchanged_request(ctx: Any) -> Request[Tensor]:
 
 def _pull_back(ctx: Any, cotangent: Tensor) -> list[Tensor | None]:
     """The gradients for rows1, rows2 and membership, from the differentiable output's cotangent."""
-    gradients, request = ctx.saved_tensors, ctx.request
-    if request.terms == CLASS_RATES and request.membership is not None:
-        # Every row is in every term. Factoring again spares a gradient for each class.
+    gradients, request = ctx.saved_tensors[:3], ctx.request
+    if passes.factors_again(request):
         request = unchanged_request(ctx)._replace(term_weights=cotangent)
         wanted = Wanted(gradient1=True, gradient_membership=True)
         found = list(curvature.tie(request, Rates.apply(*flatten(request, wanted))[2:]))
@@ -174,18 +178,37 @@ def _pull_back(ctx: Any, cotangent: Tensor) -> list[Tensor | None]:
             # The graph was recorded from inputs that needed no gradient.
             with torch.no_grad():
                 gradients = _apply(unchanged_request(ctx), Wanted(False, *needs))[2:]
+        saved = gradients
         if torch.is_grad_enabled() or not is_plain_autograd():
-            gradients = curvature.tie(request, gradients, _is_stale(ctx))
-        if request.terms == CLASS_RATES:
-            # Each row is in one term, so the cotangents scale the rows of the sum's gradient.
-            cotangent = cotangent.gather(-1, _classes(request))[..., None]
-        elif cotangent.ndim:
-            cotangent = cotangent[..., None, None]
-        triples = zip(gradients, _inputs(request), needs, strict=True)
-        found = [passes.scale(g, cotangent, x) if need else None for g, x, need in triples]
+            gradients = curvature.tie(request, saved, _is_stale(ctx))
+        if gradients is not saved and TORCH.is_eager() and _is_one(cotangent):
+            # Tying has made copies, which the caller may have.
+            found = [x if need else None for x, need in zip(gradients, needs, strict=True)]
+        else:
+            factor = _by_row(request, cotangent)
+            triples = zip(gradients, _inputs(request), needs, strict=True)
+            found = [passes.scale(g, factor, x) if need else None for g, x, need in triples]
     if not keeps_graph():
         ctx.request = None
     return found
+
+
+def _by_row(request: Request[Tensor], cotangent: Tensor) -> Tensor:
+    """The cotangent in a shape that multiplies the gradients."""
+    if request.terms == CLASS_RATES:
+        # Each row is in one term, so the cotangents scale the rows of the sum's gradient.
+        return cotangent.gather(-1, _classes(request))[..., None]
+    return cotangent[..., None, None] if cotangent.ndim else cotangent
+
+
+def _is_one(cotangent: Tensor) -> bool:
+    """Whether it is known to be constant and all ones, so that a pass over a gradient is spared."""
+    if type(cotangent) is not Tensor or not cotangent.is_cpu or cotangent.requires_grad:
+        return False
+    try:
+        return cotangent.item() == 1 if cotangent.numel() == 1 else bool((cotangent == 1).all())
+    except RuntimeError:
+        return False  # With `is_grads_batched`, it has an axis that cannot be read.
 
 
 def _classes(request: Request) -> Tensor:
@@ -199,7 +222,7 @@ def _push_forward(ctx: Any, tangents: Tensors) -> Tensor:
     request = each(ctx.request, passes.primal)
     Z, per_class = request.rows1, request.terms == CLASS_RATES
     shape, dtype = (*Z.shape[:-2], request.n_classes), TORCH.result_dtype(Z)
-    if per_class and request.membership is not None:
+    if passes.factors_again(request):
         # The values are the gradient for the terms' weights.
         request = request._replace(term_weights=Z.new_ones(shape))
         directions = dict(zip(DIFFERENTIABLE, tangents, strict=False))
@@ -222,19 +245,20 @@ class _Attach(torch.autograd.Function):
     def forward(ctx: Any, Z1: Tensor, Z2: Any, soft: Any, call: tuple[Request, Result]) -> Any:
         request, result = call
         _keep(ctx, request, result[2:])
-        ctx.per_class = request.terms == CLASS_RATES
-        return result.values if ctx.per_class else result.total
+        ctx.factors_again = soft is not None and passes.factors_again(request)
+        return result.values if request.terms == CLASS_RATES else result.total
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         is_last = not keeps_graph() and not torch.is_grad_enabled()
-        if not is_last or not TORCH.is_eager() or type(cotangent) is not Tensor or ctx.per_class:
+        is_plain = TORCH.is_eager() and type(cotangent) is Tensor
+        if not is_last or not is_plain or ctx.factors_again:
             return *_pull_back(ctx, cotangent), None
         # Nothing else will read the gradients, so they are scaled where they lie, if at all.
-        gradients = ctx.saved_tensors
+        gradients = ctx.saved_tensors[:3]
         try:
-            if cotangent.ndim or not cotangent.is_cpu or cotangent.item() != 1:
-                factor = cotangent[..., None, None] if cotangent.ndim else cotangent
+            if not _is_one(cotangent):
+                factor = _by_row(ctx.request, cotangent)
                 gradients = [None if x is None else x.mul_(factor) for x in gradients]
         except RuntimeError:
             # With `is_grads_batched`, the products are larger than the gradients.

@@ -78,9 +78,14 @@ def may_vary(x: Tensor | None) -> bool:
     return (x.requires_grad and torch.is_grad_enabled()) or not is_plain_autograd()
 
 
+def factors_again(request: Request[Tensor]) -> bool:
+    """The backward pass of soft class rates does, since each class has a gradient as large as Z."""
+    return request.membership is not None and request.terms == CLASS_RATES
+
+
 def with_gradients(request: Request[Tensor], wanted: Wanted) -> Wanted:
     """`wanted`, and each gradient that a derivative may need."""
-    if request.membership is not None and request.terms == CLASS_RATES:
+    if factors_again(request):
         return wanted
     return Wanted(
         wanted.values,
