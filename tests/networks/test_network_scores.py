@@ -39,7 +39,7 @@ def test_a_file_of_format_1_keeps_its_rule():
     assert np.array_equal(old.classes_[old.predict_proba(rows).argmax(1)], old.predict(rows))
 
 
-def test_a_loud_class_does_not_take_every_row():
+def test_a_class_of_large_norm_does_not_take_every_row():
     rows = np.random.default_rng(0).standard_normal((400, 4))
     labels = np.arange(400) % 2
     rows[labels == 1] *= 30

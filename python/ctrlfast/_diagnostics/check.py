@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -127,15 +128,15 @@ def check(only: str = "", *, timeout: float = 90, verbose: bool = True) -> Resul
 
     with contextlib.ExitStack() as stack:
         # Most of the time goes to importing and compiling, so the libraries run side by side.
-        lanes = {}
+        queues = {}
         for library in dict.fromkeys(item.row.input for item in items):
             thread = stack.enter_context(ThreadPoolExecutor(1))
-            lanes[library] = thread, stack.enter_context(Worker(timeout))
-        for thread, _ in lanes.values():
+            queues[library] = thread, stack.enter_context(Worker(timeout))
+        for thread, _ in queues.values():
             # After Ctrl-C, drop the routes that wait, so that none starts another child.
             stack.callback(thread.shutdown, wait=False, cancel_futures=True)
         pending = [
-            lanes[item.row.input][0].submit(item.run, lanes[item.row.input][1]) for item in items
+            queues[item.row.input][0].submit(item.run, queues[item.row.input][1]) for item in items
         ]
         width = max(len(item.row.route) for item in items)
         columns = {"Device": 0, "Input": 7, "Route": width, "float32": 0, "float64": 0, "Result": 0}
@@ -143,8 +144,7 @@ def check(only: str = "", *, timeout: float = 90, verbose: bool = True) -> Resul
         for future in pending:
             report.add(future.result())
 
-    statuses = [row.status for row in report.rows]
-    counts = [f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses)]
+    counts = [f"{n} {status}" for status, n in Counter(row.status for row in report.rows).items()]
     report.say(f"\nRelative errors against the float64 reference: {', '.join(counts)}.")
     return report
 

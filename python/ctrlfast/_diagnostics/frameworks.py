@@ -17,7 +17,7 @@ from ctrlfast._rates import runtime
 T = TypeVar("T")
 
 # Twice the largest L2 cache of any GPU so far.
-_BALLAST_BYTES = 256 << 20
+_EVICTING_BYTES = 256 << 20
 
 
 class Framework:
@@ -29,9 +29,6 @@ class Framework:
     def __init__(self, device: str) -> None:
         self.device = device
         self.xp = importlib.import_module(self.module)
-
-    def use(self, dtype: str) -> None:
-        """Get ready for inputs of this type."""
 
     def put(self, x: np.ndarray) -> Any:
         return x
@@ -58,12 +55,12 @@ class Framework:
         raise NotImplementedError
 
     @functools.cached_property
-    def _ballast(self) -> Array:
-        return self.put(np.ones(_BALLAST_BYTES // 4, np.float32))
+    def _large_array(self) -> Array:
+        return self.put(np.ones(_EVICTING_BYTES // 4, np.float32))
 
     def evict(self) -> Array:
         """Queue a read that pushes everything else out of a GPU's L2 cache."""
-        return self._ballast.sum()
+        return self._large_array.sum()
 
     def eager_timer(self, call: Callable[[], object]) -> Timer:
         """By the host's clock, from the call until its results are there."""
@@ -183,9 +180,6 @@ class Jax(Framework):
         # No TF32, which is also PyTorch's default.
         self.xp.config.update("jax_default_matmul_precision", "highest")
 
-    def use(self, dtype: str) -> None:
-        self.xp.config.update("jax_enable_x64", dtype == "float64")
-
     def put(self, x: np.ndarray) -> Any:
         return self.xp.device_put(x, self._place)
 
@@ -218,7 +212,8 @@ def _opened(name: str, device: str) -> Framework:
 
 def framework(name: str, device: str, dtype: str = "float32") -> Framework:
     opened = _opened(name, device)
-    opened.use(dtype)
+    if name == "JAX":
+        opened.xp.config.update("jax_enable_x64", dtype == "float64")
     return opened
 
 

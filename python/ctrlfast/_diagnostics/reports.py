@@ -7,7 +7,7 @@ import json
 import math
 import platform
 from collections.abc import Sequence
-from typing import ClassVar, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ctrlfast import _native
 from ctrlfast._io.old_paths import old_names
@@ -18,16 +18,8 @@ __getattr__ = old_names(__name__)
 _PACKAGES = ("ctrlfast", "numpy", "cupy", "cupy-cuda12x", "cupy-cuda13x", "torch", "jax")
 
 
-class Row(Protocol):
-    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[object]]]
-
-    @property
-    def failed(self) -> bool: ...
-
-    def cells(self) -> Sequence[str]: ...
-
-
-R = TypeVar("R", bound=Row)
+# A dataclass with the property `failed` and the method `cells()`.
+R = TypeVar("R", bound=Any)
 
 
 def machine() -> dict[str, object]:

@@ -17,9 +17,6 @@ from ctrlfast._diagnostics.isolation import Unavailable
 from ctrlfast._rates import api, execute, native, terms, tuning
 from ctrlfast._rates.moments import ClassMoments
 
-# Runs a workload on a library's arrays, and compares the result with the exact one.
-Comparison = Callable[[Workload, Framework], Errors]
-
 
 def main_job(workload: Workload, library: Framework) -> Errors:
     return implementations.ours(workload, library).errors(workload, library)
@@ -81,12 +78,12 @@ def _replayed(workload: Workload, library: Framework) -> Errors:
     replay, outputs = library.capture(functools.partial(workload.rate, Z, y, mask, "native"))
     Z[...] = library.put(workload.rows)
     with library.side_stream():
-        bystanders = [library.put(np.ones(1 << size, np.float32)) for size in range(21, 5, -1)]
+        others = [library.put(np.ones(1 << size, np.float32)) for size in range(21, 5, -1)]
     library.wait()
     replay()
     replay()
     library.wait()
-    if not all((library.get(x) == 1).all() for x in bystanders):
+    if not all((library.get(x) == 1).all() for x in others):
         raise RuntimeError("a replay wrote into an array that is not its own")
     return workload.errors([library.get(x) for x in outputs])
 
@@ -144,7 +141,8 @@ def _jax_loss(workload: Workload, library: Framework, compiled: bool = False) ->
 class Route(NamedTuple):
     name: str
     cases: tuple[Case, ...]
-    job: Comparison = main_job
+    # Runs a workload on a library's arrays, and compares the result with the exact one.
+    job: Callable[[Workload, Framework], Errors] = main_job
     settings: Mapping[str, int] = {}  # of the CUDA kernels, which make small inputs take the route
 
 

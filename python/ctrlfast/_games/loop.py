@@ -16,7 +16,7 @@ from ctrlfast._io.archive import read_tree, write_tree
 
 History = dict[str, np.ndarray]
 
-_QUIET_SECONDS = 2.0
+_PROGRESS_DELAY = 2.0
 
 
 class Game(Protocol):
@@ -120,7 +120,7 @@ def play(
         initial=good.done,
         unit="step",
         disable=False if verbose else None,
-        delay=0 if verbose else _QUIET_SECONDS,
+        delay=0 if verbose else _PROGRESS_DELAY,
         leave=bool(verbose),
     )
     try:

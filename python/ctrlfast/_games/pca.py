@@ -282,10 +282,8 @@ class PCAGame(RowTransformer):
         """
         X = self._rows(X)
         F, G = (beside(weights, X, np.float64) for weights in (self.encoder_, self.decoder_))
-        blocks = map(self._centred, dense_blocks(X))
-        return (
-            -sum(float(((block - block @ F.T @ G.T) ** 2).sum()) for block in blocks) / X.shape[0]
-        )
+        errors = (block - block @ F.T @ G.T for block in map(self._centred, dense_blocks(X)))
+        return -sum(float((error**2).sum()) for error in errors) / X.shape[0]
 
     @property
     def _n_features_out(self) -> int:

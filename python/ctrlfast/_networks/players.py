@@ -1,6 +1,5 @@
 """Networks as players: their closed loop, their moves and their state."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -13,6 +12,7 @@ from torch.optim.adam import adam
 
 from ctrlfast._arrays import Array
 from ctrlfast._data.rows import take_rows
+from ctrlfast._games.loop import Game
 from ctrlfast._networks.tensors import as_tensor, restored, storable
 from ctrlfast._networks.two_layers import Decoder, Encoder
 from ctrlfast._rates.api import rate_distance, rate_reduction
@@ -71,8 +71,10 @@ class Player:
             )  # fmt: skip
 
 
-class NetworkGame(ABC):
-    """Two networks over one data set. They rest in evaluation mode.
+class NetworkGame(Game):
+    """Two networks over one data set. Between moves they are in evaluation mode.
+
+    A subclass defines the moves, `encoder_step` and `decoder_phase`.
 
     A weight that both networks hold belongs to the encoder.
     """
@@ -106,13 +108,7 @@ class NetworkGame(ABC):
         # What a checkpoint keeps of how the fit began.
         self.origin: dict[str, Array] = {}
         # Zero until a loss is not finite, then NaN. It stays on the device, so no step waits.
-        self.alarm = like.new_zeros((), dtype=torch.float32)
-
-    @abstractmethod
-    def encoder_step(self, batch: np.ndarray) -> None: ...
-
-    @abstractmethod
-    def decoder_phase(self, batch: np.ndarray, steps: int) -> dict[str, float]: ...
+        self.nan_flag = like.new_zeros((), dtype=torch.float32)
 
     def quality(self, loop: ClosedLoop) -> Tensor:
         """The Q of CTRL-MSP."""
@@ -135,7 +131,7 @@ class NetworkGame(ABC):
         return ClosedLoop(self.encoder, self.decoder, X, y, Z)
 
     def gradients(self, utility: Tensor, weights: list[Tensor]) -> Sequence[Tensor]:
-        self.alarm += utility.detach().reshape(()) * 0
+        self.nan_flag += utility.detach().reshape(()) * 0
         if not weights:
             return []
         if not utility.requires_grad:
@@ -150,8 +146,8 @@ class NetworkGame(ABC):
         loop = ClosedLoop(self.encoder, self.decoder, loop.X, loop.y, loop.Z)
         with torch.no_grad():
             weights = self.leader.weights + self.follower.weights
-            alarm = sum(((weight * 0).sum() for weight in weights), self.alarm)
-            return {name: float(of(loop) + alarm) for name, of in self.objectives().items()}
+            nan_flag = sum(((weight * 0).sum() for weight in weights), self.nan_flag)
+            return {name: float(of(loop) + nan_flag) for name, of in self.objectives().items()}
 
     def snapshot(self) -> dict[str, Array]:
         state = {name: storable(tensor) for name, tensor in self._tensors()}
@@ -160,7 +156,7 @@ class NetworkGame(ABC):
         return state | self.origin
 
     def restore(self, state: Mapping[str, Array]) -> None:
-        self.alarm.zero_()
+        self.nan_flag.zero_()
         for name, tensor in self._tensors():
             tensor.detach().copy_(restored(state[name]))
         for index, generator in enumerate(generators(self.like.device)):

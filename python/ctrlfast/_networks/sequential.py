@@ -76,10 +76,10 @@ class SequentialGame(NetworkGame):
             self.held = batch
             return self._decoder_step
         self.held = tuple(tensor.clone() for tensor in batch)
-        before, alarm = self.snapshot(), self.alarm.clone()
+        before, nan_flag = self.snapshot(), self.nan_flag.clone()
         self.replay = capture(self._decoder_step)
         self.restore(before)
-        self.alarm.copy_(alarm)
+        self.nan_flag.copy_(nan_flag)
         return self.replay
 
 
