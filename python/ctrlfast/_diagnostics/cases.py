@@ -168,7 +168,7 @@ class Workload:
             self.mask[2:3] = False  # an entry with no rows, in batches that have a third
             self.rows[~self.mask] = np.nan
 
-    def inputs(self, put: Callable[[np.ndarray], Array]) -> list[Any]:
+    def inputs(self, put: Callable[[np.ndarray], Array]) -> tuple[Any, Any, Any]:
         """The rows, the labels and the mask, as `put` gives them. What the case lacks is None."""
         return each(put, (self.rows, self.labels if self.case.sizes else None, self.mask))
 
@@ -207,7 +207,7 @@ class Workload:
         """By the float64 reference: value and gradient, or the decoder after the checked steps."""
         if self.case.features:
             return (self.phase(decoder.decoder_phase, as_float64)(CHECKED_STEPS),)
-        value, gradient = self.rate(*self.inputs(as_float64), backend="reference")
+        value, gradient = self.rate(*self.inputs(as_float64), "reference")
         return value, gradient.astype(self.case.dtype, copy=False)
 
     def errors(self, outputs: Sequence[np.ndarray], shuffled: bool = False) -> Errors:
@@ -219,9 +219,9 @@ class Workload:
         return errors_of(outputs, (value, gradient[:, self.shuffle] if shuffled else gradient))
 
 
-def each(convert: Callable[[np.ndarray], Array], arrays: Sequence[Any]) -> list[Any]:
+def each(convert: Callable[[np.ndarray], Array], arrays: Sequence[Any]) -> tuple[Any, ...]:
     """The arrays converted. None stays None."""
-    return [None if x is None else convert(x) for x in arrays]
+    return tuple(None if x is None else convert(x) for x in arrays)
 
 
 def as_float64(x: np.ndarray) -> np.ndarray:

@@ -3,7 +3,7 @@
 import functools
 import importlib.util
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -106,7 +106,11 @@ def _in_jax(workload: Workload, library: Framework, name: str) -> Iterator[Imple
     from ctrlfast._diagnostics import jax_baselines as baselines
 
     Z, case = library.put(workload.rows), workload.case
-    options = {"sizes": case.sizes, "eps_sq": case.eps_sq, "normalize": case.normalize}
+    options: dict[str, Any] = {
+        "sizes": case.sizes,
+        "eps_sq": case.eps_sq,
+        "normalize": case.normalize,
+    }
     for method in baselines.METHODS if name == "tuned" else [""]:
         run = functools.partial(baselines.tuned, method=method) if method else baselines.usual
         compiled = library.compile(functools.partial(run, **options))

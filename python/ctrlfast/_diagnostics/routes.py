@@ -67,7 +67,7 @@ def _reference(workload: Workload, library: Framework) -> Errors:
     Z, (n, d) = as_float64(workload.rows), workload.rows.shape[1:]
     alpha = d / (n * workload.case.eps_sq)
     A = np.eye(d) + alpha * Z.mT @ Z
-    actual = workload.rate(*workload.inputs(library.put), backend="reference")
+    actual = workload.rate(*workload.inputs(library.put), "reference")
     exact = np.linalg.slogdet(A)[1] / 2, alpha * Z @ np.linalg.inv(A)
     return errors_of([library.get(x) for x in actual], exact)
 
@@ -110,7 +110,7 @@ def _hessian_product(workload: Workload, library: Framework) -> Errors:
         product = xp.jvp(xp.grad(total), [Z], [V])[1]
     else:
         product = directly(Z, y, mask, V, "native")
-    exact = directly(*workload.inputs(as_float64), V=as_float64(direction), backend="reference")
+    exact = directly(*workload.inputs(as_float64), as_float64(direction), "reference")
     return Errors(0.0, cases.relative_error(library.get(product), exact))
 
 

@@ -307,7 +307,7 @@ class NetworkEstimator(CodeClassifier, RowTransformer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         # The first release had no `classifier`, and predicted from the class moments.
-        vars(self).setdefault("classifier", "auto")
+        self.classifier = getattr(self, "classifier", "auto")
         if "class_moments_" in state and "classifier_" not in state:
             factors = [moment_factor(moment) for moment in self.class_moments_]
             alpha, counts = self.n_components_ / self.eps_sq, np.ones(len(factors), int)

@@ -48,7 +48,7 @@ class WarmedUp:
             if self.played == self.rounds:
                 self.decayed.regrow()
 
-    def decoder_phase(self, batch: np.ndarray, steps: int) -> dict[str, float]:
+    def decoder_phase(self, batch: np.ndarray, steps: int) -> Mapping[str, float]:
         game = self.game
         if self.played > self.rounds:
             return game.decoder_phase(batch, steps)

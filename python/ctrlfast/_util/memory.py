@@ -35,10 +35,10 @@ def _device_rooms(like: Any) -> list[tuple[int, str]]:
         cuda, device = sys.modules["torch"].cuda, like.device
         pooled = cuda.memory_reserved(device) - cuda.memory_allocated(device)
         return [(cuda.mem_get_info(device)[0] + pooled, "the GPU")]
-    if not isinstance(like, getattr(sys.modules.get("cupy"), "ndarray", ())):
+    if (cupy := sys.modules.get("cupy")) is None or not isinstance(like, cupy.ndarray):
         return []
     with like.device as device:
-        pool = sys.modules["cupy"].get_default_memory_pool()
+        pool = cupy.get_default_memory_pool()
         limit = [(pool.get_limit() - pool.used_bytes(), "CuPy's limit")] if pool.get_limit() else []
         return [(device.mem_info[0] + pool.free_bytes(), "the GPU"), *limit]
 
