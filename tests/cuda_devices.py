@@ -13,7 +13,7 @@ from ctrlfast._arrays.base import DTYPE_CODES
 from ctrlfast._arrays.cupy import CUPY
 from ctrlfast._arrays.numpy import NUMPY, NumPy
 from ctrlfast._rates import native, reference
-from ctrlfast._rates.terms import Request, Wanted
+from ctrlfast._rates.terms import Request, Source, Wanted
 from places import enter, shim_module
 from svd_oracle import assert_close, low_rank, unit_rows
 
@@ -76,6 +76,8 @@ class Device:
         self.library, self.module, self._upload = library, module, upload
 
     def put(self, x):
+        if isinstance(x, Source):
+            return Source(*map(self.put, x))
         return self._upload(x) if isinstance(x, np.ndarray) else x
 
     def run(self, job, *arguments):

@@ -168,10 +168,10 @@ def test_the_gram_and_gradient_stages_alone(place, rng, soft):
     library = library_of(inputs[0])
     backend = execute.choose(library, inputs[0], place.backend)
 
-    grams, masses = place.get(backend.grams(library, *inputs, 4))
+    grams, masses = place.get(backend.grams(library, terms.Source(*inputs), 4))
     assert_close(grams, np.einsum("bij,bip,biq->bjpq", weights, Z, Z), 1e-14)
     assert_close(masses, weights.sum(1), 1e-14)
-    gradient, forms = backend.products(library, *inputs, place.put(M))
+    gradient, forms = backend.products(library, terms.Source(*inputs), place.put(M))
     assert_close(place.get(gradient), np.einsum("bij,bip,bjpq->biq", weights, Z, M), 1e-6)
     if soft:
         assert_close(place.get(forms), np.einsum("bip,bjpq,biq->bij", Z, M, Z) / 2, 1e-6)

@@ -65,13 +65,13 @@ class Library(ABC, Generic[A]):
     def cast(self, x: A, dtype: Any) -> A:
         """`x` in another dtype, with no copy where it has that dtype."""
 
-    @abstractmethod
     def empty(self, shape: Shape, like: A, dtype: Any = None) -> A:
         """An uninitialised C-ordered array, by default in the result type of `like`."""
+        return self.xp.empty(shape, dtype or self.result_dtype(like))
 
-    @abstractmethod
     def stream(self, like: A) -> tuple[int, int] | None:
         """The CUDA device's number and the caller's stream on it, or None on the host."""
+        return None
 
     def view(self, x: A) -> View:
         """For each input that the gate in csrc/bindings_gate.h cannot read by itself."""

@@ -62,12 +62,6 @@ class Jax(Library):
     def cast(self, x: Array, dtype: Any) -> Array:
         return x.astype(dtype)
 
-    def empty(self, shape: tuple[int, ...], like: Array, dtype: Any = None) -> Array:
-        return jax.ShapeDtypeStruct(shape, dtype or self.result_dtype(like))
-
-    def stream(self, like: Array) -> None:
-        """XLA picks the device and the stream, when it compiles and runs a program."""
-
     def for_sums(self, x: Array) -> Array:
         # JAX has no float64 by default.
         return NUMPY.floats(x, "Z")

@@ -81,9 +81,6 @@ class NumPy(Library[np.ndarray]):
     def empty(self, shape: Shape, like: np.ndarray, dtype: Any = None) -> np.ndarray:
         return np.empty(shape, dtype or (np.float64 if like.itemsize == 8 else np.float32))
 
-    def stream(self, like: np.ndarray) -> None:
-        return None
-
 
 NUMPY = NumPy()
 

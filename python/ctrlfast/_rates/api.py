@@ -122,15 +122,8 @@ def coding_rate(
     >>> print(f"{cf.coding_rate(padded, eps_sq=0.5, mask=mask, normalize=True):.4f}")
     1.0986
     """
-    request = Request(
-        terms=terms.CODING_RATE,
-        rows1=Z,
-        eps_sq=eps_sq,
-        precision=precision,
-        backend=backend,
-        mask1=mask,
-        normalize=normalize,
-    )
+    settings = 1, eps_sq, precision, backend, normalize
+    request = checks.one_input(terms.CODING_RATE, Z, None, None, mask, *settings)
     return _evaluate(request, return_grad)
 
 
@@ -179,19 +172,8 @@ def class_rates(
     >>> cf.class_rates([[1, 0], [0, 1], [0, 1]], [0, 0, 1], eps_sq=0.5).round(4)
     array([1.0986, 0.8047])
     """
-    checks.require_classes(y, membership)
-    request = Request(
-        terms=terms.CLASS_RATES,
-        rows1=Z,
-        labels1=y,
-        membership=membership,
-        n_classes=n_classes,
-        eps_sq=eps_sq,
-        precision=precision,
-        backend=backend,
-        mask1=mask,
-        normalize=normalize,
-    )
+    settings = n_classes, eps_sq, precision, backend, normalize
+    request = checks.one_input(terms.CLASS_RATES, Z, y, membership, mask, *settings)
     return _evaluate(request, return_grad)
 
 
@@ -230,19 +212,8 @@ def rate_reduction(
     >>> print(f"{cf.rate_reduction([[2, 0], [0, 5]], [0, 1], eps_sq=0.5, normalize=True):.4f}")
     0.2939
     """
-    checks.require_classes(y, membership)
-    request = Request(
-        terms=terms.RATE_REDUCTION,
-        rows1=Z,
-        labels1=y,
-        membership=membership,
-        n_classes=n_classes,
-        eps_sq=eps_sq,
-        precision=precision,
-        backend=backend,
-        mask1=mask,
-        normalize=normalize,
-    )
+    settings = n_classes, eps_sq, precision, backend, normalize
+    request = checks.one_input(terms.RATE_REDUCTION, Z, y, membership, mask, *settings)
     return _evaluate(request, return_grad)
 
 
@@ -294,21 +265,9 @@ def rate_distance(
     """
     if y1 is None and y2 is not None:
         raise ValueError("y2 was given without y1; pass labels for both inputs, or for neither")
-    mask1, mask2 = checks.pair_masks(terms.RATE_DISTANCE, mask1, mask2)
-    request = Request(
-        terms=terms.RATE_DISTANCE,
-        rows1=Z1,
-        rows2=Z2,
-        labels1=y1,
-        labels2=y1 if y2 is None else y2,
-        n_classes=n_classes,
-        eps_sq=eps_sq,
-        precision=precision,
-        backend=backend,
-        mask1=mask1,
-        mask2=mask2,
-        normalize=normalize,
-    )
+    labels = y1, y1 if y2 is None else y2
+    settings = n_classes, eps_sq, precision, backend, normalize
+    request = checks.two_inputs(terms.RATE_DISTANCE, (Z1, Z2), labels, (mask1, mask2), *settings)
     return _evaluate(request, return_grad)
 
 
@@ -357,21 +316,9 @@ def ctrl_objective(
     """
     if y is None:
         raise ValueError("y must hold one label per row; without classes use rate_distance")
-    mask1, mask2 = checks.pair_masks(terms.CTRL_OBJECTIVE, mask, mask_hat)
-    request = Request(
-        terms=terms.CTRL_OBJECTIVE,
-        rows1=Z,
-        rows2=Z_hat,
-        labels1=y,
-        labels2=y,
-        n_classes=n_classes,
-        eps_sq=eps_sq,
-        precision=precision,
-        backend=backend,
-        mask1=mask1,
-        mask2=mask2,
-        normalize=normalize,
-    )
+    settings = n_classes, eps_sq, precision, backend, normalize
+    masks = mask, mask_hat
+    request = checks.two_inputs(terms.CTRL_OBJECTIVE, (Z, Z_hat), (y, y), masks, *settings)
     return _evaluate(request, return_grad)
 
 

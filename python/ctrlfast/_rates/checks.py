@@ -21,6 +21,8 @@ MAX_ROWS = 2**30
 MAX_CLASSES = 2**24
 MAX_BATCH_AXES = 8
 
+Pair = tuple[Any, Any]
+
 
 def check_options(precision: str, backend: str, normalize: object = False) -> None:
     if normalize not in (False, True):
@@ -132,7 +134,7 @@ def check_mask(library: Library[A], mask: Any, name: str, like: A) -> A | None:
     return library.labels(mask, name, like, is_mask=True)
 
 
-def pair_masks(terms: Terms, first: Any, second: Any) -> tuple[Any, Any]:
+def pair_masks(terms: Terms, first: Any, second: Any) -> Pair:
     """The masks of two inputs, from a public call's. One that is `True` keeps every row."""
     if first is None and second is None:
         return None, None
@@ -147,6 +149,18 @@ def pair_masks(terms: Terms, first: Any, second: Any) -> tuple[Any, Any]:
             "to keep every row of that input"
         )
     return None if first is True else first, None if second is True else second
+
+
+def one_input(terms: Terms, Z: Any, y: Any, membership: Any, mask: Any, *settings: Any) -> Request:
+    """A public call as a request. `settings` are the fields from `n_classes` to `normalize`."""
+    if terms.within1.alpha_scale:
+        require_classes(y, membership)
+    return Request(terms, Z, None, y, None, membership, *settings, mask)
+
+
+def two_inputs(terms: Terms, rows: Pair, labels: Pair, masks: Pair, *settings: Any) -> Request:
+    """The same for a call that has two of each."""
+    return Request(terms, *rows, *labels, None, *settings, *pair_masks(terms, *masks))
 
 
 def check_class_count(n_classes: Any) -> int:
@@ -234,7 +248,7 @@ def without_masked(y: Any, mask: Any, name: str) -> Any:
 
 
 def _labels(
-    library: Library[A], request: Request, like: A, names: _Names, masks: tuple[Any, Any]
+    library: Library[A], request: Request, like: A, names: _Names, masks: Pair
 ) -> tuple[A, A | None]:
     y1 = without_masked(request.labels1, masks[0], names.labels1)
     y2 = without_masked(request.labels2, masks[1], names.labels2)

@@ -18,7 +18,7 @@ from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 from ctrlfast._rates.rows import count_kept, kept, prepared
-from ctrlfast._rates.terms import DIFFERENTIABLE, DIRECTIONS, ROWS, Family, Request
+from ctrlfast._rates.terms import DIFFERENTIABLE, DIRECTIONS, ROWS, Family, Request, Source
 
 # PyTorch's or JAX's, which have no type in common.
 Array: TypeAlias = Any
@@ -169,8 +169,9 @@ def _scaled(request: Request, family: Family, Z: Array) -> Array:
     return Z * (root[..., None, None] if getattr(root, "ndim", 0) else root)
 
 
-def classes_of(ops: Operations, Z: Array, y: Array, mask: Array, k: int) -> Array:
+def classes_of(ops: Operations, source: Source, k: int) -> Array:
     """Each row's class (..., n), which is k for a masked row. A bad label has made a result NaN."""
+    Z, y, _, mask, _ = source
     y = ops.xp.broadcast_to(ops.arange(1, Z), Z.shape[-2:-1]) if y is None else y.clip(0, k - 1)
     return y if mask is None else ops.xp.where(mask != 0, y, k)
 
@@ -184,7 +185,7 @@ def _hard_terms(ops: Operations, request: Request) -> Array:
     """The total (...) of a prepared request, less the terms of soft classes."""
     xp, terms, k, factors = ops.xp, request.terms, request.n_classes, request.term_weights
     sources = request.sources()
-    rows, counts = [Z for Z, *_ in sources], [_count(ops, Z, mask) for Z, _, mask in sources]
+    rows, counts = [x.rows for x in sources], [_count(ops, x.rows, x.mask) for x in sources]
     total, t = 0, 0
     for family, Z, n in zip((terms.pooled1, terms.pooled2), rows, counts, strict=False):
         if family.alpha_scale:
@@ -194,7 +195,7 @@ def _hard_terms(ops: Operations, request: Request) -> Array:
     if request.membership is not None:
         return total
 
-    labels = [xp.broadcast_to(classes_of(ops, *x, k), x[0].shape[:-1]) for x in sources]
+    labels = [xp.broadcast_to(classes_of(ops, x, k), x.rows.shape[:-1]) for x in sources]
     sizes = [ops.class_sizes(y, k + 1)[..., :k] for y in labels]
     pairs = ops.promote(sum(sizes)).clip(1)
     by_class = (terms.within1, slice(1)), (terms.within2, slice(1, 2)), (terms.joint, slice(2))

@@ -3,6 +3,7 @@
 import functools
 import warnings
 from types import ModuleType
+from typing import Any
 
 from ctrlfast._arrays import Library
 from ctrlfast._arrays.base import A
@@ -22,13 +23,13 @@ def _warn_once(reason: str) -> None:
 
 def choose(library: Library[A], like: A, backend: str) -> ModuleType:
     """The module `native` or the module `reference`, which have the same functions."""
+    return settle(backend, native.missing_kernels(library, like))
+
+
+def settle(backend: str, reason: str | None) -> ModuleType:
+    """The same, from the reason why the kernels cannot serve a call, or None if they can."""
     if backend == "reference":
         return reference
-    return settle(native.missing_kernels(library, like), backend)
-
-
-def settle(reason: str | None, backend: str) -> ModuleType:
-    """The same, from the reason why the kernels cannot serve a call, or None if they can."""
     if reason is None:
         return native
     if backend == "native":
@@ -45,14 +46,7 @@ def rates(library: Library[A], request: Request[A], wanted: Wanted) -> Result[A]
 
 
 def factors(
-    library: Library[A],
-    matrices: A,
-    eps_sq: A | float | None,
-    precision: str,
-    backend: str,
-    with_gradient: bool,
+    library: Library[A], S: A, eps_sq: Any, precision: str, backend: str, with_gradient: bool
 ) -> tuple[A, A | None]:
     """With its gradient, ½ logdet(I + (m/ε²)S), or logdet(S) if `eps_sq` is None."""
-    return choose(library, matrices, backend).factors(
-        library, matrices, eps_sq, precision, with_gradient
-    )
+    return choose(library, S, backend).factors(library, S, eps_sq, precision, with_gradient)

@@ -21,12 +21,13 @@ def collect(library: Library, request: Request[A]) -> list[A]:
     With a membership, the Gram and the number of all rows follow: the classes need not add up to
     them.
     """
-    backend, soft = execute.choose(library, request.rows1, request.backend), request.membership
-    sums = []
-    for Z, y, mask in request.sources():
-        sums += backend.grams(library, Z, y, soft, request.n_classes, mask, request.normalize)
-    if soft is not None:
-        sums += backend.grams(library, Z, None, None, 1, mask, request.normalize)
+    grams, sources = (
+        execute.choose(library, request.rows1, request.backend).grams,
+        request.sources(),
+    )
+    sums = [x for source in sources for x in grams(library, source, request.n_classes)]
+    if request.membership is not None:
+        sums += grams(library, sources[0]._replace(membership=None), 1)
     return sums
 
 
@@ -80,15 +81,15 @@ def rates(
     spoiled = 0 * total[..., None, None]
     products = execute.choose(library, request.rows1, request.backend).products
     gradients: list[Any] = [None] * 3
-    for s, (Z, y, mask) in enumerate(sources):
+    for s, source in enumerate(sources):
         if wanted[1 + s] or wanted.gradient_membership:
-            gradient, forms = products(library, Z, y, soft, by_class[s], mask, request.normalize)
+            gradient, forms = products(library, source, by_class[s])
             if pooled is not None:
-                gradient += products(library, Z, None, None, pooled, mask, request.normalize)[0]
+                gradient += products(library, source._replace(membership=None), pooled)[0]
             if wanted[1 + s]:
-                gradients[s] = kept(xp, gradient + spoiled, mask)
+                gradients[s] = kept(xp, gradient + spoiled, source.mask)
             if wanted.gradient_membership:
-                gradients[2] = kept(xp, forms + by_mass[..., None, :] + spoiled, mask)
+                gradients[2] = kept(xp, forms + by_mass[..., None, :] + spoiled, source.mask)
     outputs = total, xp.concatenate(values, axis=-1) + spoiled[..., 0], *gradients
     dtype = library.result_dtype(request.rows1)
     cast: Any = [None if x is None else library.cast(x, dtype) for x in outputs]

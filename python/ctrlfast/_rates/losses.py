@@ -40,11 +40,10 @@ def class_shares(library: Library, ops: Operations, request: Request) -> Array:
     """The `shares` of a checked request."""
     Z, k, soft = request.rows1, request.n_classes, request.membership
     if soft is None:
-        sizes = [ops.class_sizes(classes_of(ops, *x, k), k + 1)[..., :k] for x in request.sources()]
+        sizes = [ops.class_sizes(classes_of(ops, x, k), k + 1)[..., :k] for x in request.sources()]
     else:
-        sizes = [
-            kept(ops.xp, ops.constant(soft), request.mask1).sum(-2, dtype=library.result_dtype(Z))
-        ]
+        weights = kept(ops.xp, ops.constant(soft), request.mask1)
+        sizes = [weights.sum(-2, dtype=library.result_dtype(Z))]
     return as_shares(library, request, sizes, count_rows(library, request))
 
 
@@ -53,9 +52,8 @@ def count_rows(library: Library, request: Request) -> Any:
     Z, mask = request.rows1, request.mask1
     if mask is None:
         return Z.shape[-2]
-    return library.xp.broadcast_to(
-        library.cast(count_kept(Z, mask), library.result_dtype(Z)), Z.shape[:-2]
-    )
+    counts = library.cast(count_kept(Z, mask), library.result_dtype(Z))
+    return library.xp.broadcast_to(counts, Z.shape[:-2])
 
 
 def as_shares(library: Library, request: Request, sizes: list[Array], n: Any) -> Array:

@@ -1,12 +1,14 @@
 """Class moments summed chunk by chunk, for data sets that do not fit in memory."""
 
 import math
+from operator import attrgetter
 from typing import Any, Self
 
 from ctrlfast._arrays import Array, Library, library_of
 from ctrlfast._rates import checks, execute
 from ctrlfast._rates.api import rate_from_moment
 from ctrlfast._rates.rows import count_kept, kept, normalized
+from ctrlfast._rates.terms import Source
 
 MAX_ENTRIES = 2**29
 # Centring copies rows to float64, this many numbers at a time.
@@ -115,16 +117,15 @@ class ClassMoments:
         if self._center:
             return self.merge(self._sum_from_origin(library, Z, y, mask))
         backend = execute.choose(library, Z, self._backend)
-        grams, counts = backend.grams(library, Z, y, None, k, mask, self._normalize)
+        grams, counts = backend.grams(library, Source(Z, y, None, mask, self._normalize), k)
         return self._add(grams, counts, None)
 
     def merge(self, other: "ClassMoments") -> Self:
         """Add the rows that another accumulator has seen, such as one from another process."""
         if not isinstance(other, ClassMoments):
             raise TypeError(f"other must be a ClassMoments, not a {type(other).__name__}")
-        if any(
-            getattr(other, x) != getattr(self, x) for x in ("_n_classes", "_center", "_normalize")
-        ):
+        settings = attrgetter("_n_classes", "_center", "_normalize")
+        if settings(other) != settings(self):
             raise ValueError("other must have the same n_classes, center and normalize")
         if other._grams is None:
             return self
@@ -188,7 +189,7 @@ class ClassMoments:
             origin = block.sum(0) / count_kept(block, keep)
             block -= origin
             block[:, d] = 1
-            grams, counts = backend.grams(library, block, labels, None, k, keep)
+            grams, counts = backend.grams(library, Source(block, labels, mask=keep), k)
             chunk._add(grams, counts, origin)
         return chunk
 

@@ -12,7 +12,7 @@ from ctrlfast._arrays import Library, library_of
 from ctrlfast._arrays.base import A
 from ctrlfast._arrays.numpy import NUMPY
 from ctrlfast._rates import checks, tuning
-from ctrlfast._rates.terms import ARRAYS, Request, Result, Wanted
+from ctrlfast._rates.terms import ARRAYS, Request, Result, Source, Wanted
 
 _CLASSES, _EPS_SQ = map(Request._fields.index, ("n_classes", "eps_sq"))
 _REMEMBERED_CALLS = 1024
@@ -64,7 +64,6 @@ def checked(library: Library[A], given: Request) -> tuple[Request[A], bool]:
         return _first(library, given, call), False
     classes, number = known
     if classes is None:
-        assert y1 is not None
         classes = _count(library, y1, mask1)
         if y2 is not None and (y2 is not y1 or mask2 is not mask1):
             classes = max(classes, _count(library, y2, mask2))
@@ -78,7 +77,7 @@ def checked(library: Library[A], given: Request) -> tuple[Request[A], bool]:
     return given, True
 
 
-def _count(library: Library[A], y: A, mask: A | None) -> int:
+def _count(library: Library[A], y: Any, mask: A | None) -> int:
     if mask is not None or library.stream(y):
         return library.count_classes(y, mask)
     return _native.count_classes(None if library is NUMPY else library, y)
@@ -146,73 +145,30 @@ def factors(
     return values, gradient
 
 
-def grams(
-    library: Library[A],
-    Z: A,
-    y: A | None,
-    membership: A | None,
-    k: int,
-    mask: A | None = None,
-    normalize: bool = False,
-) -> tuple[A, A]:
-    """Each class's Gram (..., k, d, d) and mass (..., k), in float64. Z may have no rows."""
-    batch, d, float64 = Z.shape[:-2], Z.shape[-1], library.xp.float64
-    grams = library.empty((*batch, k, d, d), Z, float64)
-    masses = library.empty((*batch, k), Z, float64)
-    _native.grams(*_place(library, Z), Z, y, membership, mask, normalize, k, grams, masses)
+def grams(library: Library[A], source: Source, k: int) -> tuple[A, A]:
+    """Each class's Gram (..., k, d, d) and mass (..., k), in float64. There may be no rows."""
+    Z, float64 = source.rows, library.xp.float64
+    grams = library.empty((*Z.shape[:-2], k, Z.shape[-1], Z.shape[-1]), Z, float64)
+    masses = library.empty((*Z.shape[:-2], k), Z, float64)
+    _native.grams(*_place(library, Z), *source, k, grams, masses)
     return grams, masses
 
 
-def products(
-    library: Library[A],
-    Z: A,
-    y: A | None,
-    membership: A | None,
-    operators: A,
-    mask: A | None = None,
-    normalize: bool = False,
-) -> tuple[A, A | None]:
+def products(library: Library[A], source: Source, operators: A) -> tuple[A, A | None]:
     """Σⱼ mᵢⱼzᵢMⱼ for each row and, with a membership, ½ zᵢMⱼzᵢᵀ for each weight.
 
     `operators` holds the symmetric Mⱼ: (..., k, d, d), float64, C order. This is the adjoint of
     `grams` when Mⱼ is twice the cotangent.
     """
-    forms = None if membership is None else library.empty(membership.shape, Z)
-    outputs = library.empty(Z.shape, Z), forms
-    _native.products(*_place(library, Z), Z, y, membership, mask, normalize, operators, *outputs)
+    Z, soft = source.rows, source.membership
+    outputs = library.empty(Z.shape, Z), None if soft is None else library.empty(soft.shape, Z)
+    _native.products(*_place(library, Z), *source, operators, *outputs)
     return outputs
 
 
-def decoder_phase(
-    codes: A,
-    labels: A,
-    n_classes: int,
-    largest_class: int,
-    encoder: A,
-    decoder: A,
-    first_moment: A,
-    second_moment: A,
-    *,
-    eps_sq: float,
-    rate: float,
-    steps_taken: int,
-    steps: int,
-    stiefel: bool,
-) -> None:
-    """Take `steps` Adam steps on `decoder`, in place: `DecoderPhase` in csrc/common/problem.h."""
-    _native.decoder_phase(
-        *_place(library_of(codes), codes),
-        codes=codes,
-        labels=labels,
-        n_classes=n_classes,
-        largest_class=largest_class,
-        encoder=encoder,
-        decoder=decoder,
-        first_moment=first_moment,
-        second_moment=second_moment,
-        eps_sq=eps_sq,
-        rate=rate,
-        steps_taken=steps_taken,
-        steps=steps,
-        stiefel=stiefel,
-    )
+def decoder_phase(codes: A, *arguments: Any, **settings: Any) -> None:
+    """Take Adam steps on a decoder, in place: `DecoderPhase` in csrc/common/problem.h.
+
+    The arguments are those that follow `launch` in _native.pyi.
+    """
+    _native.decoder_phase(*_place(library_of(codes), codes), codes, *arguments, **settings)

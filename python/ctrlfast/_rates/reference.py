@@ -12,17 +12,9 @@ from typing import Any
 import numpy as np
 
 from ctrlfast._arrays import Array, Library
+from ctrlfast._rates import terms
 from ctrlfast._rates.rows import UnitRows, kept, normalized, prepared, projected
-from ctrlfast._rates.terms import (
-    BY_ROW,
-    DIFFERENTIABLE,
-    KINDS,
-    ROWS,
-    Family,
-    Request,
-    Result,
-    Wanted,
-)
+from ctrlfast._rates.terms import BY_ROW, KINDS, ROWS, Family, Request, Result, Source, Wanted
 
 # Past this condition number, float64 no longer holds the gradient to 1e-3.
 _MOST_ILL_CONDITIONED = 1e12
@@ -96,11 +88,9 @@ def _soft_term(xp: Any, Z: Array, weights: Array, scale: Array | float) -> tuple
     return value, shares[..., None] * solved, centred / (2 * divisor)
 
 
-def check_source(
-    library: Library, y: Array, membership: Array, mask: Array, k: int, like: Array
-) -> Any:
+def check_source(library: Library, source: Source, k: int) -> Any:
     """Which entries have a bad mask, label or weight. On the host, any at all is an error."""
-    by_row, bad = {}, False
+    (Z, y, membership, mask, _), by_row, bad = source, {}, False
     if mask is not None:
         by_row["the mask holds a number other than 0 and 1"] = (mask != 0) & (mask != 1)
     if y is not None:
@@ -111,13 +101,14 @@ def check_source(
         by_row[problem] = ~((membership >= 0) & library.xp.isfinite(membership)).all(-1)
     for problem, rows in by_row.items():
         bad = (rows if mask is None else rows & (mask != 0)).any(-1) | bad
-        if library.stream(like) is None and bad.any():
+        if library.stream(Z) is None and bad.any():
             raise ValueError(problem)
     return bad
 
 
-def _pick(Z: Array, y: Array, mask: Array, j: int | None) -> tuple[Any, int]:
+def _pick(source: Source, j: int | None = None) -> tuple[Any, int]:
     """The index of a source's rows in class j, or in any class, and their number."""
+    Z, y, _, mask, _ = source
     index = None if y is None or j is None else y == j
     if mask is not None:
         index = mask != 0 if index is None else index & (mask != 0)
@@ -127,11 +118,11 @@ def _pick(Z: Array, y: Array, mask: Array, j: int | None) -> tuple[Any, int]:
 def _row_sets(request: Request) -> Iterator[tuple[Family, list[tuple[int, Any]], float]]:
     """For each term with hard classes: its family, its rows by source, and its weight."""
     sources = request.sources()
-    counts = [max(_pick(*source, None)[1], 1) for source in sources]
+    counts = [max(_pick(source)[1], 1) for source in sources]
     for family, (per_class, members) in zip(request.terms, KINDS, strict=True):
         classes: Any = range(request.n_classes) if per_class else [None]
         for j in classes if family.alpha_scale else []:
-            picks, sizes = zip(*(_pick(*source, j) for source in sources), strict=True)
+            picks, sizes = zip(*(_pick(source, j) for source in sources), strict=True)
             size = sum(sizes[s] for s in members)
             weight = family.weight(size, counts[members[0]], max(sum(sizes), 1))
             yield family, [(s, picks[s]) for s in members if sizes[s]], weight
@@ -140,7 +131,7 @@ def _row_sets(request: Request) -> Iterator[tuple[Family, list[tuple[int, Any]],
 def _accumulate(xp: Any, request: Request, out: Result, term: Callable[..., Any]) -> None:
     """Add every term to `out`, for entries that share their labels and masks."""
     rows: tuple[Array, Array] = request.rows1, request.rows2
-    gradients, n = (out.gradient1, out.gradient2), _pick(*request.sources()[0], None)[1]
+    gradients, n = (out.gradient1, out.gradient2), _pick(request.sources()[0])[1]
     soft, values, by_weight = request.membership, out.values, out.gradient_membership
     assert values is not None
     for t, (family, parts, weight) in enumerate(_row_sets(request)):
@@ -178,7 +169,7 @@ def _by_labelling(xp: Any, request: Request, out: Result) -> Iterator[tuple[Requ
         yield request, out
         return
     batch = tuple(request.rows1.shape[:-2])
-    arrays = {name: getattr(request, name) for name in (*DIFFERENTIABLE, "term_weights")}
+    arrays = {name: getattr(request, name) for name in (*terms.DIFFERENTIABLE, "term_weights")}
     arrays |= {name: xp.broadcast_to(x, (*batch, x.shape[-1])) for name, x in by_row.items()}
     for entry in itertools.product(*map(range, batch)):
         at = (*entry, ...)
@@ -202,7 +193,7 @@ def _usable(library: Library, eps_sq: Array | float, precision: str) -> Array | 
 
 def _prepare(library: Library, request: Request) -> tuple[Request, list[UnitRows]]:
     """`rows.prepared`, in the working precision."""
-    arrays = {name: x for name in DIFFERENTIABLE if (x := getattr(request, name)) is not None}
+    arrays = {name: x for name in terms.DIFFERENTIABLE if (x := getattr(request, name)) is not None}
     fields: Any = {name: _working(library, x, request.precision) for name, x in arrays.items()}
     eps_sq = _usable(library, request.eps_sq, request.precision)
     return prepared(library.xp, request._replace(**fields, eps_sq=eps_sq))
@@ -211,16 +202,15 @@ def _prepare(library: Library, request: Request) -> tuple[Request, list[UnitRows
 def _sum_terms(library: Library, request: Request, term: Callable[..., Any]) -> Result:
     """Every output of a prepared request. The total is NaN for an entry that failed."""
     Z, k, bad = request.rows1, request.n_classes, False
-    for _, y, mask in request.sources():
-        bad = check_source(library, y, request.membership, mask, k, Z) | bad
+    for source in request.sources():
+        bad = check_source(library, source, k) | bad
     shapes = request.result_shapes(Wanted(True, True, True, True))
     zeros: Any = [None if x is None else _zeros(library, x, Z, Z.dtype) for x in shapes]
     out = Result(*zeros)
     for part, outputs in _by_labelling(library.xp, request, out):
         _accumulate(library.xp, part, outputs, term)
-    return out._replace(
-        total=_finish(library, out.total, library.xp.isnan(out.total) | bad, Z.dtype)
-    )
+    out.total[...] = _finish(library, out.total, library.xp.isnan(out.total) | bad, Z.dtype)
+    return out
 
 
 def _results(library: Library, request: Request, wanted: Wanted, outputs: list[Any]) -> Result:
@@ -244,16 +234,15 @@ def rates(library: Library, request: Request, wanted: Wanted) -> Result:
 def hessian_products(library: Library, request: Request, wanted: Wanted) -> Result:
     xp, d = library.xp, request.rows1.shape[-1]
     working, units = _prepare(library, request._replace(direction1=None, direction2=None))
+    sources, directions = working.sources(), (request.direction1, request.direction2)
     raw = [
-        xp.zeros_like(Z) if V is None else kept(xp, library.cast(V, Z.dtype), mask)
-        for (Z, _, mask), V in zip(
-            working.sources(), (request.direction1, request.direction2), strict=False
-        )
+        xp.zeros_like(x.rows) if V is None else kept(xp, library.cast(V, x.rows.dtype), x.mask)
+        for x, V in zip(sources, directions, strict=False)
     ]
     moves = projected(units, raw)
     pairs: Any = {
-        name: xp.concatenate([getattr(working, name), W], axis=-1)
-        for name, W in zip(ROWS, moves, strict=False)
+        name: xp.concatenate([x.rows, W], axis=-1)
+        for name, x, W in zip(ROWS, sources, moves, strict=False)
     }
     out = _sum_terms(library, working._replace(**pairs), _term_along)
     both: Any = out[2:]
@@ -290,29 +279,21 @@ def factors(
     return value, _finish(library, gradient, failed, dtype) if with_gradient else None
 
 
-def _class_weights(library: Library, Z: Array, y: Array, soft: Array, mask: Array, j: int) -> Array:
+def _class_weights(library: Library, Z: Array, source: Source, j: int) -> Array:
     """Each row's weight in class j, with shape (..., n, 1)."""
-    ones = library.xp.ones_like(Z[..., 0])
+    ones, (_, y, soft, mask, _) = library.xp.ones_like(Z[..., 0]), source
     weights = ones * (float(j == 0) if y is None else y == j) if soft is None else soft[..., j]
     return kept(library.xp, _working(library, weights)[..., None], mask)
 
 
 @np.errstate(all="ignore")
-def grams(
-    library: Library,
-    Z: Array,
-    y: Array | None,
-    membership: Array | None,
-    k: int,
-    mask: Array | None = None,
-    normalize: bool = False,
-) -> tuple[Array, Array]:
-    bad = check_source(library, y, membership, mask, k, Z)
-    xp, Z = library.xp, kept(library.xp, _working(library, Z), mask)
-    Z = normalized(xp, Z).rows if normalize else Z
+def grams(library: Library, source: Source, k: int) -> tuple[Array, Array]:
+    xp, bad = library.xp, check_source(library, source, k)
+    Z = kept(xp, _working(library, source.rows), source.mask)
+    Z = normalized(xp, Z).rows if source.normalize else Z
     sums, masses = [], []
     for j in range(k):
-        weights = _class_weights(library, Z, y, membership, mask, j)
+        weights = _class_weights(library, Z, source, j)
         sums.append(_transposed(Z) @ (weights * Z))
         masses.append(weights[..., 0].sum(-1))
     failed = xp.isnan(masses[0]) | bad
@@ -320,25 +301,17 @@ def grams(
 
 
 @np.errstate(all="ignore")
-def products(
-    library: Library,
-    Z: Array,
-    y: Array | None,
-    membership: Array | None,
-    operators: Array,
-    mask: Array | None = None,
-    normalize: bool = False,
-) -> tuple[Array, Array | None]:
-    xp, dtype, k = library.xp, library.result_dtype(Z), operators.shape[-3]
-    bad = check_source(library, y, membership, mask, k, Z)
-    Z = kept(xp, _working(library, Z), mask)
-    unit = normalized(xp, Z) if normalize else None
+def products(library: Library, source: Source, operators: Array) -> tuple[Array, Array | None]:
+    xp, dtype, k = library.xp, library.result_dtype(source.rows), operators.shape[-3]
+    bad, mask = check_source(library, source, k), source.mask
+    Z = kept(xp, _working(library, source.rows), mask)
+    unit = normalized(xp, Z) if source.normalize else None
     Z = Z if unit is None else unit.rows
     gradient, forms = xp.zeros_like(Z), []
     for j in range(k):
         product = Z @ operators[..., j, :, :]
-        gradient += _class_weights(library, Z, y, membership, mask, j) * product
-        if membership is not None:
+        gradient += _class_weights(library, Z, source, j) * product
+        if source.membership is not None:
             forms.append((product * Z).sum(-1) / 2)
     gradient = gradient if unit is None else unit.project(gradient)
     failed = xp.isnan(gradient).any(-1).any(-1) | bad

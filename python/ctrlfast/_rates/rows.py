@@ -60,7 +60,7 @@ def prepared(
 
     If it has normalised the rows, it also gives them for each source, for `projected`.
     """
-    rows = [kept(xp, Z, mask) for Z, _, mask in request.sources()]
+    rows = [kept(xp, x.rows, x.mask) for x in request.sources()]
     units = [normalized(xp, Z, constant) for Z in rows] if request.normalize else []
     fields: dict[str, Any] = dict(zip(ROWS, [x.rows for x in units] or rows, strict=False))
     soft = kept(xp, request.membership, request.mask1)
@@ -69,7 +69,5 @@ def prepared(
 
 def projected(units: Sequence[UnitRows], gradients: Sequence[Any]) -> list[Any]:
     """The gradients of a `prepared` request, as those of the one that it was made from."""
-    pairs = zip(units, gradients, strict=False)
-    return [None if x is None else unit.project(x) for unit, x in pairs] + [
-        *gradients[len(units) :]
-    ]
+    found = [x if x is None else unit.project(x) for unit, x in zip(units, gradients, strict=False)]
+    return [*found, *gradients[len(units) :]]

@@ -1,6 +1,7 @@
 """Each rate as a weighted sum of terms ½ logdet(I + αZₜᵀZₜ), and a request to evaluate one.
 
-These mirror `Family` and `Rates` in csrc/common/problem.h. The bindings read their fields by name.
+These mirror `Family`, `Source` and `Rates` in csrc/common/problem.h. The bindings read the fields
+of a request by name.
 """
 
 from typing import Any, Generic, NamedTuple
@@ -89,6 +90,16 @@ DIRECTIONS = ("direction1", "direction2")
 ARRAYS = (*DIFFERENTIABLE, *BY_ROW, "term_weights", "eps_sq")
 
 
+class Source(NamedTuple):
+    """One input's rows, and how they fall into classes. The arrays are as in `Request`."""
+
+    rows: Any
+    labels: Any = None
+    membership: Any = None
+    mask: Any = None
+    normalize: bool = False
+
+
 class Request(NamedTuple, Generic[A]):
     """One call: first the user's arguments, which `checks.check` then makes as typed here."""
 
@@ -102,19 +113,19 @@ class Request(NamedTuple, Generic[A]):
     eps_sq: A | float = 1.0
     precision: str = "auto"
     backend: str = "auto"
-    term_weights: A | None = None  # (..., terms), float64, C order: multiplies the weights
+    normalize: bool = False
     mask1: A | None = None  # (n₁,), or broadcasting to (..., n₁): bool, int32 or int64
     mask2: A | None = None
-    normalize: bool = False
+    term_weights: A | None = None  # (..., terms), float64, C order: multiplies the weights
     # Each is shaped like its rows. With either, the request is for the derivatives of the values
     # and the gradients along them, and its result has no total. It may not have a membership.
     direction1: A | None = None
     direction2: A | None = None
 
-    def sources(self) -> list[tuple[Any, Any, Any]]:
-        """The rows, the labels and the mask of each input."""
-        both = [(self.rows1, self.labels1, self.mask1), (self.rows2, self.labels2, self.mask2)]
-        return both[: 1 if self.rows2 is None else 2]
+    def sources(self) -> list[Source]:
+        first = Source(self.rows1, self.labels1, self.membership, self.mask1, self.normalize)
+        second = Source(self.rows2, self.labels2, None, self.mask2, self.normalize)
+        return [first] if self.rows2 is None else [first, second]
 
     def has_direction(self) -> bool:
         return self.direction1 is not None or self.direction2 is not None

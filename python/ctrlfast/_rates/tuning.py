@@ -14,7 +14,7 @@ from ctrlfast import _native
 from ctrlfast._util.atomic import atomic_write
 
 
-class Setting(NamedTuple):
+class Tunable(NamedTuple):
     value: int
     default: int
     least: int
@@ -33,8 +33,8 @@ def gpu(device: int = 0) -> Gpu:
     return Gpu(*_native.cuda_device(device))
 
 
-def settings(device: int = 0) -> dict[str, Setting]:
-    return {name: Setting(*numbers) for name, numbers in _native.cuda_settings(device).items()}
+def settings(device: int = 0) -> dict[str, Tunable]:
+    return {name: Tunable(*numbers) for name, numbers in _native.cuda_settings(device).items()}
 
 
 def _identity(device: int) -> dict[str, object]:

@@ -12,7 +12,7 @@ from ctrlfast._rates import checks, losses
 from ctrlfast._rates.jax import operator
 from ctrlfast._rates.jax.plain import OPERATIONS
 from ctrlfast._rates.jax.primitive import unsharded
-from ctrlfast._rates.terms import BY_ROW, Request, Terms, Wanted
+from ctrlfast._rates.terms import BY_ROW, Request, Result, Terms, Wanted
 
 # Weights are compiled into a program, which JAX keeps. Outside jit only so many sets of them get
 # one, since they may follow a schedule.
@@ -28,37 +28,29 @@ def _gets_a_program(terms: Terms) -> bool:
 
 
 def _evaluate(
-    request: Request,
-    build: Callable[..., Terms],
-    weights: Sequence[float],
-    with_parts: bool,
-    balance: bool = False,
+    request: Request, build: Callable, weights: Sequence, with_parts: bool, balance: bool = False
 ) -> tuple[Array, Any, Any]:
     """The mean loss and, for the parts, the terms' values and the classes' shares.
 
     The request's terms are those of `build(*weights)`, with any scale of α in the first.
     """
-    request, wanted = checks.check(JAX, request), Wanted(values=with_parts)
+    request = checks.check(JAX, request)
     terms, Z = request.terms, request.rows1
     factor = None if balance and request.has_mask() else losses.mean_factor(Z.shape, balance)
+
+    def rates(terms: Terms, eps_sq: Any = request.eps_sq) -> Result:
+        own = request._replace(terms=terms.times(factor or 1), eps_sq=eps_sq)
+        return operator.checked_rates(own, Wanted(values=with_parts))
+
     if _gets_a_program(terms):
-        total, values, *_ = operator.checked_rates(
-            request._replace(terms=terms.times(factor or 1)), wanted
-        )
+        total, values, *_ = rates(terms)
     else:
         # The loss is linear in its weights, so a call for each of them serves all of their values.
-        eps_sq = [request.eps_sq / terms.pooled1.alpha_scale] + [request.eps_sq] * (
-            len(weights) - 1
-        )
-        results = [
-            operator.checked_rates(request._replace(terms=build(*unit), eps_sq=own), wanted)
-            for unit, own in zip(np.eye(len(weights)), eps_sq, strict=True)
-        ]
-        total = sum(
-            x.total * ((factor or 1) * float(w)) for x, w in zip(results, weights, strict=True)
-        )
-        first, last = results[0].values, results[-1].values
-        values = jnp.concatenate([first[..., :1], last[..., 1:]], -1) if with_parts else None
+        first, *others = (build(*unit) for unit in np.eye(len(weights)))
+        results = [rates(first, request.eps_sq / terms.pooled1.alpha_scale), *map(rates, others)]
+        total = sum(x.total * float(w) for x, w in zip(results, weights, strict=True))
+        pooled, rest = results[0].values, results[-1].values
+        values = jnp.concatenate([pooled[..., :1], rest[..., 1:]], -1) if with_parts else None
     if with_parts or balance:
         small = {name: getattr(request, name) for name in (*BY_ROW, "membership")}
         request = request._replace(**{k: unsharded(x) for k, x in small.items() if x is not None})
@@ -109,20 +101,10 @@ def mcr2_loss(
     >>> print(f"{mcr2_loss(Z, jnp.array([0, 1]), eps_sq=0.5, normalize=True):.4f}")
     -0.2939
     """
-    checks.require_classes(y, membership)
     weights = expansion_weight, compression_weight
-    request = Request(
-        terms=losses.mcr2_terms(*weights, expansion_scale),
-        rows1=Z,
-        labels1=y,
-        membership=membership,
-        n_classes=n_classes,
-        eps_sq=eps_sq,
-        precision=precision,
-        backend=backend,
-        mask1=mask,
-        normalize=normalize,
-    )
+    terms = losses.mcr2_terms(*weights, expansion_scale)
+    settings = n_classes, eps_sq, precision, backend, normalize
+    request = checks.one_input(terms, Z, y, membership, mask, *settings)
     loss, values, shares = _evaluate(request, losses.mcr2_terms, weights, return_parts)
     return (loss, losses.mcr2_parts(values, shares)) if return_parts else loss
 
@@ -168,15 +150,8 @@ def total_coding_rate_loss(
     -1.0986
     """
     build = losses.total_coding_rate_terms
-    request = Request(
-        terms=build(weight),
-        rows1=Z,
-        eps_sq=eps_sq,
-        precision=precision,
-        backend=backend,
-        mask1=mask,
-        normalize=normalize,
-    )
+    settings = 1, eps_sq, precision, backend, normalize
+    request = checks.one_input(build(weight), Z, None, None, mask, *settings)
     loss, values, _ = _evaluate(request, build, [weight], return_parts, balance)
     return (loss, {"rate": values[..., 0]}) if return_parts else loss
 
@@ -228,20 +203,7 @@ def ctrl_loss(
     checks.require_pairs(JAX, Z, Z_hat, y)
     weights = reduction_weight, reduction_hat_weight, distance_weight
     terms = losses.ctrl_terms(*weights)
-    mask1, mask2 = checks.pair_masks(terms, mask, mask_hat)
-    request = Request(
-        terms=terms,
-        rows1=Z,
-        rows2=Z_hat,
-        labels1=y,
-        labels2=y,
-        n_classes=n_classes,
-        eps_sq=eps_sq,
-        precision=precision,
-        backend=backend,
-        mask1=mask1,
-        mask2=mask2,
-        normalize=normalize,
-    )
+    settings = n_classes, eps_sq, precision, backend, normalize
+    request = checks.two_inputs(terms, (Z, Z_hat), (y, y), (mask, mask_hat), *settings)
     loss, values, shares = _evaluate(request, losses.ctrl_terms, weights, return_parts)
     return (loss, losses.ctrl_parts(values, shares)) if return_parts else loss

@@ -62,31 +62,23 @@ class _Loss(torch.nn.Module):
         self,
         build: Callable[..., Terms],
         weights: Sequence[float],
+        inputs: Sequence[Any],
+        masks: tuple[Any, Any],
         with_parts: bool,
-        Z: Tensor,
         balance: bool = False,
-        **inputs: Any,
     ) -> tuple[Tensor, Any, Any]:
         """The mean loss and, at least `with_parts`, the terms' values and the classes' shares.
 
-        `inputs` are further fields of the request.
+        `inputs` are the fields of the request from `rows1` to `membership`.
         """
+        Z, factor = inputs[0], None
         if not isinstance(Z, Tensor):
             raise TypeError(f"Z is a {type(Z).__name__}, not a tensor; pass torch.as_tensor(Z)")
-        factor = None
         if (Z.ndim > 2 or balance) and TORCH.is_eager() and not Z.is_nested:
-            is_whole = self._group_name is None and inputs.get("mask1") is None
+            is_whole = self._group_name is None and masks[0] is None
             factor = losses.mean_factor(Z.shape, balance) if is_whole or not balance else None
-        request = Request(
-            terms=_terms(build, factor or 1.0, weights),
-            rows1=Z,
-            n_classes=self.n_classes,
-            eps_sq=self.eps_sq,
-            precision=self.precision,
-            backend=self.backend,
-            normalize=self.normalize,
-            **inputs,
-        )
+        settings = self.n_classes, self.eps_sq, self.precision, self.backend, self.normalize
+        request = Request(_terms(build, factor or 1.0, weights), *inputs, *settings, *masks)
         values = shares = None
         if self._group_name is not None:
             from ctrlfast.torch import _distributed
@@ -95,10 +87,8 @@ class _Loss(torch.nn.Module):
         elif with_parts or (balance and request.mask1 is not None):
             request = checks.check(TORCH, request)
             total, values, *_ = operator.rates(request, Wanted(values=True))
-            shares, n = (
-                losses.class_shares(TORCH, OPERATIONS, request),
-                losses.count_rows(TORCH, request),
-            )
+            shares = losses.class_shares(TORCH, OPERATIONS, request)
+            n = losses.count_rows(TORCH, request)
         else:
             total, n = operator.rates(request, TOTAL_ALONE).total, Z.shape[-2]
         if total.ndim or balance:
@@ -197,16 +187,9 @@ class MCR2Loss(_Loss):
         weights = self.expansion_weight, self.compression_weight, self.expansion_scale
         if (y is None) == (membership is None):
             checks.require_classes(y, membership)
-        loss, values, shares = self._evaluate(
-            losses.mcr2_terms,
-            weights,
-            return_parts,
-            Z,
-            labels1=y,
-            membership=membership,
-            mask1=mask,
-        )
-        return (loss, losses.mcr2_parts(values, shares)) if return_parts else loss
+        inputs, masks = (Z, None, y, None, membership), (mask, None)
+        loss, *parts = self._evaluate(losses.mcr2_terms, weights, inputs, masks, return_parts)
+        return (loss, losses.mcr2_parts(*parts)) if return_parts else loss
 
 
 class TotalCodingRateLoss(_Loss):
@@ -263,8 +246,9 @@ class TotalCodingRateLoss(_Loss):
         parts : dict
             Only with ``return_parts``. The one part is "rate".
         """
+        build, inputs = losses.total_coding_rate_terms, (Z, None, None, None, None)
         loss, values, _ = self._evaluate(
-            losses.total_coding_rate_terms, [self.weight], return_parts, Z, self.balance, mask1=mask
+            build, [self.weight], inputs, (mask, None), return_parts, self.balance
         )
         return (loss, {"rate": values[..., 0]}) if return_parts else loss
 
@@ -343,8 +327,8 @@ class CTRLLoss(_Loss):
         weights = self.reduction_weight, self.reduction_hat_weight, self.distance_weight
         if y is None:
             checks.require_pairs(TORCH, Z, Z_hat, y)
-        inputs: Any = {"rows2": Z_hat, "labels1": y, "labels2": y}
+        inputs, masks = (Z, Z_hat, y, y, None), (mask, mask_hat)
         if mask is not None or mask_hat is not None:
-            inputs["mask1"], inputs["mask2"] = checks.pair_masks(CTRL_OBJECTIVE, mask, mask_hat)
-        loss, values, shares = self._evaluate(losses.ctrl_terms, weights, return_parts, Z, **inputs)
-        return (loss, losses.ctrl_parts(values, shares)) if return_parts else loss
+            masks = checks.pair_masks(CTRL_OBJECTIVE, *masks)
+        loss, *parts = self._evaluate(losses.ctrl_terms, weights, inputs, masks, return_parts)
+        return (loss, losses.ctrl_parts(*parts)) if return_parts else loss

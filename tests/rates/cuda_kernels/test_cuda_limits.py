@@ -7,7 +7,14 @@ import numpy as np
 import pytest
 
 import ctrlfast as cf
-from ctrlfast._rates.terms import CODING_RATE, CTRL_OBJECTIVE, RATE_REDUCTION, Request, Result
+from ctrlfast._rates.terms import (
+    CODING_RATE,
+    CTRL_OBJECTIVE,
+    RATE_REDUCTION,
+    Request,
+    Result,
+    Source,
+)
 from cuda_devices import (
     GPU,
     assert_all_close,
@@ -35,8 +42,8 @@ def test_a_bad_label_makes_its_entry_nan(device, n, d, label):
     y[1, [0, n // 2]] = label
     assert_only_entry_is_nan(device.rates(request_of(RATE_REDUCTION, Z, y, k=3)), 1)
     if d < 10:
-        assert_only_entry_is_nan(device.run("grams", Z, y, None, 3), 1)
-        assert_only_entry_is_nan(device.run("products", Z, y, None, np.ones((2, 3, d, d))), 1)
+        assert_only_entry_is_nan(device.run("grams", Source(Z, y), 3), 1)
+        assert_only_entry_is_nan(device.run("products", Source(Z, y), np.ones((2, 3, d, d))), 1)
 
 
 @everywhere
@@ -46,8 +53,10 @@ def test_a_bad_weight_makes_its_entry_nan(device, weight):
     membership[1, 7, 1] = weight
     request = request_of(RATE_REDUCTION, Z, k=2, membership=membership)
     assert_only_entry_is_nan(device.rates(request), 1)
-    assert_only_entry_is_nan(device.run("grams", Z, None, membership, 2), 1)
-    assert_only_entry_is_nan(device.run("products", Z, None, membership, np.ones((3, 2, 6, 6))), 1)
+    assert_only_entry_is_nan(device.run("grams", Source(Z, None, membership), 2), 1)
+    assert_only_entry_is_nan(
+        device.run("products", Source(Z, None, membership), np.ones((3, 2, 6, 6))), 1
+    )
 
 
 @everywhere

@@ -7,6 +7,7 @@ from ctrlfast._arrays import to_host
 from ctrlfast._arrays.numpy import NUMPY
 from ctrlfast._games import decoder
 from ctrlfast._rates import native, reference
+from ctrlfast._rates.terms import Source
 from cuda_devices import (
     GPU,
     assert_all_close,
@@ -33,11 +34,13 @@ def test_grams_and_their_adjoint(device, dtype, classes, n, d):
     Z = seeded_rows(2, n, d, dtype=dtype)
     y = 2 * random.integers(2, size=(2, n)) if classes == "labels" else None
     membership = random.random((2, n, k)).astype(dtype) if classes == "membership" else None
-    grams, _ = check(device, "grams", Z, y, membership, k, tolerance=1e-14)
+    grams, _ = check(device, "grams", Source(Z, y, membership), k, tolerance=1e-14)
     assert np.array_equal(grams, grams.swapaxes(-1, -2))
     operators = random.standard_normal((2, k, d, d))
     operators += operators.swapaxes(-1, -2)
-    check(device, "products", Z, y, membership, operators, tolerance=8 * np.finfo(dtype).eps)
+    check(
+        device, "products", Source(Z, y, membership), operators, tolerance=8 * np.finfo(dtype).eps
+    )
 
 
 @everywhere

@@ -56,14 +56,8 @@ class Job(NamedTuple):
         return ["total"] * (not self.has_direction) + sorted(self.outputs)
 
     def request(self, arrays: dict[str, Any]) -> Request:
-        assert self.terms is not None
-        return Request(
-            self.terms,
-            n_classes=self.n_classes,
-            precision=self.precision,
-            normalize=self.normalize,
-            **arrays,
-        )
+        settings = {name: getattr(self, name) for name in self._fields if name in Request._fields}
+        return Request(**settings, **arrays)
 
     def differentiated(self) -> list[str]:
         """The inputs whose gradients are among the outputs."""
@@ -113,17 +107,16 @@ def result_shapes(job: Job, arrays: Arrays) -> list[tuple[int, ...]]:
     return [shapes.get(name, batch) for name in job.results()]
 
 
-def _on_host(job: Job, backend: str, given: Arrays) -> list[np.ndarray | None]:
+def _on_host(job: Job, given: Arrays) -> list[np.ndarray | None]:
     arrays = {
         name: NUMPY.labels(x, name, None) if name in BY_ROW else NUMPY.floats(x, name)
         for name, x in given.items()
     }
     if job.terms is None:
         A, eps_sq, with_gradient = arrays["rows1"], arrays.get("eps_sq"), bool(job.outputs)
-        found = execute.factors(NUMPY, A, eps_sq, job.precision, backend, with_gradient)
+        found = execute.factors(NUMPY, A, eps_sq, job.precision, job.backend, with_gradient)
         return list(found[: 1 + with_gradient])
-    request = job.request(arrays)._replace(backend=backend)
-    result = execute.rates(NUMPY, request, Wanted(**dict.fromkeys(job.outputs, True)))
+    result = execute.rates(NUMPY, job.request(arrays), Wanted(**dict.fromkeys(job.outputs, True)))
     return [getattr(result, name) for name in job.results()]
 
 
@@ -148,13 +141,10 @@ def call(job: Job, arrays: Arrays, platform: str | None) -> list[Array]:
     """
     Z = arrays["rows1"]
     results = [jax.ShapeDtypeStruct(shape, result_dtype(Z)) for shape in result_shapes(job, arrays)]
-    if (
-        job.backend == "reference"
-        or execute.settle(_missing_kernels(platform), job.backend) is reference
-    ):
-        return jax.pure_callback(functools.partial(_on_host, job, "reference"), results, arrays)
-    if not HAS_HANDLERS:
-        return jax.pure_callback(functools.partial(_on_host, job, "native"), results, arrays)
+    if execute.settle(job.backend, _missing_kernels(platform)) is reference:
+        job = job._replace(backend="reference")
+    if job.backend == "reference" or not HAS_HANDLERS:
+        return jax.pure_callback(functools.partial(_on_host, job), results, arrays)
 
     if platform == "cpu" and _is_long(job, arrays):
         arrays = arrays | {"ballast": jnp.square(Z.ravel()[:_BALLAST])}

@@ -12,7 +12,7 @@ from ctrlfast._arrays.numpy import NUMPY
 from ctrlfast._rates import checks, reference
 from ctrlfast._rates.jax import ffi, primitive, rules
 from ctrlfast._rates.jax.ffi import Arrays, Job
-from ctrlfast._rates.terms import ARRAYS, Request, Result, Wanted
+from ctrlfast._rates.terms import ARRAYS, Request, Result, Source, Wanted
 
 ad.primitive_jvps[primitive.PRIMITIVE] = rules.with_tangents
 ad.primitive_transposes[primitive.PRIMITIVE] = rules.transposed
@@ -37,7 +37,7 @@ def _check_on_host(arrays: Arrays, k: int) -> None:
         # Labels and weights may be anything under a mask that cannot be read.
         if known and (mask in known or mask not in arrays):
             soft = known.get("membership") if y == "labels1" else None
-            reference.check_source(NUMPY, known.get(y), soft, known.get(mask), k, None)
+            reference.check_source(NUMPY, Source(None, known.get(y), soft, known.get(mask)), k)
 
 
 def _run(job: Job, inputs: dict) -> Arrays:

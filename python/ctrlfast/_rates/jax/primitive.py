@@ -13,6 +13,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
+from ctrlfast._arrays.jax import platform_of
 from ctrlfast._rates.checks import MAX_BATCH_AXES
 from ctrlfast._rates.jax import ffi
 from ctrlfast._rates.jax.ffi import Arrays, Job
@@ -88,15 +89,10 @@ def _over_axis(
 
 
 def _by_itself(*operands: Array, **settings: Any) -> list[Array]:
-    """Under `jax.disable_jit`, the primitive is a program of its own."""
-    with jax.disable_jit(False):
-        return _compiled(*operands, **settings)
+    """Only `jax.disable_jit` runs the primitive outside a program."""
+    return _lowered("cpu" if "cpu" in map(platform_of, operands) else "cuda", *operands, **settings)
 
 
-_compiled = jax.jit(
-    lambda *x, job, names: PRIMITIVE.bind(*x, job=job, names=names),
-    static_argnames=("job", "names"),
-)
 PRIMITIVE.def_impl(_by_itself)
 PRIMITIVE.def_abstract_eval(_types)
 for _platform in ("cpu", "cuda", None):

@@ -63,9 +63,7 @@ def transposed(
     arrays = {k: x for k, x in zip(names, operands, strict=True) if not ad.is_undefined_primal(x)}
     given = zip(job.differentiated(), cotangents, strict=True)
     directions = {name: x for name, x in given if not isinstance(x, ad.Zero)}
-    wanted = {
-        k: GRADIENTS[rows] for rows, k in _DIRECTIONS.items() if k in names and k not in arrays
-    }
+    wanted = {x: GRADIENTS[k] for k, x in _DIRECTIONS.items() if x in names and x not in arrays}
     found = _hessian_products(job._replace(outputs=frozenset(wanted.values())), arrays, directions)
     return [found.get(wanted.get(name, "")) for name in names]
 
@@ -80,9 +78,8 @@ def _hessian_products(job: Job, arrays: Arrays, directions: Arrays) -> Arrays:
 
 def _normalized_first(job: Job, arrays: Arrays) -> Arrays:
     """The job's results, by way of rows that are normalised in plain operations."""
-    rows = {
-        name: arrays[name].astype(result_dtype(arrays[name])) for name in ROWS if name in arrays
-    }
+    dtype = result_dtype(arrays["rows1"])
+    rows = {name: arrays[name].astype(dtype) for name in ROWS if name in arrays}
     request, units = prepared(jnp, job.request(arrays | rows), jax.lax.stop_gradient)
     result = bind(job._replace(normalize=False), {name: getattr(request, name) for name in arrays})
     names = [GRADIENTS[name] for name in DIFFERENTIABLE]
