@@ -1,7 +1,7 @@
 """Saving and loading fitted estimators.
 
 A file holds an estimator's class name, parameters and fitted attributes. An estimator with other
-state, such as networks, defines `_export_state()`, which returns a tree for `_archive`, and
+state, such as networks, defines `_export_state()`, which returns a tree for `archive`, and
 `_import_state(state)`, which is called on a new instance that has the saved parameters. The state
 of a Pipeline is its steps.
 """
@@ -13,6 +13,7 @@ import numpy as np
 
 from ctrlfast._io.archive import read_tree, write_tree
 from ctrlfast._io.pipelines import pack_step, unpack_step
+from ctrlfast._io.shapes import check_shapes
 from ctrlfast._util.atomic import FilePath
 
 # A file can name these classes and no others. The values are their public paths under ctrlfast.
@@ -162,6 +163,10 @@ def _build(content: dict[str, Any], path: FilePath, into: Any) -> Any:
         steps = content["state"].items()
         built = [(key, _build_step(key, step, path, given.get(key))) for key, step in steps]
         return cls(built, **content["params"])
+    try:
+        check_shapes(name, content["state"])
+    except (KeyError, ValueError) as error:
+        raise ValueError(f"{path} is damaged, since its arrays disagree: {error}") from None
     m = cls(**content["params"], **code)
     if hasattr(m, "_import_state"):
         m._import_state(content["state"])

@@ -92,8 +92,13 @@ def weights_of(network: nn.Module) -> dict[str, Any]:
     }
 
 
-def rebuild(given: Given, saved: list[dict[str, Any]]) -> list[nn.Module]:
-    """Copies of the given networks, or default ones, with the `weights_of` each."""
+def rebuild(
+    given: Given, saved: list[dict[str, Any]], shape: tuple[int, ...], d: int
+) -> list[nn.Module]:
+    """Copies of the given networks, or default ones, with the `weights_of` each.
+
+    `shape` is that of a row or image, and `d` is the code size.
+    """
     like, networks = first_float(*given), []
     for role, network, state in zip(ROLES, copy.deepcopy(given), saved, strict=True):
         weights = {
@@ -101,9 +106,10 @@ def rebuild(given: Given, saved: list[dict[str, Any]]) -> list[nn.Module]:
             for name, value in state.items()
         }
         if network is None:
-            first, second = weights["first.weight"], weights["second.weight"]
-            sizes = (first.shape[1], len(first), len(second))
-            network = ROLES[role](sizes, weights["centre"], weights["scale"], torch.Generator())
+            sizes = (math.prod(shape), len(weights["first.bias"]), d)
+            sizes = sizes if role == "encoder" else sizes[::-1]
+            centre = weights["centre"].new_zeros(shape)
+            network = ROLES[role](sizes, centre, centre.new_ones(()), torch.Generator())
             network = network if like is None else network.to(like)
         try:
             network.load_state_dict(weights)

@@ -302,7 +302,8 @@ class NetworkEstimator(CodeClassifier, RowTransformer):
         self._check_params()
         self.__setstate__(state)
         saved = [state["encoder_"], state["decoder_"]]
-        self.encoder_, self.decoder_ = building.rebuild((self.encoder, self.decoder), saved)
+        given, shape = (self.encoder, self.decoder), self.image_shape_ or (self.n_features_in_,)
+        self.encoder_, self.decoder_ = building.rebuild(given, saved, shape, self.n_components_)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
