@@ -87,6 +87,10 @@ Swept sweep(const Panel<T>& a, const Norms& norms, bool shifted, bool invert, in
   for (Index first = 0; first < order; first += step) {
     const Index count = std::min(step, order - first), from = invert ? 0 : first + count;
     k.eliminate(a.data, order, a.ld, first, count, shifted, invert, p.data, p.ld, excess);
+    if (order < kWidePanelOrder) {
+      k.update(a.data, order, a.ld, from, p.data, p.ld, count);
+      continue;
+    }
     multiply<T>({order - from, width - from, count, p.data + from, p.ld, p.data + from, p.ld,
                  a.row(from) + from, a.ld, true, -1, true, 0},
                 threads);

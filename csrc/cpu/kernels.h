@@ -132,6 +132,7 @@ struct Kernels {
   Norms (*prepare)(T* a, Index order, Index ld, T alpha);
   void (*eliminate)(T* a, Index order, Index ld, Index first, Index count, T shift, bool invert,
                     T* panel, Index ldp, T* excess);
+  void (*update)(T* a, Index order, Index ld, Index from, const T* panel, Index ldp, Index count);
   void (*mirror)(T* a, Index order, Index ld);
 
   // One small term in each lane: simd/lanes.h.

@@ -81,21 +81,28 @@ void load_scaled(const Rows rows, Index col, Index cols, const double* scales, T
   const bool in_one_pass = std::is_same_v<From, T> && rows.col_stride == 1;
   if (!in_one_pass) load_from<T, From>(rows, col, cols, panel, ld);
   const From* data = static_cast<const From*>(rows.data) + col * rows.col_stride;
-  for (Index i = 0; i < rows.count; ++i) {
+  const Index whole_cols = cols / W * W, left = cols - whole_cols;
+  for (Index i = 0; i < rows.count; ++i, panel += ld) {
     note_row(i, cols);
     const Index number = row_number(rows, i);
     const double inverse = rows.inverse_norms ? rows.inverse_norms[number] : 1;
     const double exact = scales ? inverse * scales[i] : inverse;
     const T scale = static_cast<T>(exact);
     const From* raw = data + number * rows.row_stride;
-    const T* from = in_one_pass ? reinterpret_cast<const T*>(raw) : panel + i * ld;
-    T* to = panel + i * ld;
+    const T* from = in_one_pass ? reinterpret_cast<const T*>(raw) : panel;
     Index j = 0;
-    for (; j + W <= cols; j += W) write(to + j, read(from + j) * scale);
-    if (j < cols) write(to + j, read_first(from + j, cols - j) * scale);
+    for (; j + 4 * W <= whole_cols; j += 4 * W) {
+      Vector<T> v[4];
+      CF_UNROLL
+      for (int p = 0; p < 4; ++p) v[p] = read(from + j + p * W) * scale;
+      CF_UNROLL
+      for (int p = 0; p < 4; ++p) write(panel + j + p * W, v[p]);
+    }
+    for (; j < whole_cols; j += W) write(panel + j, read(from + j) * scale);
+    if (left) write(panel + j, read_first(from + j, left) * scale);
     // The scale of a huge row may be too small for a float.
     if (sizeof(T) == 4 && __builtin_expect(inverse < 1e-18, 0)) {
-      for (j = 0; j < cols; ++j) to[j] = static_cast<T>(raw[j * rows.col_stride] * exact);
+      for (j = 0; j < cols; ++j) panel[j] = static_cast<T>(raw[j * rows.col_stride] * exact);
     }
   }
 }

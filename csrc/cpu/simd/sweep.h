@@ -161,6 +161,43 @@ void eliminate(T* a, Index order, Index ld, Index first, Index count, T shift, b
   }
 }
 
+// R rows by V vectors of A ← A − PᵀP, from (row, col) on.
+template <class T, int R, int V>
+CF_INLINE void update_tile(T* a, Index ld, Index row, Index col, const T* p, Index ldp,
+                           Index count) {
+  constexpr int W = kLanes<T>;
+  Vector<T> sums[R][V] = {};
+  do {
+    Vector<T> right[V];
+    CF_UNROLL
+    for (int v = 0; v < V; ++v) right[v] = in_register(read(p + col + v * W));
+    CF_UNROLL
+    for (int r = 0; r < R; ++r) {
+      const Vector<T> left = p[row + r] - Vector<T>{};
+      CF_UNROLL
+      for (int v = 0; v < V; ++v) sums[r][v] += right[v] * left;
+    }
+    p += ldp;
+  } while (--count);
+  write_whole<true>(sums, T(-1), a + row * ld + col, ld);
+}
+
+// A ← A − PᵀP on the blocks from row and column `from` on, for a few pivots. The sums are so short
+// that the planning of a general product would cost as much as they do.
+template <class T>
+void update(T* a, Index order, Index ld, Index from, const T* p, Index ldp, Index count) {
+  constexpr int W = kLanes<T>, R = least(W, kRegisters / 4);
+  for (Index row = from; row < order; row += R) {
+    const Index end = (row / W + 1) * W;
+    Index col = from;
+    for (; end - col >= 3 * W && end - col != 4 * W; col += 3 * W) {
+      update_tile<T, R, 3>(a, ld, row, col, p, ldp, count);
+    }
+    for (; end - col >= 2 * W; col += 2 * W) update_tile<T, R, 2>(a, ld, row, col, p, ldp, count);
+    if (col < end) update_tile<T, R, 1>(a, ld, row, col, p, ldp, count);
+  }
+}
+
 // Fills the blocks above the diagonal from those below it.
 template <class T>
 void mirror(T* a, Index order, Index ld) {
