@@ -1,6 +1,7 @@
 """Every estimator gives the same result for the same rows, whatever holds them."""
 
 import functools
+import io
 import tracemalloc
 
 import numpy as np
@@ -34,7 +35,7 @@ ESTIMATORS = {
 
 
 def hdf5(array, **options):
-    return h5py.File.in_memory().create_dataset("X", data=array, **options)
+    return h5py.File(io.BytesIO(), "w").create_dataset("X", data=array, **options)
 
 
 def zarr_array(array):
@@ -219,8 +220,8 @@ def test_masked_entries_are_refused(name):
 )
 def test_tensors_of_any_floating_type(name, dtype):
     tensor = torch.tensor(X).to(getattr(torch, dtype))
-    model, wide = ESTIMATORS[name](), tensor.float().numpy()
-    reference = products(clone(model).fit(wide, Y), wide)
+    model, rows = ESTIMATORS[name](), tensor.float().numpy()
+    reference = products(clone(model).fit(rows, Y), rows)
     found = products(model.fit(tensor, Y), tensor)
     np.testing.assert_allclose(found, reference, atol=0.02, equal_nan=False)
 

@@ -15,6 +15,13 @@ from scipy import sparse
 
 from ctrlfast._arrays import Array, on_device, to_host
 from ctrlfast._data.stored import StoredRows
+from ctrlfast._data.vectors import (
+    column_values,
+    feature_names,
+    is_vector,
+    side_by_side,
+    source_columns,
+)
 
 _SKLEARN = tuple(map(int, re.findall(r"\d+", sklearn.__version__)[:2]))
 
@@ -61,17 +68,38 @@ def collected(X: Any) -> Any:
     return sys.modules["pyarrow"].table(X) if _is(X, "pyarrow", "RecordBatch") else X
 
 
+def columns_for(model: Any, X: Any) -> Any:
+    """X, or the columns that `model` takes of it, if it was fitted on a column of vectors.
+
+    For a model that is not fitted yet, pass None. A named series of vectors becomes a frame.
+    """
+    X, features = collected(X), list(getattr(model, "feature_names_in_", ()))
+    if _holds_vectors(X) and isinstance(name := getattr(X, "name", None), str) and name:
+        return X.to_frame() if model is None or source_columns(features, ()) == [name] else X
+    present = column_names(X) if _is_frame(X) else []
+    wanted = source_columns(features, present)
+    if wanted == features or not set(wanted) <= set(present):
+        return X
+    return X.select(wanted) if _is(X, "pyarrow", "Table") else X[wanted]
+
+
 def header(X: Any) -> Any:
-    """A frame from which scikit-learn can read X's column names, or None if X is no frame."""
+    """A frame from which scikit-learn can read the names of X's features, or None for an array."""
     if _is(X, "dask.dataframe", "DataFrame"):
         return sys.modules["dask.dataframe"].utils.make_meta(X)
-    if not _is_frame(X):
-        return None
-    if _is(X, "pandas", "DataFrame") or _SKLEARN >= (1, 9):
+    if not _is_frame(X) or _is_plain_pandas(X):
+        return X if _is_frame(X) else None
+    frame, names = _wrapped(X), []
+    for name, dtype in frame.schema.items():
+        names += [name] if dtype.is_numeric() else feature_names(name, _values(frame[name][:1], ""))
+    if _SKLEARN < (1, 9):
+        # These releases ask for the interchange protocol, which polars 2 has dropped.
+        interchange = SimpleNamespace(column_names=lambda: names)
+        return SimpleNamespace(shape=(0, len(names)), __dataframe__=lambda: interchange)
+    if names == frame.columns:
         return X
-    # Earlier releases ask for the interchange protocol, which polars 2 has dropped.
-    interchange = SimpleNamespace(column_names=lambda: column_names(X))
-    return SimpleNamespace(shape=X.shape, __dataframe__=lambda: interchange)
+    empty = dict.fromkeys(names, np.empty(0))
+    return sys.modules["narwhals"].from_dict(empty, backend=frame.implementation).to_native()
 
 
 def column_names(X: Any) -> list[Any]:
@@ -83,8 +111,8 @@ def column_names(X: Any) -> list[Any]:
 
 def as_rows(X: Any, name: str) -> Array:
     """X as a kind that estimators compute on. Lists and the like are left to `check_array`."""
-    if type(X) is np.ndarray and X.dtype.kind != "V":
-        return X
+    if _holds_vectors(X):
+        return _values(np.asarray(X), name)
     X = collected(X)
     if _is(X, "dask.dataframe", "DataFrame"):
         return _dask_frame_values(X, name)
@@ -118,29 +146,38 @@ def lazy_labels(y: Any) -> Any:
     return y if _is(y, "dask.array", "Array") else y.to_dask_array()
 
 
-def frame_values(X: Any, name: str, first_row: int = 0) -> np.ndarray:
+def frame_values(X: Any, name: str) -> np.ndarray:
     """A frame's columns as one matrix. An error names the column that holds no numbers."""
-    frame = _wrapped(X)
-    columns = [_numbers(column, name, first_row) for column in frame.iter_columns()]
-    return np.stack(columns).T if columns else np.empty((len(frame), 0))
+    columns = [_values(c, f"column {c.name!r} of {name}") for c in _wrapped(X).iter_columns()]
+    return side_by_side(columns) if columns else np.empty((len(X), 0))
 
 
-def _numbers(column: Any, name: str, first_row: int) -> np.ndarray:
-    where = f"column {column.name!r} of {name}"
-    if column.null_count():
-        row = first_row + int(column.is_null().to_numpy().argmax())
+def _values(column: Any, where: str) -> np.ndarray:
+    """The `column_values` of a narwhals series or of a NumPy vector."""
+    if not isinstance(column, np.ndarray) and column.null_count():
+        row = column.is_null().to_numpy().argmax()
         raise ValueError(
             f"{where} has a missing value (null or NaN) at index {row}: drop or impute it"
         )
-    if column.dtype.is_temporal() or column.dtype.is_nested():
-        raise ValueError(f"{where} must hold real numbers, not {column.dtype}: leave it out")
-    values = column.to_numpy()
-    if values.dtype.kind in "biufc":
-        return values
-    try:
-        return values.astype(object).astype(np.float64)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{where} must hold real numbers ({error}): leave it out") from error
+    cells = np.asarray(column)
+    return column_values(
+        cells,
+        lambda row: ValueError(
+            f"{where} must hold real numbers, or equally long vectors of them, and has "
+            f"{str(cells[row])[:40]!r} at index {row}: correct it, or leave the column out"
+        ),
+    )
+
+
+def _holds_vectors(x: Any) -> bool:
+    """Whether `x` is one column, of any library, whose cells are vectors."""
+    one_axis = (
+        _is(x, "pandas", "Series")
+        or _is(x, "polars", "Series")
+        or _is(x, "pyarrow", "Array", "ChunkedArray")
+        or (isinstance(x, np.ndarray) and x.ndim == 1)
+    )
+    return one_axis and any(map(is_vector, np.asarray(getattr(x, "iloc", x)[:1])))
 
 
 def _series_values(series: Any) -> np.ndarray:
@@ -169,7 +206,10 @@ def _dask_frame_values(X: Any, name: str) -> Array:
 
 
 def _partition_values(part: Any, name: str, dtype: np.dtype) -> np.ndarray:
-    return frame_values(part, f"a partition of {name}").astype(dtype, copy=False)
+    values = frame_values(part, f"a partition of {name}")
+    if values.shape[1] != part.shape[1]:
+        raise ValueError(f"{name} is a Dask frame with a column of vectors: pass a Dask array")
+    return values.astype(dtype, copy=False)
 
 
 def _is_stored(x: object) -> bool:

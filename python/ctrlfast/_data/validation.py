@@ -1,4 +1,4 @@
-"""Checks of what users pass to an estimator, for every kind of input in `_kinds` alike."""
+"""Checks of what users pass to an estimator, for every kind of input in `kinds.py` alike."""
 
 import math
 import numbers
@@ -17,6 +17,7 @@ from ctrlfast._data.kinds import (
     as_rows,
     collected,
     column_names,
+    columns_for,
     header,
     is_dask,
     is_missing,
@@ -26,8 +27,7 @@ from ctrlfast._data.stored import StoredRows
 
 def float_type(X: Array) -> np.dtype:
     """The type of results for X: float32 for floats of up to 32 bits, otherwise float64."""
-    narrow = X.dtype.kind == "f" and X.dtype.itemsize <= 4
-    return np.dtype(np.float32 if narrow else np.float64)
+    return np.dtype(np.float32 if X.dtype.kind == "f" and X.dtype.itemsize <= 4 else np.float64)
 
 
 def beside(array: Array, X: Array, dtype: Any = None) -> Array:
@@ -64,7 +64,7 @@ def check_matrix(X: Any, *, name: str = "X", large: bool = False) -> Array:
 
 def check_rows(estimator: Any, X: Any, *, reset: bool, large: bool = False) -> Array:
     """`check_matrix`, and record (`reset`) or compare the number and names of the features."""
-    X = collected(X)
+    X = columns_for(None if reset else estimator, X)
     rows, names = check_matrix(X, large=large), header(X)
     validate_data(estimator, rows if names is None else names, reset=reset, skip_check_array=True)
     return rows

@@ -8,6 +8,7 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from ctrlfast._arrays import Array, namespace
+from ctrlfast._data.kinds import columns_for
 from ctrlfast._data.validation import check_choice, check_matrix
 from ctrlfast._util.extras import require
 
@@ -33,7 +34,7 @@ def reconstruction_loss(model: Any, X: Array, *, loss: str = "squared") -> float
         The mean over the rows.
     """
     check_choice("loss", loss, ("squared", "absolute"))
-    rows = check_matrix(X).astype(np.float64, copy=False)
+    rows = check_matrix(columns_for(model, X)).astype(np.float64, copy=False)
     decoded = check_matrix(model.inverse_transform(model.transform(X)), name="the decoded X")
     xp = namespace(rows)
     if getattr(model, "side_bits_", 0):

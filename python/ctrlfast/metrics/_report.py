@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ctrlfast._arrays import Array, to_host
-from ctrlfast._data.kinds import collected
+from ctrlfast._data.kinds import columns_for
 from ctrlfast._data.rows import local, row_blocks, split_classes
 from ctrlfast._data.validation import check_matrix, comparable_labels, encode_labels, host_labels
 from ctrlfast._rates.api import coding_rate, rate_distance, rate_reduction
@@ -159,7 +159,7 @@ def evaluate(m: Any, X: Array, y: Any = None) -> Report:
     >>> report.ranks, report.accuracy, round(report.cross_class_cosine, 6)
     ({0: 2, 1: 3}, 1.0, 0.0)
     """
-    X = collected(X)
+    X = columns_for(m, X)
     images = len(getattr(X, "shape", ())) > 2
     rows = local(check_matrix(X.reshape(len(X), -1) if images else X, large=True))
     n, n_features = rows.shape

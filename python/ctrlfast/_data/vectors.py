@@ -1,0 +1,77 @@
+"""The values of a table's column, whose cells each hold a number or a vector of numbers.
+
+A column `e` of vectors gives the features `e[0]`, `e[1]` and so on. A model keeps those as its
+`feature_names_in_`, and so finds the column in a later table.
+"""
+
+import math
+import re
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import numpy as np
+
+# What stands between the numbers of a list or an array that Python, NumPy or JSON has printed.
+_PUNCTUATION = str.maketrans("[](),", "     ")
+_NUMPY_SCALAR = re.compile(r"np\.\w+")
+_ELEMENT = re.compile(r"\[\d+\]$")
+
+
+def is_vector(cell: Any) -> bool:
+    """Whether a cell holds a list or an array, or the text of one in brackets."""
+    if isinstance(cell, str):
+        return cell.lstrip().startswith("[") and cell.rstrip().endswith("]")
+    return isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) > 0
+
+
+def column_values(cells: np.ndarray, error: Callable[[int], Exception]) -> np.ndarray:
+    """A column as a vector of numbers, or as a matrix if its cells hold vectors.
+
+    `error(row)` is raised for the first cell that holds no numbers, or not as many as the first.
+    """
+    if cells.dtype.kind in "biufc":
+        return cells if cells.ndim < 3 else cells.reshape(len(cells), math.prod(cells.shape[1:]))
+    rows: list[Any] = []
+    try:
+        for cell in cells:
+            numbers = _numbers(cell)
+            if rows and getattr(numbers, "shape", ()) != getattr(rows[0], "shape", ()):
+                raise ValueError("another length than the first cell's")
+            rows.append(numbers)
+    except (TypeError, ValueError) as cause:
+        raise error(len(rows)) from cause
+    return np.array(rows)
+
+
+def _numbers(cell: Any) -> Any:
+    if not is_vector(cell):
+        # `float` would take 2024_01 for 202401, and a date for a count of nanoseconds.
+        if isinstance(cell, np.datetime64 | np.timedelta64) or (
+            isinstance(cell, str) and "_" in cell
+        ):
+            raise ValueError("not a number")
+        return float(cell)
+    if isinstance(cell, str):
+        values = np.array(_NUMPY_SCALAR.sub("", cell).translate(_PUNCTUATION).split(), float)
+    elif (values := np.asarray(cell)).dtype.kind not in "biuf":
+        values = np.array([_numbers(item) for item in cell])
+    if not values.size:
+        raise ValueError("an empty list")
+    return values.ravel()
+
+
+def feature_names(name: Any, values: np.ndarray) -> list[Any]:
+    """The names of the features in a column's `column_values`."""
+    return [name] if values.ndim == 1 else [f"{name}[{j}]" for j in range(values.shape[1])]
+
+
+def source_columns(features: Iterable[str], columns: Collection[Any]) -> list[str]:
+    """The columns, in order, that give these features in a table that has `columns`."""
+    present = set(columns)
+    return list(dict.fromkeys(f if f in present else _ELEMENT.sub("", f) for f in features))
+
+
+def side_by_side(columns: Iterable[np.ndarray]) -> np.ndarray:
+    """The `column_values` of several columns as one matrix."""
+    # Gathering into rows of the transpose writes each column's values consecutively.
+    return np.vstack([values.T for values in columns]).T
