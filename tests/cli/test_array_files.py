@@ -84,6 +84,7 @@ def test_matlab_files_of_both_kinds(run, save, variables, arguments, labels):
 
 
 TENSORS = {"X": torch.tensor(X), "y": torch.tensor(y)}
+FLOAT8 = {"X": TENSORS["X"].to(torch.float8_e4m3fn)}
 
 
 @pytest.mark.parametrize(
@@ -107,10 +108,10 @@ def test_other_files_give_the_clean_model(run, write, arguments, labels):
 
 @pytest.mark.parametrize(("save", "name"), [(torch.save, "d.pt"), (None, "d.safetensors")])
 def test_bfloat16(run, save, name):
-    narrow = TENSORS["X"].bfloat16()
-    (save or safetensors.save_file)({"X": narrow}, name)
+    rows = TENSORS["X"].bfloat16()
+    (save or safetensors.save_file)({"X": rows}, name)
     run(f"fit {name} -m PCAGame -d 2 -o m.ctrl")
-    assert abs(cf.load("m.ctrl").mean_ - narrow.double().numpy().mean(axis=0)).max() < 1e-12
+    assert abs(cf.load("m.ctrl").mean_ - rows.double().numpy().mean(axis=0)).max() < 1e-12
 
 
 @pytest.mark.parametrize(
@@ -128,30 +129,83 @@ def test_large_arrays_stream_along_any_axis(run, streaming, write, name):
 
 
 @pytest.mark.parametrize(
-    ("write", "line"),
+    ("write", "line", "message"),
     [
-        (lambda: mat(K=np.eye(3), x=TRACKS, y=TRACKS, s=y), "fit d.mat"),
-        (lambda: mat(x=TRACKS, s=y), "fit d.mat:x d.mat:s --transpose"),
-        (lambda: mat_7_3(obj={"X": X.T, "cids": y}), "fit d.mat"),
-        (lambda: mat(obj={"X": X.T, "cids": y}), "fit d.mat:obj d.mat:obj"),
-        (lambda: mat(par={"n": 3}, labels=y, DAT=X.T), "fit d.mat --sample-axis=0"),
-        (lambda: hdf5({"a": X[:9], "a_y": y[:9], "b c": X, "b_y": y, "id": range(40)}), "fit d.h5"),
-        (lambda: np.savez("d.npz", X_one=X, X_two=X, y_two=1 - y, y_one=y), "fit d.npz"),
-        (lambda: np.savez("d.npz", a=X[:, :3].T[:, :9], b=X.T), "fit d.npz y.npy"),
+        (lambda: mat(x=TRACKS, s=y), "d.mat:x d.mat:s", "2 samples, and d.mat:s has 40 labels"),
+        (lambda: mat(x=TRACKS, y=TRACKS), "d.mat", "vector of labels"),
+        (lambda: mat_7_3(obj={"X": X.T, "c": y}), "d.mat", "obj.X, obj.c (sizes 16x40, 1x40)"),
+        (lambda: np.savez("d.npz", a=X, b=y), "d.npz:a", "has no array named y"),
+        (lambda: hdf5({}), "d.h5", "holds no arrays"),
     ],
 )
-def test_the_error_gives_the_command_that_works(run, write, line):
+def test_an_unclear_array_or_axis_is_refused_with_the_cause(run, write, line, message):
     write()
-    _, command = refusal(run, f"{line} -d 8 -o m.ctrl").split("Try: ctrlfast ")
-    run(command)
-    assert_the_clean_model("m.ctrl", y)
+    assert message in refusal(run, f"fit {line} -o m.ctrl")
 
 
-def test_the_models_width_finds_the_array_and_the_axis(run):
-    run("fit X.npy y.npy -o m.ctrl")
-    mat(big=np.ones((50, 50)), tracks=TRACKS)
-    run(refusal(run, "transform m.ctrl d.mat --predict -o p.npy").split("Try: ctrlfast ")[1])
-    assert np.load("p.npy").tolist() == y.tolist()
+def store_sparse(group, matrix, attrs):
+    group.update(data=matrix.data, indices=matrix.indices, indptr=matrix.indptr)
+    group.attrs.update(attrs)
+
+
+def anndata(layout="csr", codes=y):
+    with h5py.File("d.h5ad", "w") as file:
+        attrs = {"encoding-type": f"{layout}_matrix", "shape": X.shape}
+        store_sparse(file.create_group("X"), sparse.coo_array(X).asformat(layout), attrs)
+        file.update({"obsm/X_pca": X, "obs/kind/codes": codes, "obs/n/values": y})
+        file.update({"obs/kind/categories": np.unique(NAMES).astype(object), "obs/n/mask": y < 0})
+        file["obs/kind"].attrs["encoding-type"] = "categorical"
+        file["obs/n"].attrs["encoding-type"] = "nullable-integer"
+
+
+def ten_x(rows=X):
+    with h5py.File("d.h5", "w") as file:
+        store_sparse(file.create_group("matrix"), sparse.csc_array(rows.T), {})
+        file["matrix/shape"] = rows.T.shape
+
+
+@pytest.mark.parametrize(
+    ("write", "arguments", "labels"),
+    [
+        (anndata, "d.h5ad d.h5ad:obs.kind", NAMES),
+        (lambda: anndata("csc"), "d.h5ad:X d.h5ad:obs.n", y),
+        (anndata, "d.h5ad:obsm/X_pca y.npy", y),
+        (ten_x, "d.h5 y.npy --transpose", y),
+    ],
+)
+def test_groups_that_stand_for_an_array(run, write, arguments, labels):
+    write()
+    assert run(f"fit {arguments} -d 8 -o m.ctrl").err == ""
+    assert_the_clean_model("m.ctrl", labels)
+
+
+def test_groups_with_a_missing_label_or_no_layout_are_refused(run):
+    anndata(codes=np.where(np.arange(40) == 4, -1, y))
+    assert "missing label in sample 5" in refusal(run, "fit d.h5ad d.h5ad:obs.kind -o m.ctrl")
+    ten_x(X[:16])
+    assert "CSR or CSC" in refusal(run, "fit d.h5 y.npy -o m.ctrl")
+
+
+def hdf5_with_an_unknown_filter():
+    with h5py.File("d.h5", "w") as file:
+        options = {"chunks": X.shape, "compression": 32015, "allow_unknown_filter": True}
+        file.create_dataset("X", X.shape, float, **options).id.write_direct_chunk((0, 0), b"zstd")
+
+
+@pytest.mark.parametrize(
+    ("write", "name", "message"),
+    [
+        (lambda: torch.save({"X": argparse.Namespace()}, "d.pt"), "d.pt", "argparse.Namespace"),
+        (lambda: safetensors.save_file(FLOAT8, "d.safetensors"), "d.safetensors", "F8_E4M3"),
+        (lambda: np.save("d.npy", np.zeros((2, 2), "M8[s]")), "d.npy", "datetime64"),
+        (hdf5_with_an_unknown_filter, "d.h5", "cannot read d.h5"),
+    ],
+)
+def test_an_unsupported_type_is_named_and_not_called_damage(run, write, name, message):
+    write()
+    error = refusal(run, f"fit {name} y.npy -o m.ctrl")
+    assert message in error
+    assert "damaged" not in error
 
 
 def test_a_fit_without_labels_warns_of_labels_on_another_axis(run):
@@ -181,6 +235,6 @@ def test_a_damaged_file_is_named(run, name, contents):
 @pytest.mark.parametrize("name", ["d.h5", "d.safetensors", "d.parquet", "d.csv"])
 def test_a_missing_library_names_the_extra(run, monkeypatch, name):
     Path(name).write_text("a,b\n1,2\n")
-    for module in ("h5py", "safetensors", "pyarrow", "pyarrow.parquet"):
+    for module in ("h5py", "safetensors", "pyarrow", "pyarrow.parquet", "duckdb"):
         monkeypatch.setitem(sys.modules, module, None)
     assert "'files' extra" in refusal(run, f"fit {name} y.npy -o m.ctrl")

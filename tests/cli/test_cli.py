@@ -156,7 +156,7 @@ def write_bytes(name, data):
         (savez(X=X, y=NAMES.astype(object)), "fit d.npz -o m.ctrl", "astype(str)"),
         (savez(a=X, b=y), "fit d.npz -o m.ctrl", "It holds a, b"),
         (savemat(fea=X, gnd=y), "fit d.mat:fea d.mat:y -o m.ctrl", "It holds fea, gnd"),
-        (savemat(X={"data": X}, y=y), "fit d.mat -o m.ctrl", "d.mat:X.data"),
+        (savemat(X={"data": X}, y=y), "fit d.mat -o m.ctrl", "It holds X.data, y"),
         (write_bytes("d.xlsx", b"PK"), "fit d.xlsx y.npy -o m.ctrl", "name a .npy"),
         (write_bytes("d.npy", b""), "fit d.npy y.npy -o m.ctrl", "damaged"),
         (write_bytes("d.npz", b"1,2\n3,4\n"), "fit d.npz -o m.ctrl", "damaged"),

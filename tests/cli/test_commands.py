@@ -15,6 +15,7 @@ import ctrlfast as cf
 
 pd = pytest.importorskip("pandas")
 pytest.importorskip("pyarrow")
+pytest.importorskip("duckdb")
 
 FEATURES = pd.DataFrame(X).add_prefix("x")
 QUICK = "-s ridge=0.01 -s n-neighbors=8"
@@ -38,7 +39,8 @@ def test_cluster_writes_labels_a_model_and_a_plot(run):
 
 def test_cluster_asks_for_the_axis_that_the_files_labels_fit(run):
     scipy.io.savemat("d.mat", {"x": np.moveaxis(X.reshape(40, 2, 8), 0, 1), "s": y})
-    run(refusal(run, f"cluster d.mat -k 2 {QUICK} -o c.npy").split("Try: ctrlfast ")[1])
+    assert "--sample-axis" in run("cluster d.mat -k 1 -o c.npy").err
+    assert run(f"cluster d.mat --sample-axis 1 -k 2 {QUICK} -o c.npy").err == ""
     assert cf.metrics.clustering_accuracy(y, np.load("c.npy")) == 1
 
 

@@ -36,14 +36,15 @@ def test_plain_arrays_and_their_files_need_none_of_them(tmp_path):
     # scikit-learn imports narwhals itself from 1.9 on, so only ctrlfast is denied it.
     program = f"""
 import sys
-for name in {sorted(LIBRARIES - {"narwhals"} | {"safetensors", "ml_dtypes"})}:
+for name in {sorted(LIBRARIES - {"narwhals"} | {"duckdb", "safetensors", "ml_dtypes"})}:
     sys.modules[name] = None
 import numpy as np, ctrlfast as cf, ctrlfast._data.kinds
 from ctrlfast._cli import main
 ctrlfast._data.kinds._wrapped = None
 X, y = cf.datasets.make_subspaces(20, 8, [2, 2], random_state=0)
 np.savez("d.npz", X=X, y=y)
-sys.exit(main("fit d.npz -o m".split()) or main("transform m d.npz -o Z.mat".split()))
+np.savetxt("y.txt", y)
+sys.exit(main("fit d.npz y.txt -o m".split()) or main("transform m d.npz -o Z.mat".split()))
 """
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
     assert (tmp_path / "Z.mat").exists()

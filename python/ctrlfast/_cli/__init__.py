@@ -17,8 +17,8 @@ from ctrlfast._cli import reproduce
 from ctrlfast._io.saving import ESTIMATORS
 
 _DATA_HELP = (
-    "samples in a CSV, TSV, Parquet, .npy, .npz, .mat, HDF5, safetensors, .pt or IDX file; "
-    "FILE:NAME picks one of several arrays"
+    "samples in a text table, a Parquet file or folder, or a .npy, .npz, .mat, HDF5, safetensors, "
+    ".pt or IDX file; FILE:NAME picks one of several arrays"
 )
 _LABELS_HELP = (
     "one label per sample, in any such file or a text file (default: the array y in DATA)"
@@ -41,7 +41,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         warnings.showwarning = lambda message, *_, **__: _say("warning", message)
         try:
             try:
-                return _run(sys.argv[1:] if argv is None else list(argv))
+                args = _build_parser().parse_args(argv)
+                # Imported late, so that --help need not wait for scikit-learn.
+                module, function = args.run
+                return getattr(importlib.import_module(f"ctrlfast.{module}"), function)(args) or 0
             finally:
                 _write(sys.stdout, "")
         except KeyboardInterrupt:
@@ -55,13 +58,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             else:
                 _say("error", str(error) or type(error).__name__)
             return 1
-
-
-def _run(words: list[str]) -> int:
-    args = _build_parser().parse_args(words, argparse.Namespace(words=words))
-    # Imported late, so that --help need not wait for scikit-learn.
-    module, function = args.run
-    return getattr(importlib.import_module(f"ctrlfast.{module}"), function)(args) or 0
 
 
 def _say(level: str, message: Any) -> None:
@@ -108,7 +104,7 @@ def _build_parser() -> argparse.ArgumentParser:
     )
     transform.add_argument("model", type=Path, metavar="MODEL")
     _add_data(transform, None)
-    transform.add_argument("-o", "--out", type=Path, required=True, metavar="FILE", help=_OUT_HELP)
+    _add_output(transform)
     method = transform.add_mutually_exclusive_group()
     for flag, name, summary in [
         ("--inverse", "inverse_transform", "DATA holds codes: decode them"),
@@ -126,7 +122,7 @@ def _build_parser() -> argparse.ArgumentParser:
 
     cluster = command("cluster", "find subspaces without labels", "_cli.commands", "cluster")
     _add_data(cluster, "true labels, which only measure the result")
-    cluster.add_argument("-o", "--out", type=Path, required=True, metavar="FILE", help=_OUT_HELP)
+    _add_output(cluster)
     cluster.add_argument(
         "-k", "--n-clusters", type=_count, metavar="K", help="their number (default: found)"
     )
@@ -152,11 +148,17 @@ def _build_parser() -> argparse.ArgumentParser:
 
 def _add_data(parser: argparse.ArgumentParser, labels: str | None) -> None:
     parser.add_argument("data", metavar="DATA", help=_DATA_HELP)
+    parser.set_defaults(labels=None, keep=[])
     if labels:
         parser.add_argument("labels", nargs="?", metavar="LABELS", help=labels)
-    else:
-        parser.set_defaults(labels=None)
-    add_axis(parser)
+    axis = parser.add_mutually_exclusive_group()
+    axis.add_argument(
+        "--transpose", action="store_const", const=-1, dest="sample_axis",
+        help="samples lie along DATA's last axis, as columns",
+    )  # fmt: skip
+    axis.add_argument(
+        "--sample-axis", type=int, metavar="N", help="samples lie along this axis (default: 0)"
+    )
     _add_gpu(parser)
     add = parser.add_argument_group("tables").add_argument
     add("--label", metavar="COLUMN", help="the column of the labels, which is no feature")
@@ -171,18 +173,16 @@ def _add_data(parser: argparse.ArgumentParser, labels: str | None) -> None:
         "--header", action=argparse.BooleanOptionalAction,
         help="whether the first row names the columns (default: unless it holds numbers)",
     )  # fmt: skip
+    add("--no-quotes", action="store_false", dest="quotes", help="double quotes are plain text")
     add("--encoding", type=_encoding, default="utf-8", metavar="NAME", help="default: utf-8")
 
 
-def add_axis(parser: argparse.ArgumentParser) -> None:
-    axis = parser.add_mutually_exclusive_group()
-    axis.add_argument(
-        "--transpose", action="store_const", const=-1, dest="sample_axis",
-        help="samples lie along DATA's last axis, as columns",
+def _add_output(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-o", "--out", type=Path, required=True, metavar="FILE", help=_OUT_HELP)
+    parser.add_argument(
+        "--keep", action="append", default=[], metavar="COLUMN",
+        help="copy a column, such as ids or text, into the table written; repeat it for more",
     )  # fmt: skip
-    axis.add_argument(
-        "--sample-axis", type=int, metavar="N", help="samples lie along this axis (default: 0)"
-    )
 
 
 def _add_settings(parser: argparse.ArgumentParser, example: str) -> None:

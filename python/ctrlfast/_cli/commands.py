@@ -25,7 +25,7 @@ from ctrlfast._util.table import format_table
 
 _EXTRAS = {
     "plot": ["matplotlib"],
-    "files": ["pyarrow", "h5py", "safetensors", "ml_dtypes"],
+    "files": ["pyarrow", "duckdb", "h5py", "safetensors", "ml_dtypes"],
     "pipeline": ["skops"],
     **{name: [name] for name in ("torch", "jax", "dask", "cupy", "cvxpy")},
 }
@@ -67,7 +67,7 @@ def cluster(args: argparse.Namespace) -> None:
     written = [path for path in (args.out, args.save, args.plot) if path is not None]
     if len({path.resolve() for path in written}) < len(written):
         raise ValueError("--out, --save and --plot must name different files")
-    files.check_array_output(args.out)
+    files.check_array_output(args)
     for path in written:
         files.check_output(path, args.data, args.labels)
     if args.plot is not None:
@@ -79,7 +79,7 @@ def cluster(args: argparse.Namespace) -> None:
     if data.y is not None:
         accuracy = metrics.clustering_accuracy(data.y, model.labels_)
         lines.append(f"Accuracy against the given labels: {accuracy:.4f}")
-    files.write_array(args.out, "y", model.labels_, ["cluster"])
+    files.write_array(args.out, "y", model.labels_, ["cluster"], data.kept)
     if args.save is not None:
         save(model, args.save)
     if args.plot is not None:
@@ -90,7 +90,7 @@ def cluster(args: argparse.Namespace) -> None:
 
 
 def transform(args: argparse.Namespace) -> None:
-    files.check_array_output(args.out, args.data, args.model)
+    files.check_array_output(args, args.model)
     model = _load(args)
     method = args.method or "transform"
     name, meaning = _RESULTS[method]
@@ -100,27 +100,20 @@ def transform(args: argparse.Namespace) -> None:
             f"{args.model} holds a {type(model).__name__}, which has no {meaning}{hint}"
         )
     if method == "inverse_transform":
-        X = _placed(_read_codes(args), args)
+        X = _placed((data := _read_codes(args)).X, args)
     else:
-        X = _rows_for(model, _read_for(model, args, "none"), args)
+        X = _rows_for(model, (data := inputs.read(args, "none", model)).X, args)
     result = to_host(getattr(model, method)(X))
-    files.write_array(args.out, name, result, _headings(model, name, result))
+    files.write_array(args.out, name, result, _headings(model, name, result), data.kept)
     print(f"Wrote {name} of shape {result.shape} to {args.out}")
 
 
 def evaluate(args: argparse.Namespace) -> None:
     files.check_folder(args.out)
     model = _load(args)
-    labelled = hasattr(model, "classes_")
-    data = _read_for(model, args, "required" if labelled else "optional")
+    data = inputs.read(args, "required" if hasattr(model, "classes_") else "optional", model)
     # The measures go over the rows several times.
-    data.X = in_memory_if_it_fits(data.X)
-    X, y, sample_shape = _rows_for(model, data, args), data.y, data.sample_shape
-    if labelled and y is not None and (new := set(y.tolist()) - set(model.classes_.tolist())):
-        warnings.warn(
-            f"the model was not fitted on {len(new)} of these classes, such as {min(new)!r}",
-            stacklevel=1,
-        )
+    X, sample_shape = _rows_for(model, in_memory_if_it_fits(data.X), args), data.sample_shape
     while isinstance(model, Pipeline):
         X = model[:-1].transform(X) if len(model) > 1 else X
         model, sample_shape = model[-1], ()
@@ -129,7 +122,7 @@ def evaluate(args: argparse.Namespace) -> None:
             f"evaluate measures ctrlfast's models, and the Pipeline in {args.model} ends in "
             f"{type(model).__name__}: use transform --predict"
         )
-    text, pictures = reports.measure(model, X, y, sample_shape)
+    text, pictures = reports.measure(model, X, data.y, sample_shape)
     # Files first: a reader such as `head` may close the pipe.
     written = reports.write_report(args.out, text, pictures)
     print(f"{text}\n\n{written}")
@@ -199,11 +192,6 @@ def _load(args: argparse.Namespace) -> Any:
     return model
 
 
-def _read_for(model: Any, args: argparse.Namespace, need: inputs.Need) -> inputs.Data:
-    width, names = (getattr(model, key, None) for key in ("n_features_in_", "feature_names_in_"))
-    return inputs.read(args, need, width=width, names=names)
-
-
 def _headings(model: Any, name: str, result: np.ndarray) -> list[str]:
     """The names of the result's columns in a table."""
     if name in ("P", "odds"):
@@ -215,20 +203,20 @@ def _headings(model: Any, name: str, result: np.ndarray) -> list[str]:
     return list(getattr(model, "feature_names_in_", numbered)) if name == "X" else numbered
 
 
-def _read_codes(args: argparse.Namespace) -> Array:
+def _read_codes(args: argparse.Namespace) -> inputs.Data:
+    """The codes in a file. Columns that `transform` wrote are put back in its order."""
     data = inputs.read(args, "none", usual="Z")
     written = [f"z{j}" for j in range(data.X.shape[1])]
-    if data.names not in (None, written) and set(data.names or ()) == set(written):
-        return inputs.read(args, "none", names=written).X
-    return data.X
+    reordered = data.names != written and set(data.names or ()) == set(written)
+    return inputs.read(args, "none", features=written) if reordered else data
 
 
-def _rows_for(model: Any, data: inputs.Data, args: argparse.Namespace) -> Any:
+def _rows_for(model: Any, X: Array, args: argparse.Namespace) -> Any:
     if isinstance(model, Pipeline) and hasattr(model, "feature_names_in_"):
         # Its steps may pick columns by name.
         pandas = require("pandas", "files", "A Pipeline that was fitted on a frame")
-        return pandas.DataFrame(take_rows(data.X, slice(None)), columns=model.feature_names_in_)
-    return _placed(data.X, args)
+        return pandas.DataFrame(take_rows(X, slice(None)), columns=model.feature_names_in_)
+    return _placed(X, args)
 
 
 def _placed(X: Array, args: argparse.Namespace) -> Array:

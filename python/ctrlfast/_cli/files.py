@@ -1,8 +1,9 @@
 """The files that commands write, and the checks that come before the work."""
 
+import argparse
 import os
+import re
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,6 +19,7 @@ from ctrlfast._util.atomic import atomic_write
 from ctrlfast._util.extras import require
 
 _ARRAYS = (".npy", ".npz", ".mat")
+_NEGATIVE = re.compile(r"-\d+(\.\d+)?([eE][-+]?\d+)?")
 _TABLES = (".csv", ".tsv", ".parquet")
 
 
@@ -27,13 +29,15 @@ def to_gpu(X: Array) -> Array:
     return require("cupy", "cupy", "--gpu").asarray(np.asarray(X))
 
 
-def check_array_output(path: Path, *sources: str | Path | None) -> None:
-    """`check_output`, for a file that `write_array` will write."""
-    if path.suffix.lower() not in _ARRAYS + _TABLES:
-        raise ValueError(f"--out must end in one of {', '.join(_ARRAYS + _TABLES)}, not {path}")
+def check_array_output(args: argparse.Namespace, *sources: Path) -> None:
+    """`check_output`, for the file that `write_array` will write."""
+    path, allowed = args.out, _TABLES if args.keep else _ARRAYS + _TABLES
+    if path.suffix.lower() not in allowed:
+        option = "with --keep, --out" if args.keep else "--out"
+        raise ValueError(f"{option} must end in one of {', '.join(allowed)}, not {path}")
     if path.suffix.lower() in _TABLES:
         library("pyarrow", path)
-    check_output(path, *sources)
+    check_output(path, args.data, *sources)
 
 
 def check_output(path: Path, *sources: str | Path | None) -> None:
@@ -58,8 +62,8 @@ def _probe(folder: Path, path: Path) -> None:
         raise OSError(f"cannot write {path}: {error.strerror}") from error
 
 
-def write_array(path: Path, name: str, array: np.ndarray, columns: Sequence[str]) -> None:
-    """Write a vector or matrix, as the array `name` or as a table with these `columns`."""
+def write_array(path: Path, name: str, array: np.ndarray, columns: list[str], kept: dict) -> None:
+    """Write a vector or matrix as the array `name`, or as `columns` after the `kept` ones."""
     if array.dtype == object:
         array = np.array(array.tolist())  # labels, which would otherwise need pickle
     with atomic_write(path) as file:
@@ -75,17 +79,25 @@ def write_array(path: Path, name: str, array: np.ndarray, columns: Sequence[str]
                 cells = array.astype(object) if array.dtype.kind == "U" else array
                 scipy.io.savemat(file, {name: cells}, oned_as="column")
             case _:
-                _write_table(file, path, array.reshape(len(array), -1), list(columns))
+                results = dict(zip(columns, array.reshape(len(array), -1).T, strict=True))
+                own = {f"input_{key}" if key in results else key: kept[key] for key in kept}
+                _write_table(file, path, own | results, len(own))
 
 
-def _write_table(file: BinaryIO, path: Path, array: np.ndarray, names: list[str]) -> None:
+def _write_table(file: BinaryIO, path: Path, table: dict[str, Any], n_kept: int) -> None:
     pa = library("pyarrow", path)
-    columns: list[Any] = list(array.T)
     if path.suffix.lower() == ".parquet":
-        library("pyarrow.parquet", path).write_table(pa.table(columns, names), file)
+        library("pyarrow.parquet", path).write_table(pa.table(table), file)
         return
-    if array.dtype.kind == "U":
-        columns = [list(map(as_spreadsheet_text, column.tolist())) for column in columns]
+    columns = [c if isinstance(c, pa.ChunkedArray) else pa.array(c) for c in table.values()]
+    for i, column in enumerate(columns):
+        if not pa.types.is_primitive(column.type):
+            cells = ("" if cell is None else str(cell) for cell in column.to_pylist())
+            # A kept id such as -5 is no formula, and must still match its row.
+            columns[i] = [
+                c if i < n_kept and _NEGATIVE.fullmatch(c) else as_spreadsheet_text(c)
+                for c in cells
+            ]
     csv = library("pyarrow.csv", path)
     options = csv.WriteOptions(delimiter="\t" if path.suffix.lower() == ".tsv" else ",")
-    csv.write_csv(pa.table(columns, list(map(as_spreadsheet_text, names))), file, options)
+    csv.write_csv(pa.table(columns, list(map(as_spreadsheet_text, table))), file, options)

@@ -4,11 +4,13 @@ import re
 import unicodedata
 import warnings
 from collections import Counter
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
+from ctrlfast._cli.formats import sample_at
 from ctrlfast._data.validation import host_labels
 
 # A spreadsheet runs a cell that starts so as a formula, unless a quote stands before it.
@@ -25,24 +27,56 @@ def from_spreadsheet_text(text: str) -> str:
     return text[1:] if text[:1] == "'" and _FORMULA.match(text) else text
 
 
-def from_text(cells: np.ndarray, source: str) -> np.ndarray:
-    """The cells of a text file: integers if all are whole numbers, and otherwise strings."""
-    distinct = {cell: unicodedata.normalize("NFC", cell or "").strip() for cell in set(cells)}
-    numbers = {cell: Decimal(text) for cell, text in distinct.items() if _NUMBER.fullmatch(text)}
-    words = {text for cell, text in distinct.items() if cell not in numbers}
-    values: dict[Any, Any]
-    if not words:
-        values = {cell: int(x) if x == int(x) else float(x) for cell, x in numbers.items()}
-    else:
-        values = {cell: from_spreadsheet_text(text) for cell, text in distinct.items()}
-        _warn_of_misspellings(Counter(map(values.__getitem__, cells)), source)
-        if numbers and words <= {"NA", "N/A", "nan", "NaN", "null", "NULL"}:
-            warnings.warn(
-                f"{source} has the label {min(words)} among numbers, and it is taken as a class: "
-                "remove those rows if their labels are missing",
-                stacklevel=1,
-            )
-    return cleaned(np.array([values[cell] for cell in cells], object), source)
+def from_text(cells: Sequence[str], source: str, classes: Any) -> np.ndarray:
+    """The cells of a text file: numbers if all are, unless a model has `classes` that are text."""
+    texts = {cell: _normal(cell) for cell in set(cells)}
+    words = {text for text in texts.values() if not _NUMBER.fullmatch(text)}
+    if not words and not _is_text(classes):
+        values = {cell: _meaning(text) for cell, text in texts.items()}
+        return np.array([values[cell] for cell in cells], object)
+    labels = [from_spreadsheet_text(texts[cell]) for cell in cells]
+    _warn_of_misspellings(Counter(labels), source)
+    if (
+        words
+        and words != {*texts.values()}
+        and words <= {"NA", "N/A", "nan", "NaN", "null", "NULL"}
+    ):
+        warnings.warn(
+            f"{source} has the label {min(words)} among numbers, and it is taken as a class: "
+            "remove those rows if their labels are missing",
+            stacklevel=1,
+        )
+    return np.array(labels, object)
+
+
+def as_classes(y: np.ndarray, classes: np.ndarray, source: str) -> np.ndarray:
+    """Labels in the type and spelling of a model's `classes`: 1, 1.0 and "1" are one class."""
+    known = {key(str(label)): label for key in (_meaning, str) for label in classes.tolist()}
+    found = {label: known.get(str(label), known.get(_meaning(str(label)))) for label in set(y)}
+    new = {label: str(label) for label, match in found.items() if match is None}
+    new = new if _is_text(classes) else {label: _meaning(text) for label, text in new.items()}
+    if new:
+        example = min(new.values(), key=lambda label: (not isinstance(label, str), label))
+        fault = f"the model was not fitted on {len(new)} of these classes, such as {example!r}"
+        if isinstance(example, str) and not _is_text(classes):
+            raise ValueError(f"{fault} in {source}: its classes are numbers")
+        warnings.warn(fault, stacklevel=1)
+    return np.array(list(map((found | new).get, y)))
+
+
+def _is_text(classes: np.ndarray | None) -> bool:
+    return classes is not None and classes.dtype.kind in "OU"
+
+
+def _normal(text: str) -> str:
+    return unicodedata.normalize("NFC", text).strip()
+
+
+def _meaning(text: str) -> Any:
+    """The number or truth value that a label spells, or else its text."""
+    if not _NUMBER.fullmatch(text := _normal(text)):
+        return {"true": True, "false": False}.get(text.lower(), text)
+    return int(number) if (number := Decimal(text)) == int(number) else float(number)
 
 
 def _warn_of_misspellings(counts: Counter[str], source: str) -> None:
@@ -58,18 +92,18 @@ def _warn_of_misspellings(counts: Counter[str], source: str) -> None:
             )
 
 
-def cleaned(y: np.ndarray, source: str) -> np.ndarray:
+def cleaned(y: np.ndarray, source: str, lines: Sequence[int] = ()) -> np.ndarray:
     """A vector of labels, with whole floats as integers and no blanks at the end of strings."""
-    if y.dtype == object:
-        for index, label in enumerate(y):
-            if label is None:
-                raise _missing(source, index)
+    if y.dtype == object and None in y:
+        y = np.array(["" if label is None else str(label) for label in y])
+    elif y.dtype == object:
         y = np.array(y.tolist()) if float in map(type, y) else host_labels(y)
     if y.dtype.kind in "SUO":
         # MATLAB pads the rows of a character matrix with blanks.
         y = np.strings.rstrip(np.strings.decode(y) if y.dtype.kind == "S" else y.astype(str), " ")
         if (empty := y == "").any():
-            raise _missing(source, int(empty.argmax()))
+            where = sample_at(int(empty.argmax()), lines)
+            raise ValueError(f"{source} has a missing label in {where}: fill it in, or remove it")
     elif y.dtype.kind == "f":
         whole = (abs(y) < np.float64(2**63)) & (y == np.round(y))
         if not whole.all():
@@ -81,9 +115,3 @@ def cleaned(y: np.ndarray, source: str) -> np.ndarray:
     elif y.dtype.kind not in "biu":
         raise ValueError(f"{source} holds {y.dtype}, and labels are whole numbers or strings")
     return y
-
-
-def _missing(source: str, index: int) -> ValueError:
-    return ValueError(
-        f"{source} has a missing label in sample {index + 1}: fill it in, or remove it"
-    )

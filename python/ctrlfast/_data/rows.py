@@ -123,7 +123,9 @@ def stack_rows(blocks: Iterator[Array], n_rows: int) -> Array:
     first = next(blocks)
     if first.shape[0] == n_rows:
         return first
-    check_memory(n_rows * first[:1].nbytes, f"the results for {n_rows} rows", "pass fewer at once")
+    check_memory(
+        n_rows * first[:1].nbytes, f"the results for {n_rows} rows", "pass fewer at once", first
+    )
     result = namespace(first).empty((n_rows, *first.shape[1:]), first.dtype)
     done = 0
     for block in itertools.chain([first], blocks):

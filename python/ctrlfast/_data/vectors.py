@@ -4,6 +4,7 @@ A column `e` of vectors gives the features `e[0]`, `e[1]` and so on. A model kee
 `feature_names_in_`, and so finds the column in a later table.
 """
 
+import contextlib
 import math
 import re
 from collections.abc import Callable, Collection, Iterable
@@ -29,8 +30,12 @@ def column_values(cells: np.ndarray, error: Callable[[int], Exception]) -> np.nd
 
     `error(row)` is raised for the first cell that holds no numbers, or not as many as the first.
     """
-    if cells.dtype.kind in "biufc":
-        return cells if cells.ndim < 3 else cells.reshape(len(cells), math.prod(cells.shape[1:]))
+    values = cells
+    if cells.dtype == object and len(cells) and not isinstance(cells[0], str):
+        with contextlib.suppress(ValueError):  # the loop below finds the cell of another length
+            values = np.array(cells.tolist())
+    if values.dtype.kind in "biufc" and 0 not in values.shape[1:]:
+        return values if values.ndim < 3 else values.reshape(-1, math.prod(values.shape[1:]))
     rows: list[Any] = []
     try:
         for cell in cells:

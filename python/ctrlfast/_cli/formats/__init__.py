@@ -1,7 +1,8 @@
 """The files that the command reads. Each format is decoded by its own library."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,23 +16,20 @@ _STREAM_BYTES = 2**26
 
 
 class Refusal(ValueError):
-    """What is wrong with a file's contents, in words that `reading` leaves as they are."""
+    """What is wrong with a file's contents, in words that never call a sound file damaged."""
 
 
 class Lazy(Mapping[str, Any]):
     """Named values, each loaded when it is first wanted."""
 
     def __init__(self, names: Iterable[str], load: Callable[[str], Any]) -> None:
-        self._names, self._load = dict.fromkeys(names), load
-        self._loaded: dict[str, Any] = {}
+        self._names, self._load = dict.fromkeys(names), functools.cache(load)
 
     def __contains__(self, name: object) -> bool:
         return name in self._names
 
     def __getitem__(self, name: str) -> Any:
-        if name not in self._loaded:
-            self._loaded[name] = self._load(name)
-        return self._loaded[name]
+        return self._load(name)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
@@ -48,18 +46,29 @@ def held_if_small(rows: StoredRows) -> Array:
     return rows if rows.size * rows.dtype.itemsize > _STREAM_BYTES else rows[:]
 
 
+def listed(items: Sequence[Any]) -> str:
+    shown = [str(item)[:40] for item in items]
+    return ", ".join(shown if len(shown) <= 12 else [*shown[:6], "…", *shown[-6:]])
+
+
+def sample_at(row: int, lines: Sequence[int]) -> str:
+    """A row's place, in words. `lines` holds each row's line if the file is text."""
+    return f"sample {row + 1}" + (f" (line {lines[row]})" if lines else "")
+
+
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Report a library's failure as a fault of the file."""
+def reading(path: Path, opening: bool = False) -> Iterator[None]:
+    """Name the file in any failure. Only one that its library fails in `opening` is damaged."""
     try:
         yield
-    except Refusal as error:
-        raise Refusal(f"{path}: {error}") from error
     except (MemoryError, ImportError, PermissionError, IsADirectoryError):
         raise
-    except Exception as error:  # each library fails in its own ways on a damaged file
-        if "object" in str(error).lower() and path.suffix.lower() in (".npy", ".npz"):
-            advice = "it holds pickled objects. Save it again after .astype(str) or .astype(float)"
-        else:
-            advice = f"it is damaged, or is not a {path.suffix} file ({error})"
-        raise ValueError(f"cannot read {path}: {advice}") from error
+    except Exception as error:  # each library fails in its own ways
+        fault = str(error).removeprefix(f"cannot read {path}: ")
+        if "object" in fault.lower() and path.suffix.lower() in (".npy", ".npz"):
+            fault = "it holds pickled objects. Save it again after .astype(str) or .astype(float)"
+        elif isinstance(error, UnicodeError):
+            fault += ": name its encoding with --encoding"
+        elif opening and not isinstance(error, Refusal | NotImplementedError):
+            fault = f"it is damaged, or is not a {path.suffix} file ({error})"
+        raise Refusal(f"cannot read {path}: {fault}") from error

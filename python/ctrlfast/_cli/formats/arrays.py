@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from ctrlfast._arrays import Array
-from ctrlfast._cli.formats import Lazy, Refusal, held_if_small, library, reading
+from ctrlfast._cli.formats import Lazy, Refusal, held_if_small, library, listed, reading
 from ctrlfast._cli.formats.matlab import open_mat
 from ctrlfast._data.idx import read_idx
 from ctrlfast._data.kinds import array_values
@@ -20,6 +20,8 @@ from ctrlfast._data.stored import StoredRows
 from ctrlfast._util.extras import require
 
 _IDX_NAME = re.compile(r"[-._](idx\d?|ubyte)\b")
+_HDF5 = (".h5", ".hdf5", ".hdf", ".h5ad")
+_SPARSE = ("data", "indices", "indptr")
 _MOST_LISTED = 200
 # HDF5 groups and pickled dicts can contain themselves.
 _DEEPEST = 6
@@ -33,14 +35,38 @@ def _open_npz(path: Path) -> Any:
     return Lazy(archive.files, lambda name: np.asarray(archive[name]))
 
 
-def _open_hdf5(path: Path) -> Any:
-    return library("h5py", path).File(path)
+def _from_hdf5(node: Any) -> Any:
+    """A data set or a tree, or the array that a group stands for in AnnData's or 10x's files."""
+    if not isinstance(node, Mapping):
+        return node
+    shape = node.attrs.get("shape", node.attrs.get("h5sparse_shape", node.get("shape")))
+    if shape is not None and all(key in node for key in _SPARSE):
+        layout = node.attrs.get("encoding-type", node.attrs.get("h5sparse_format"))
+        if layout is None and shape[0] == shape[1]:
+            raise Refusal(f"{node.name} is sparse and square, and does not say if it is CSR or CSC")
+        by_rows = "csr" in str(layout) if layout else len(node["indptr"]) == shape[0] + 1
+        parts = tuple(node[key][...] for key in _SPARSE)
+        matrix = (sparse.csr_array if by_rows else sparse.csc_array)(parts, tuple(shape[:]))
+        matrix.check_format()
+        return matrix
+    if node.attrs.get("encoding-type") == "categorical":
+        # The code -1 marks a missing value.
+        return np.append(np.asarray(_from_hdf5(node["categories"]), object), None)[node["codes"]]
+    if str(node.attrs.get("encoding-type")).startswith("nullable"):
+        return np.where(node["mask"], np.array(None), node["values"])
+    return Lazy(node, lambda name: _from_hdf5(node[name]))
 
 
 def _open_safetensors(path: Path) -> Lazy:
     library("ml_dtypes", path)  # gives NumPy its bfloat16
     file = library("safetensors", path).safe_open(path, "numpy")
-    return Lazy(file.keys(), lambda name: array_values(file.get_tensor(name)))
+
+    def load(name: str) -> np.ndarray:
+        if re.match(r"F[468](_|$)", kind := file.get_slice(name).get_dtype()):
+            raise Refusal(f"{name} has the unsupported type {kind}: save it in 16 bits or more")
+        return array_values(file.get_tensor(name))
+
+    return Lazy(file.keys(), load)
 
 
 def _open_torch(path: Path) -> Any:
@@ -48,9 +74,11 @@ def _open_torch(path: Path) -> Any:
     try:
         return _from_torch(torch.load(path, map_location="cpu", weights_only=True))
     except pickle.UnpicklingError as error:
+        if not (found := re.search(r"GLOBAL (\S+)", str(error))):
+            raise ValueError("PyTorch cannot read it as weights only") from error
         raise Refusal(
-            "it is damaged, or holds objects whose loading would run code. Save tensors alone, "
-            "or in a dict, list or tuple"
+            f"it holds a {found[1]}, whose loading would run code. Save tensors alone, or in a "
+            "dict, list or tuple"
         ) from error
 
 
@@ -68,7 +96,7 @@ OPENERS: dict[str, Callable[[Path], Any]] = {
     ".npy": lambda path: np.lib.format.open_memmap(path, mode="r"),
     ".npz": _open_npz,
     ".mat": open_mat,
-    **dict.fromkeys((".h5", ".hdf5", ".hdf"), _open_hdf5),
+    **dict.fromkeys(_HDF5, lambda path: _from_hdf5(library("h5py", path).File(path))),
     ".safetensors": _open_safetensors,
     **dict.fromkeys((".pt", ".pth"), _open_torch),
 }
@@ -83,35 +111,35 @@ class ArrayFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        if is_idx(path):
-            tree: Any = read_idx(path)
-        else:
-            with reading(path):
-                tree = OPENERS[path.suffix.lower()](path)
+        with reading(path, opening=not is_idx(path)):
+            tree = read_idx(path) if is_idx(path) else OPENERS[path.suffix.lower()](path)
         self._tree = tree if isinstance(tree, Mapping) else {"": tree}
 
-    def find(self, name: str) -> Any:
-        """The array at `name`, whose parts are joined by dots or slashes, or None."""
+    def find(self, *names: str) -> Any:
+        """The array at the first of `names`, or None. Dots or slashes join a name's parts."""
         with reading(self.path):
-            node = _descend(self._tree, name)
-        return node if hasattr(node, "shape") else None
+            nodes = (_descend(self._tree, name) for name in names)
+            return next((node for node in nodes if hasattr(node, "shape")), None)
 
-    def usual_name(self, usual: str, only: bool = True) -> str | None:
-        """`usual` in either case if the file has such an array, else that of its `only` array."""
-        for name in (usual, usual.swapcase()):
-            if self.find(name) is not None:
-                return name
-        names = list(self.listing()) if only else []
-        return names[0] if len(names) == 1 else None
+    def get(self, name: str | None, usual: str, role: str) -> Any:
+        """The array `name`. With no name, `usual` in either case, or else the only array."""
+        if (array := self.find(name) if name else self.find(usual, usual.swapcase())) is not None:
+            return array
+        if len(held := self.listing()) == 1 and name is None:
+            return held.popitem()[1]
+        sizes = ["x".join(map(str, array.shape)) or "1" for array in held.values()]
+        raise ValueError(
+            f"{self.path} has no array named {name or usual}. It holds {listed(list(held))} "
+            f"(sizes {listed(sizes)}): name the {role} as {self.path}:NAME"
+        )
 
     def listing(self) -> dict[str, Any]:
         """The first arrays that can be read. If there is none, the error says why."""
         errors: list[Exception] = []
-        found = dict(itertools.islice(_leaves(self._tree, (), errors), _MOST_LISTED))
-        if errors and not found:
-            with reading(self.path):
-                raise errors[0]
-        return found
+        if found := dict(itertools.islice(_leaves(self._tree, (), errors), _MOST_LISTED)):
+            return found
+        with reading(self.path):
+            raise errors[0] if errors else Refusal("it holds no arrays")
 
 
 def _descend(node: Any, name: str) -> Any:
@@ -121,9 +149,9 @@ def _descend(node: Any, name: str) -> Any:
         return node[name]
     for joint in re.finditer(r"[./]", name):
         head, rest = name[: joint.start()], name[joint.end() :]
-        if head and head in node and (found := _descend(node[head], rest)) is not None:
+        if head in node and (found := _descend(node[head], rest)) is not None:
             return found
-    return None
+    return _descend(node, name[1:]) if name.startswith("/") else None
 
 
 def _leaves(tree: Mapping, above: tuple[str, ...], errors: list) -> Iterator[tuple[str, Any]]:

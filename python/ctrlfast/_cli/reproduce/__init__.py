@@ -2,14 +2,10 @@
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ctrlfast._util.atomic import atomic_write
 from ctrlfast._util.extras import require
 from ctrlfast._util.table import format_table
-
-if TYPE_CHECKING:
-    from ctrlfast._cli.reproduce.experiments import Experiments
 
 _NETWORK_FIGURES = {4, 5}
 
@@ -37,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ctrlfast._cli.reproduce.experiments import Experiments
+    from ctrlfast._cli.reproduce.figures import FIGURES
 
     numbers = list(dict.fromkeys(args.figures))
     schedule = {name: getattr(args, name) for name in ("epochs", "decoder_steps")}
@@ -47,19 +44,7 @@ def run(args: argparse.Namespace) -> None:
         if args.solver == "exact":
             raise ValueError("Figures 4 and 5 train networks, which have no exact solver")
         require("torch", "torch", "Each of Figures 4 and 5")
-    _write_figures(numbers, Experiments(args.solver, args.seed, args.mnist, schedule), args.out)
-
-
-def make_figure(number: int, out: Path, solver: str = "gdmax") -> None:
-    """Print one figure's table, and write it and the picture to the folder `out`."""
-    from ctrlfast._cli.reproduce.experiments import Experiments
-
-    _write_figures([number], Experiments(solver), out)
-
-
-def _write_figures(numbers: list[int], experiments: "Experiments", out: Path) -> None:
-    from ctrlfast._cli.reproduce.figures import FIGURES
-
+    experiments, out = Experiments(args.solver, args.seed, args.mnist, schedule), args.out
     # Whatever can fail does so before the first fit.
     require("matplotlib.figure", "plot", "Drawing the figures")
     if {3, *_NETWORK_FIGURES}.intersection(numbers):

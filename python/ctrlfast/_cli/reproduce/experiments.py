@@ -25,7 +25,7 @@ class Split(NamedTuple):
     y: np.ndarray
 
 
-class Trial(NamedTuple):
+class MeasuredFit(NamedTuple):
     """A model of synthetic data, measured on its training rows and on as many fresh ones."""
 
     model: Any
@@ -66,19 +66,19 @@ class Experiments:
     def __post_init__(self) -> None:
         check_integer("seed", self.seed, 0)
 
-    def msp(self, d: int = 40, noise: float = 0.0) -> Trial:
+    def msp(self, d: int = 40, noise: float = 0.0) -> MeasuredFit:
         """Section 5.3. The estimator's defaults are the paper's schedule."""
         training, held_out = subspace_data(MSP_RANKS, 50, 0.1, noise, self.seed)
         model = cf.CTRLMSP(d, solver=self.solver, **self._settings()).fit(*training)
         reports = (cf.metrics.evaluate(model, *split) for split in (training, held_out))
-        return Trial(model, next(reports), next(reports), MSP_RANKS)
+        return MeasuredFit(model, next(reports), next(reports), MSP_RANKS)
 
-    def ssp(self, d: int = 40, noise: float = 0.0, n_features: int = 50) -> Trial:
+    def ssp(self, d: int = 40, noise: float = 0.0, n_features: int = 50) -> MeasuredFit:
         """Appendix C.2.3."""
         training, held_out = subspace_data((SSP_RANK,), n_features, 0, noise, self.seed)
         model = cf.CTRLSSP(d, solver=self.solver, **self._settings()).fit(training.X)
         reports = (cf.metrics.evaluate(model, split.X) for split in (training, held_out))
-        return Trial(model, next(reports), next(reports), (SSP_RANK,))
+        return MeasuredFit(model, next(reports), next(reports), (SSP_RANK,))
 
     def linear_mnist(self) -> Any:
         """Section 5.4."""

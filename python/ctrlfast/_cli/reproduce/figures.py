@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ctrlfast import metrics, plots
-from ctrlfast._cli.reproduce.experiments import Experiments, Split, Trial
+from ctrlfast._cli.reproduce.experiments import Experiments, MeasuredFit, Split
 
 _NOISE_LEVELS = (0.0, 1e-6, 1e-4, 1e-2, 1.0)
 
@@ -16,21 +16,21 @@ class Drawn(NamedTuple):
     pictures: dict[str, Any]  # by the end of their file's name
 
 
-def msp_numbers(trial: Trial) -> dict[str, Any]:
+def msp_numbers(fitted: MeasuredFit) -> dict[str, Any]:
     return {
-        "Q": trial.training.feasible_rate_reduction,
-        "C": trial.training.consistency,
-        "gap": trial.training.optimality_gap,
-        "data cosine": trial.training.data_cross_class_cosine,
-        "cosine": trial.training.cross_class_cosine,
-        "held-out cosine": trial.held_out.cross_class_cosine,
-        "edge": trial.edge,
-        "residual": np.median(trial.training.residuals),
+        "Q": fitted.training.feasible_rate_reduction,
+        "C": fitted.training.consistency,
+        "gap": fitted.training.optimality_gap,
+        "data cosine": fitted.training.data_cross_class_cosine,
+        "cosine": fitted.training.cross_class_cosine,
+        "held-out cosine": fitted.held_out.cross_class_cosine,
+        "edge": fitted.edge,
+        "residual": np.median(fitted.training.residuals),
     }
 
 
-def ssp_numbers(trial: Trial) -> dict[str, Any]:
-    report, [rank] = trial.training, trial.true_ranks
+def ssp_numbers(fitted: MeasuredFit) -> dict[str, Any]:
+    report, [rank] = fitted.training, fitted.true_ranks
     ratios = report.spectra[0][:rank] / report.data_spectra[0][:rank]
     return {
         "Q": report.coding_rate,
@@ -38,21 +38,25 @@ def ssp_numbers(trial: Trial) -> dict[str, Any]:
         "gap": report.optimality_gap,
         "least ratio": ratios.min(),
         "greatest ratio": ratios.max(),
-        "edge": trial.edge,
+        "edge": fitted.edge,
         "residual": np.median(report.residuals),
     }
 
 
-def _sweep(fit: Callable[..., Trial], name: str, values: Sequence[float], **fixed: int) -> Drawn:
+def _sweep(
+    fit: Callable[..., MeasuredFit], name: str, values: Sequence[float], **fixed: int
+) -> Drawn:
     """One fit per value of the setting `name`: a line of the table, and a row of panels."""
-    trials = [fit(**{name: value}, **fixed) for value in values]
-    labelled = len(trials[0].true_ranks) > 1
+    fits = [fit(**{name: value}, **fixed) for value in values]
+    labelled = len(fits[0].true_ranks) > 1
     numbers = msp_numbers if labelled else ssp_numbers
-    grid = plots._panels(len(trials), 4 if labelled else 3)
+    grid = plots._panels(len(fits), 4 if labelled else 3)
     rows = []
-    for value, trial, axes in zip(values, trials, grid, strict=True):
-        plots._draw_report(trial.training, axes, f", {name} = {value:g}" if len(values) > 1 else "")
-        rows.append({name: f"{value:g}", **numbers(trial)})
+    for value, fitted, axes in zip(values, fits, grid, strict=True):
+        plots._draw_report(
+            fitted.training, axes, f", {name} = {value:g}" if len(values) > 1 else ""
+        )
+        rows.append({name: f"{value:g}", **numbers(fitted)})
     return Drawn(rows, {"": grid[0, 0].figure})
 
 
