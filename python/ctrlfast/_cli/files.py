@@ -12,9 +12,8 @@ import scipy.io
 from scipy import sparse
 
 from ctrlfast._arrays import Array
-from ctrlfast._cli.formats import library
+from ctrlfast._cli.formats import as_spreadsheet_text, library
 from ctrlfast._cli.inputs import split_source
-from ctrlfast._cli.labels import as_spreadsheet_text
 from ctrlfast._util.atomic import atomic_write
 from ctrlfast._util.extras import require
 

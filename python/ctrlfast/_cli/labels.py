@@ -10,24 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from ctrlfast._cli.formats import sample_at
+from ctrlfast._cli.formats import from_spreadsheet_text, sample_at
 from ctrlfast._data.validation import host_labels
 
-# A spreadsheet runs a cell that starts so as a formula, unless a quote stands before it.
-_FORMULA = re.compile(r"'*[=+\-@\t\r]")
 # 007 is a name, and not the number 7.
 _NUMBER = re.compile(r"[-+]?(0|[1-9]\d{0,30})(\.\d*)?([eE][-+]?\d{1,3})?")
 
 
-def as_spreadsheet_text(text: str) -> str:
-    return f"'{text}" if _FORMULA.match(text) else text
-
-
-def from_spreadsheet_text(text: str) -> str:
-    return text[1:] if text[:1] == "'" and _FORMULA.match(text) else text
-
-
-def from_text(cells: Sequence[str], source: str, classes: Any) -> np.ndarray:
+def from_text(cells: Any, source: str, classes: Any) -> np.ndarray:
     """The cells of a text file: numbers if all are, unless a model has `classes` that are text."""
     texts = {cell: _normal(cell) for cell in set(cells)}
     words = {text for text in texts.values() if not _NUMBER.fullmatch(text)}

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -13,6 +14,8 @@ from ctrlfast._util.extras import require
 
 # A file whose rows take more than this stays on disk, and is read a slab at a time.
 _STREAM_BYTES = 2**26
+# A spreadsheet runs a cell that starts so as a formula, unless a quote stands before it.
+_FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
 
 class Refusal(ValueError):
@@ -44,6 +47,14 @@ def library(module: str, path: Path) -> ModuleType:
 
 def held_if_small(rows: StoredRows) -> Array:
     return rows if rows.size * rows.dtype.itemsize > _STREAM_BYTES else rows[:]
+
+
+def as_spreadsheet_text(text: str) -> str:
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def from_spreadsheet_text(text: str) -> str:
+    return text[1:] if text[:1] == "'" and _FORMULA.match(text) else text
 
 
 def listed(items: Sequence[Any]) -> str:

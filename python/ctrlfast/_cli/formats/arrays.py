@@ -37,7 +37,7 @@ def _open_npz(path: Path) -> Any:
 
 def _from_hdf5(node: Any) -> Any:
     """A data set or a tree, or the array that a group stands for in AnnData's or 10x's files."""
-    if not isinstance(node, Mapping):
+    if not hasattr(node, "keys"):
         return node
     shape = node.attrs.get("shape", node.attrs.get("h5sparse_shape", node.get("shape")))
     if shape is not None and all(key in node for key in _SPARSE):
@@ -50,8 +50,8 @@ def _from_hdf5(node: Any) -> Any:
         matrix.check_format()
         return matrix
     if node.attrs.get("encoding-type") == "categorical":
-        # The code -1 marks a missing value.
-        return np.append(np.asarray(_from_hdf5(node["categories"]), object), None)[node["codes"]]
+        categories = np.array([*_from_hdf5(node["categories"])[...], None], object)
+        return categories[node["codes"]]  # the code -1 marks a missing value
     if str(node.attrs.get("encoding-type")).startswith("nullable"):
         return np.where(node["mask"], np.array(None), node["values"])
     return Lazy(node, lambda name: _from_hdf5(node[name]))
@@ -73,12 +73,12 @@ def _open_torch(path: Path) -> Any:
     torch = require("torch", "torch", str(path))
     try:
         return _from_torch(torch.load(path, map_location="cpu", weights_only=True))
-    except pickle.UnpicklingError as error:
-        if not (found := re.search(r"GLOBAL (\S+)", str(error))):
-            raise ValueError("PyTorch cannot read it as weights only") from error
+    except (pickle.UnpicklingError, RuntimeError) as error:
+        if not (found := re.search(r"(?<=GLOBAL )\S+|TorchScript|Unsupported operand", str(error))):
+            raise
         raise Refusal(
-            f"it holds a {found[1]}, whose loading would run code. Save tensors alone, or in a "
-            "dict, list or tuple"
+            f"it holds more than weights ({found[0]}), and loading that would run code. Save "
+            "tensors alone, or in a dict, list or tuple, with the default pickle protocol"
         ) from error
 
 

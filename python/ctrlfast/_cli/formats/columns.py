@@ -116,8 +116,9 @@ def _refusal(name: str, cells: Any, lines: Sequence[int], first_row: int, row: i
     text, drop = str(cells[row]).strip(), f"leave the column out with --drop {shlex.quote(name)}"
     fault, remedy = f"the text {text[:40]!r}", "features are numbers"
     if text.lower() in _MISSING:
-        fault = f"a missing value ({text!r})" if isinstance(cells[row], str) else None
-        fault, remedy = fault or "a missing or infinite value", "fill it in, remove that row"
+        spelt = isinstance(cells[row], str)
+        fault = f"a missing value ({text!r})" if spelt else "a missing or infinite value"
+        remedy = "fill it in, remove that row"
     elif is_vector(cells[row]) or is_vector(cells[0]):
         fault = f"{text[:40]!r}, which lacks numbers or has another length than the first list,"
         remedy = "write each vector in full"

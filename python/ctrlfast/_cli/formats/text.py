@@ -14,10 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from ctrlfast._cli.formats import Refusal, library, listed, reading
+from ctrlfast._cli.formats import Refusal, from_spreadsheet_text, library, listed, reading
 from ctrlfast._cli.formats.columns import Choice, Table, is_index, is_number, matrix
 from ctrlfast._cli.formats.dialect import BLANK, quoted_cell, sniff, squeezed
-from ctrlfast._cli.labels import from_spreadsheet_text
 from ctrlfast._data.vectors import is_vector
 from ctrlfast._util.memory import check_memory
 

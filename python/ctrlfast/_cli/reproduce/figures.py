@@ -43,20 +43,16 @@ def ssp_numbers(fitted: MeasuredFit) -> dict[str, Any]:
     }
 
 
-def _sweep(
-    fit: Callable[..., MeasuredFit], name: str, values: Sequence[float], **fixed: int
-) -> Drawn:
+def _sweep(fit: Callable, name: str, values: Sequence[float], **fixed: int) -> Drawn:
     """One fit per value of the setting `name`: a line of the table, and a row of panels."""
     fits = [fit(**{name: value}, **fixed) for value in values]
     labelled = len(fits[0].true_ranks) > 1
     numbers = msp_numbers if labelled else ssp_numbers
     grid = plots._panels(len(fits), 4 if labelled else 3)
     rows = []
-    for value, fitted, axes in zip(values, fits, grid, strict=True):
-        plots._draw_report(
-            fitted.training, axes, f", {name} = {value:g}" if len(values) > 1 else ""
-        )
-        rows.append({name: f"{value:g}", **numbers(fitted)})
+    for value, one, axes in zip(values, fits, grid, strict=True):
+        plots._draw_report(one.training, axes, f", {name} = {value:g}" if len(values) > 1 else "")
+        rows.append({name: f"{value:g}", **numbers(one)})
     return Drawn(rows, {"": grid[0, 0].figure})
 
 
