@@ -26,7 +26,7 @@ INSTALL := PATH="$(BIN):$$PATH" "$(BIN)/pip" install --quiet --no-build-isolatio
 SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 comma := ,
 
-.PHONY: demo test lint format bench wheel install-check port-check gpu-check dev clean
+.PHONY: demo test docs lint format bench wheel install-check port-check gpu-check dev clean
 
 demo: $(TOOLS)
 	$(INSTALL) -Cbuild-dir=build/demo -e ".[plot]"
@@ -34,6 +34,12 @@ demo: $(TOOLS)
 
 test: dev
 	CTRLFAST_SHIM=build/dev OMP_NUM_THREADS=1 "$(BIN)/pytest" -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+# From nothing each time, since Sphinx warns only of the pages that it reads again.
+docs: dev
+	rm -rf build/docs docs/generated
+	"$(BIN)/python" -m sphinx --quiet --fail-on-warning docs build/docs
+	@echo "Open build/docs/index.html"
 
 lint: $(VENV)/.dev-tools
 	"$(BIN)/ruff" check .
@@ -87,4 +93,4 @@ $(VENV)/.dev-tools: $(VENV)/.build-tools requirements-dev.txt
 	touch $@
 
 clean:
-	rm -rf build dist $(VENV)
+	rm -rf build dist docs/generated $(VENV)

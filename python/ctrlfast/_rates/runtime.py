@@ -9,8 +9,12 @@ from ctrlfast._rates import threads, tuning
 def info() -> dict[str, Any]:
     """Which kernels this process has.
 
-    The keys are "cuda_built", "cuda_available", "cuda_tuned" (whether settings that `tune` saved
-    are in use), "cpu_isa" and "threads".
+    Returns
+    -------
+    dict
+        "cuda_built" says whether the CUDA kernels were compiled, "cuda_available" whether they have
+        a GPU to run on, and "cuda_tuned" whether settings that ``tune`` saved are in use. "cpu_isa"
+        names the instruction set of the CPU kernels, and "threads" is their number of threads.
     """
     return {
         "cuda_built": _native.cuda_built(),

@@ -18,8 +18,13 @@ def set_num_threads(n: int) -> None:
     """Set the threads of the CPU kernels, for the whole process.
 
     The default is OMP_NUM_THREADS, else the cores that the affinity mask and a container's CPU
-    quota allow. `threadpoolctl.threadpool_limits` sets the count too, and a PyTorch DataLoader
+    quota allow. ``threadpoolctl.threadpool_limits`` sets the count too, and a PyTorch DataLoader
     worker starts with PyTorch's count there, which is 1.
+
+    Parameters
+    ----------
+    n : int
+        The number of threads, at least 1.
     """
     if not 1 <= operator.index(n) <= _MAX_THREADS:
         raise ValueError(f"n must be between 1 and {_MAX_THREADS}, not {n}")
