@@ -17,6 +17,22 @@ def train_and_test(n, D=50, **options):
     return X[train], y[train], X[~train], y[~train]
 
 
+def halves(X, y):
+    return X[::2], y[::2], X[1::2], y[1::2]
+
+
+def embeddings(counts, D=200, seed=0):
+    """Classes that differ a little in their means, under one steep covariance and a large mean."""
+    rng = np.random.default_rng(seed)
+    means, spreads = 0.1 * rng.standard_normal((len(counts), D)), 3 / np.arange(1, D + 1) ** 0.5
+
+    def draw(y):
+        return 2 + means[y] + spreads * rng.standard_normal((len(y), D)), y
+
+    classes = np.arange(len(counts))
+    return *draw(classes.repeat(counts)), *draw(classes.repeat(100))
+
+
 def cross_cosines(Z, y):
     unit = Z / np.linalg.norm(Z, axis=1, keepdims=True)
     return np.abs(unit @ unit.T)[y[:, None] != y]

@@ -11,25 +11,18 @@ from sklearn.preprocessing import scale
 
 import ctrlfast as cf
 from ctrlfast._exact import fit, moments
-from planted import DIMS, assert_close, cross_cosines, spent, subspaces, train_and_test
+from planted import (
+    DIMS,
+    assert_close,
+    cross_cosines,
+    embeddings,
+    halves,
+    spent,
+    subspaces,
+    train_and_test,
+)
 
 pytestmark = pytest.mark.filterwarnings("error")
-
-
-def halves(X, y):
-    return X[::2], y[::2], X[1::2], y[1::2]
-
-
-def embeddings(counts, D=200, seed=0):
-    """Classes that differ a little in their means, under one steep covariance and a large mean."""
-    rng = np.random.default_rng(seed)
-    means, spreads = 0.1 * rng.standard_normal((len(counts), D)), 3 / np.arange(1, D + 1) ** 0.5
-
-    def draw(y):
-        return 2 + means[y] + spreads * rng.standard_normal((len(y), D)), y
-
-    classes = np.arange(len(counts))
-    return *draw(classes.repeat(counts)), *draw(classes.repeat(100))
 
 
 @pytest.mark.parametrize(
@@ -80,14 +73,6 @@ def test_validation_is_honest_under_a_sketch():
     assert model.choice_["validation_accuracy"] == pytest.approx(accuracy, abs=0.06)
 
 
-def test_copies_of_rows_show_no_subspace_and_do_not_flatter():
-    X, y, _, _ = embeddings([12] * 4)
-    once, thrice = cf.CTRLMSP(8).fit(X, y), cf.CTRLMSP(8).fit(X.repeat(3, axis=0), y.repeat(3))
-    assert not thrice.choice_["subspaces"]
-    accuracy = once.choice_["validation_accuracy"]
-    assert thrice.choice_["validation_accuracy"] == pytest.approx(accuracy, abs=0.1)
-
-
 @pytest.mark.parametrize("positive", [False, True])
 @pytest.mark.parametrize("noise", [0, 0.01])
 def test_clean_subspaces_are_certified_with_no_search(noise, positive, monkeypatch):
@@ -99,6 +84,7 @@ def test_clean_subspaces_are_certified_with_no_search(noise, positive, monkeypat
     assert (model.ranks_.tolist(), model.ridge_) == (list(DIMS), 0)
     assert model.optimality_gap_ < 1e-9
     assert (model.choice_["classifier"], model.choice_["subspaces"]) == ("subspace", True)
+    assert model.summary().startswith("Regime: independent subspaces.")
 
 
 @pytest.mark.parametrize("shift", ["centred", 0.003, 0.01, 0.03, 10, 1e4])

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy.stats import multivariate_normal
 
 from ctrlfast._classifier.model import Classifier, fit_classifier
-from ctrlfast._classifier.rules import Subspaces
+from ctrlfast._classifier.subspaces import Subspaces
 from ctrlfast._stats.rda import RDA
 from ctrlfast._stats.statistics import ClassStatistics, Eigenbasis
 from planted import assert_close
@@ -41,7 +42,7 @@ def test_gaussians_leave_out_copies_of_a_point(pooling, k):
     eigenbasis = Eigenbasis(ClassStatistics.of_blocks([(Z, y)], k, p))
     rule, scales = RDA.at_ridge(eigenbasis, 0.3, own=True)
     U = eigenbasis.apply(Z[[0, 9]]) * scales
-    [(rule, scores)] = rule.left_out(U, y[[0, 9]], np.array([2, 1]), [pooling])
+    [(rule, scores, _)] = rule.left_out(U, y[[0, 9]], np.array([2, 1]), [pooling])
     odds = (1 / pooling - 1) / (counts.mean() - 1)
 
     def covariances(kept):
@@ -77,12 +78,24 @@ def test_subspaces_leave_out_a_point():
     assert_close(rule.left_out(Z[:1], y[:1], np.array([1 / 4]))[:, 0], 1 - costs / (Z[0] @ Z[0]))
 
 
-@pytest.mark.parametrize("held_out", [False, True])
-def test_any_codes_get_a_calibrated_classifier(held_out):
+@pytest.mark.parametrize("pooling", [1.0, 0.2])
+def test_log_densities_are_those_of_gaussians(pooling):
+    Z, y = clouds([20, 20])
+    rule, _ = RDA.at_ridge(Eigenbasis(ClassStatistics.of_blocks([(Z, y)], 2, 6)), 0.3, own=True)
+    own = [np.cov(Z[y == j].T) for j in range(2)]
+    shared = sum(own) / 2 + 0.3 * np.eye(6)
+    expected = [
+        multivariate_normal(Z[y == j].mean(axis=0), pooling * shared + (1 - pooling) * C).logpdf(Z)
+        for j, C in enumerate(own)
+    ]
+    found = replace(rule, pooling=pooling).log_densities(Z)
+    assert_close(found - 3 * np.log(2 * np.pi), np.array(expected))
+
+
+def test_any_codes_get_a_calibrated_classifier():
     Z, y = clouds([1500] * 4, p=3)
     blocks = [(Z[start::12], y[start::12]) for start in range(3)]
-    others = (Z[3::12], y[3::12]) if held_out else None
-    fitted = fit_classifier(blocks, (4, 3), 3.0, "auto", others)
+    fitted = fit_classifier(blocks, (4, 3), 3.0, "auto")
     assert fitted["choice_"]["classifier"] == "gaussian"
     classifier = Classifier.from_state(fitted["classifier_"])
     chances = np.exp(classifier.log_probabilities(Z[5::6]))

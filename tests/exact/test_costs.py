@@ -10,7 +10,7 @@ from scipy import sparse
 
 import ctrlfast as cf
 from ctrlfast._exact import objective, probes
-from planted import assert_close, assert_same_model, subspaces
+from planted import assert_close, assert_same_model, embeddings, subspaces
 
 FIRST_RELEASE = Path(__file__).parents[1] / "saved_models/first-release"
 
@@ -123,3 +123,20 @@ def test_large_ids_stay_apart_across_integer_types():
     model.partial_fit(X[90:], (y[90:] + 2**60).astype(np.uint64))
     assert (model.classes_ - 2**60).tolist() == [0, 1, 2]
     assert model.score(X, (y[::-1] + 2**60).astype(np.uint64)) == pytest.approx(1 / 3)
+
+
+@pytest.mark.parametrize("n", [300, 1024])
+def test_a_stream_from_format_2_goes_on(n):
+    """That format kept each copy of a row, under keys of another kind."""
+    X, y, _, _ = embeddings([1000, 1000], D=5)
+    order = np.random.default_rng(0).permutation(2000)
+    X, y = X[order] + y[order, None], y[order]
+    X[::5] = 0
+    state = cf.CTRLMSP().partial_fit(X[:n], y[:n]).__getstate__()
+    keys = np.random.PCG64(1).random_raw(n) * X[:n].any(axis=1)
+    state["moments_"]["sample"] = {"rows": X[:n], "labels": y[:n], "keys": keys}
+    model, whole = cf.CTRLMSP.__new__(cf.CTRLMSP), cf.CTRLMSP().fit(X, y)
+    model.__setstate__(state)
+    model.partial_fit(X[n:], y[n:])
+    assert model.moments_["sample"]["counts"].max() == whole.moments_["sample"]["counts"].max()
+    assert_close(model.predict_proba(X), whole.predict_proba(X), 1e-9 if n < 1024 else 0.05)

@@ -98,7 +98,7 @@ def test_iterative_gradient_matches_finite_differences(route):
     assert at.value == pytest.approx(slopes(F, floors, "_by_moments").value, rel=1e-12)
     step, nudge = 1e-6 * np.random.default_rng(0).standard_normal(F.shape), floors * [1e-6, 0, 2e-6]
     up, down = (slopes(F + sign * step, floors + sign * nudge).value for sign in (1, -1))
-    change = np.vdot(problem.pull_back(F, at.in_codes, at.in_isotropic), step)
+    change = np.vdot(problem.pull_back(F, problem.encode(F)[3], at.in_codes, at.in_isotropic), step)
     assert change + at.in_floors @ nudge == pytest.approx((up - down) / 2, rel=1e-6)
 
 

@@ -25,6 +25,16 @@ class CodeClassifier(ClassifierMixin):
         """`function(Z, *arguments)` for the codes Z of X, which may be taken a block at a time."""
         raise NotImplementedError
 
+    @property
+    def held_out_scores_(self) -> np.ndarray:
+        """`score_samples` of some training rows, as if those had been left out."""
+        if (scores := self.classifier_.get("held_out_scores")) is None:
+            raise AttributeError(
+                "this model has no held_out_scores_: an earlier release fitted it, or no class "
+                "has two different rows"
+            )
+        return scores
+
     def _score(self, X: Any, method: Callable[..., Array], *arguments: Any) -> Array:
         check_is_fitted(self)
         classifier = Classifier.from_state(self.classifier_)

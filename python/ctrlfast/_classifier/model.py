@@ -1,21 +1,21 @@
 """A calibrated rule on codes: how it is chosen, what it computes, and how it is stored."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
-from ctrlfast._arrays import Array, namespace, to_host
-from ctrlfast._classifier.rules import Subspaces
-from ctrlfast._classifier.sample import Sample
-from ctrlfast._classifier.validation import CLEAR, Points, Trial, best_gaussians, try_subspaces
+from ctrlfast._arrays import Array, namespace
+from ctrlfast._classifier.points import Points, drawn_by_weight
+from ctrlfast._classifier.sample import ValidationSample
+from ctrlfast._classifier.subspaces import Subspaces
+from ctrlfast._classifier.validation import CLEAR, RuleTrial, best_gaussians, try_subspaces
 from ctrlfast._data.validation import beside
 from ctrlfast._stats.rda import RDA
-from ctrlfast._stats.statistics import ClassStatistics
+from ctrlfast._stats.statistics import ClassStatistics, Eigenbasis
 
 CLASSIFIERS = ("auto", "subspace", "gaussian")
-_DRAWN = 512
 # Fewer validation rows than this cannot show that a model is at chance.
 _TELLING_ROWS = 20
 
@@ -26,7 +26,7 @@ class Classifier:
 
     subspaces: Subspaces
     gaussians: RDA | None  # where there are any, they predict
-    sharpness: float
+    inverse_temperature: float
     counts: np.ndarray  # (k,) with 0 for a class that was only declared
 
     @classmethod
@@ -41,7 +41,7 @@ class Classifier:
 
     def logits(self, Z: Array) -> Array:
         """(n, k) log-probabilities, up to a constant in each row."""
-        logits = (self.gaussians or self.subspaces).scores(self._used(Z)) * self.sharpness
+        logits = (self.gaussians or self.subspaces).scores(self._used(Z)) * self.inverse_temperature
         seen = np.flatnonzero(self.counts)
         if self.gaussians:
             logits += beside(np.log(self.counts[seen, None]), Z)
@@ -57,70 +57,49 @@ class Classifier:
         return logits - xp.log(xp.exp(logits).sum(axis=1, keepdims=True))
 
     def familiarity(self, Z: Array) -> Array:
-        """(n,) minus the log of the share of a code's energy that its best subspace misses.
-
-        That is blind to length, so the distance from the nearest Gaussian counts too.
-        """
-        xp, Z = namespace(Z), self._used(Z)
-        scores = -xp.log(xp.maximum(1 - self.subspaces.scores(Z).max(axis=0), 1e-16))
+        """(n,) what `score_samples` returns. Subspaces are blind to length, so Gaussians count."""
+        Z = self._used(Z)
+        scores = self.subspaces.familiarity(self.subspaces.scores(Z))
         if self.gaussians:
-            nearest = xp.maximum(self.gaussians.distances(Z).min(axis=0), 0)
-            scores -= 2 * xp.log1p(nearest / self.gaussians.typical)
+            scores += self.gaussians.familiarity(self.gaussians.distances(Z))
         return scores
 
     def _used(self, Z: Array) -> Array:
         return Z[:, : self.subspaces.factors.shape[1]].astype(np.float64)
 
 
-def describe(subspaces: Subspaces, trial: Trial, counts: np.ndarray) -> dict[str, Any]:
-    """`classifier_`, as a tree of arrays, and `choice_`, for the rule of `trial`."""
-    gaussians = trial.rule if isinstance(trial.rule, RDA) else None
+def describe(subspaces: RuleTrial, chosen: RuleTrial, counts: np.ndarray) -> dict[str, Any]:
+    """`classifier_`, as a tree of arrays, and `choice_`, where the `chosen` rule predicts."""
+    gaussians = chosen.rule if isinstance(chosen.rule, RDA) else None
+    total = chosen.weights.sum()
+    drawn = drawn_by_weight(chosen.weights[: len(subspaces.weights)])
+    held_out = subspaces.familiarity[drawn] + (chosen.familiarity[drawn] if gaussians else 0)
     return {
         "classifier_": {
-            "subspaces": dict(vars(subspaces)),
+            "subspaces": dict(vars(subspaces.rule)),
             "gaussians": gaussians and dict(vars(gaussians)),
-            "sharpness": trial.sharpness,
+            "sharpness": chosen.inverse_temperature,
             "counts": counts,
+            "held_out_scores": held_out if total else None,
         },
         "choice_": {
             "classifier": "gaussian" if gaussians else "subspace",
             "pooling": gaussians and gaussians.pooling,
-            "validation_rows": len(trial.right),
-            "validation_accuracy": float(trial.right.mean()) if len(trial.right) else None,
-            "balanced_accuracy": trial.balanced if len(trial.right) else None,
+            "validation_rows": round(total),
+            "validation_accuracy": float(chosen.weights @ chosen.right / total) if total else None,
+            "balanced_accuracy": chosen.balanced if total else None,
         },
     }
 
 
-def released_classifier(factors: Array, alpha: float, counts: np.ndarray) -> dict[str, Any]:
-    """`classifier_` and `choice_` where no row is left, as in format 1.
-
-    `factors` are orthogonal rows L_j, with L_jᵀL_j the second moment of class j's codes. The
-    subspace rule is calibrated on Gaussian codes with those moments.
-    """
-    factors = [to_host(factors[j]) for j in np.flatnonzero(counts).tolist()]
-    seen, rng = counts[counts > 0], np.random.default_rng(0)
-    labels = rng.choice(len(seen), _DRAWN, p=seen / seen.sum())
-    codes = np.array([rng.standard_normal(len(factors[j])) @ factors[j] for j in labels])
-    points = Points(codes, labels, np.zeros_like(labels))
-    subspaces = Subspaces.of(factors, alpha)
-    trial = try_subspaces(subspaces, seen, points)
-    return describe(subspaces, replace(trial, right=trial.right[:0]), counts)
-
-
 def fit_classifier(
-    blocks: Iterable[tuple[np.ndarray, np.ndarray]],
-    shape: tuple[int, int],
-    alpha: float,
-    name: str,
-    held_out: tuple[np.ndarray, np.ndarray] | None = None,
+    blocks: Iterable[tuple[np.ndarray, np.ndarray]], shape: tuple[int, int], alpha: float, name: str
 ) -> dict[str, Any]:
     """`classifier_` and `choice_`, from blocks of codes on the host with their class indices.
 
-    `shape` is (k, d), `alpha` is d/ε², and `name` is one of `CLASSIFIERS`. Rules are tried on some
-    of those codes, or on others that are `held_out`.
+    `shape` is (k, d), `alpha` is d/ε², and `name` is one of `CLASSIFIERS`.
     """
-    sample = Sample.empty(shape[1])
+    sample = ValidationSample.empty(shape[1])
 
     def sampled() -> Iterator[tuple[np.ndarray, np.ndarray]]:
         nonlocal sample
@@ -129,16 +108,13 @@ def fit_classifier(
             yield block
 
     statistics = ClassStatistics.of_blocks(sampled(), *shape)
-    counts = statistics.counts
+    counts, rule = statistics.counts, Subspaces.of(statistics.moment_factors(), alpha)
     points = Points.of(sample, counts)
-    if held_out is not None:
-        points = Points(*held_out, np.zeros_like(held_out[1]))
-    subspaces = Subspaces.of(statistics.moment_factors(), alpha)
-    trial: Trial = try_subspaces(subspaces, counts, points)
+    chosen = subspaces = try_subspaces(rule, counts, points)
     if name != "subspace":
-        gaussians = best_gaussians(statistics, points)
-        trial = gaussians if name == "gaussian" or gaussians.beats(trial, errors=CLEAR) else trial
-    return describe(subspaces, trial, counts)
+        gaussians = best_gaussians(Eigenbasis(statistics), points)
+        chosen = gaussians if name == "gaussian" or gaussians.beats(subspaces, CLEAR) else subspaces
+    return describe(subspaces, chosen, counts)
 
 
 def at_chance(choice: dict[str, Any], counts: np.ndarray) -> str | None:

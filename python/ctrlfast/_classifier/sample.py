@@ -1,4 +1,8 @@
-"""Validation rows, picked by a hash of their content so that order and chunks do not matter."""
+"""A sample of distinct rows for validation, with how often each one came.
+
+A hash of a row's direction decides whether it is kept. So the sample depends neither on the order
+and the chunks in which rows came, nor on their units.
+"""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -15,38 +19,61 @@ MAX_ROWS = 1024
 _MAX_ENTRIES = 2**22
 # A row past `_WIDE` is hashed on `_PROBED` columns, unless fewer than `_VARIED` of those differ.
 _WIDE, _PROBED, _VARIED = 1024, 256, 32
-_CACHED_ENTRIES = 2**14
+_CACHED_ENTRIES = 2**15
 
 
 @dataclass(frozen=True)
-class Sample:
-    """The rows with the least hashes so far, on the host. The fields are saved."""
+class ValidationSample:
+    """Distinct pairs of a row and a label, on the host. The fields are saved."""
 
     rows: Array  # (m, D) dense or CSR
     labels: np.ndarray  # (m,) class indices
-    keys: np.ndarray  # (m,) the hashes
+    keys: np.ndarray  # (m,) hashes of the directions. The rows with the least are kept
+    hashes: np.ndarray  # (m,) hashes that tell different rows apart
+    counts: np.ndarray  # (m,) how often each pair came
 
     @classmethod
     def empty(cls, n_features: int) -> Self:
-        return cls(np.zeros((0, n_features), np.float32), np.zeros(0, int), np.zeros(0, np.uint64))
+        integers, hashes = np.zeros(0, int), np.zeros(0, np.uint64)
+        return cls(np.zeros((0, n_features), np.float32), integers, hashes, hashes, integers)
 
-    def offered(self, X: Array, labels: np.ndarray, keys: np.ndarray | None = None) -> "Sample":
+    def offered(
+        self, X: Array, labels: np.ndarray, counts: Any = 1, keys: np.ndarray | None = None
+    ) -> "ValidationSample":
         """This sample, with the rows of X that belong in it. A label of -1 keeps a row out."""
-        pool = np.flatnonzero(labels >= 0)
-        keys = np.append(self.keys, (row_keys(X) if keys is None else keys)[pool])
-        labels = np.append(self.labels, labels[pool])
-        size, order = capacity(X.shape[1]), np.arange(len(keys))
-        if len(keys) > size:
-            order = np.flatnonzero(keys <= np.partition(keys, size)[size])
-            order = np.sort(order[np.lexsort((labels[order], keys[order]))[:size]])
-        old, new = np.split(order, [np.searchsorted(order, len(self.keys))])
-        if not len(new):
+        keys, size = _row_keys(X) if keys is None else keys, capacity(X.shape[1])
+        last = np.unique(np.append(self.keys, keys[labels >= 0]))[:size].max(initial=0)
+        pool = np.flatnonzero((labels >= 0) & (keys <= last))
+        if not len(pool):
             return self
-        rows = X[pool[new - len(self.keys)]]
+        counts = np.append(self.counts, np.broadcast_to(counts, len(keys))[pool])
+        keys, labels = np.append(self.keys, keys[pool]), np.append(self.labels, labels[pool])
+        blocks = (X[pool[span]] for span in row_blocks(len(pool), X.shape[1]))
+        hashes = np.concatenate([self.hashes, *(_mixed(np.add(*_hash(block))) for block in blocks)])
+
+        kept, counts = _least_distinct(keys, hashes, labels, counts, size)
+        old = kept[kept < len(self.keys)]
+        rows = X[pool[kept[len(old) :] - len(self.keys)]]
         rows = rows if sparse.issparse(rows) else to_host(rows)
-        return Sample(
-            stacked([self.rows[old], rows]) if len(old) else rows, labels[order], keys[order]
-        )
+        rows = stacked([self.rows[old], rows]) if len(old) else rows
+        return ValidationSample(rows, labels[kept], keys[kept], hashes[kept], counts)
+
+
+def _least_distinct(
+    keys: np.ndarray, hashes: np.ndarray, labels: np.ndarray, counts: np.ndarray, size: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted positions of `size` distinct entries with the least keys, and their counts.
+
+    Multiples of a row share its key. Those past a quarter of the sample wait for all other rows.
+    """
+    order = np.lexsort((labels, hashes, keys))
+    changes = [np.append(True, np.diff(column[order]) != 0) for column in (keys, hashes, labels)]
+    starts = np.flatnonzero(np.any(changes, axis=0))
+    ordered = keys[order[starts]]
+    place_in_key = np.arange(len(starts)) - np.searchsorted(ordered, ordered)
+    best = np.argsort(4 * place_in_key // max(size, 1), kind="stable")[:size]
+    best = best[np.argsort(order[starts[best]])]
+    return order[starts[best]], np.add.reduceat(counts[order], starts)[best]
 
 
 def capacity(n_features: int) -> int:
@@ -55,7 +82,7 @@ def capacity(n_features: int) -> int:
 
 
 def stacked(parts: list[Array]) -> Array:
-    """Blocks of rows as one, beside the last. It is sparse only if they all are."""
+    """Blocks of rows as one, where the last one is. It is sparse only if they all are."""
     if len(parts) == 1:
         return parts[0]
     if all(map(sparse.issparse, parts)):
@@ -64,44 +91,47 @@ def stacked(parts: list[Array]) -> Array:
     return namespace(parts[-1]).concatenate([beside(part, parts[-1]) for part in parts])
 
 
-def row_keys(X: Array, whole: bool = False) -> np.ndarray:
-    """A hash of each row's values, whatever their type and layout. Saved streams depend on it.
-
-    Unless `whole`, wide rows that agree in many columns may share one.
-    """
+def _row_keys(X: Array) -> np.ndarray:
+    """A hash of each row's direction, whatever its type and layout. That of a zero row is 0."""
     n, D = X.shape
-    if whole or D <= _WIDE:
-        keys = _hash(X)
+    if D <= _WIDE:
+        keys = _hash(X)[0]
     else:
         keys = np.empty(n, np.uint64)
         for span in row_blocks(n, 4 * _PROBED):
             probed = to_host(take_rows(X[span, :: -(-D // _PROBED)], slice(None)))
-            keys[span] = _hash(probed)
+            keys[span] = _hash(probed)[0]
             changes = (probed[:, 1:] != probed[:, :-1]).sum(axis=1)
             flat = span.start + np.flatnonzero(changes < _VARIED)
             for part in [slice(None)] if sparse.issparse(X) else row_blocks(len(flat), 4 * D):
-                keys[flat[part]] = _hash(X[flat[part]])
+                keys[flat[part]] = _hash(X[flat[part]])[0]
+    return _mixed(keys)
+
+
+def _mixed(keys: np.ndarray) -> np.ndarray:
     for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
         keys = (keys ^ (keys >> np.uint64(31))) * np.uint64(multiplier)
     return keys
 
 
-def _hash(rows: Any) -> np.ndarray:
-    """Σ weight(column)·bits(entry), modulo 2⁶⁴. Zeros add nothing."""
+def _hash(rows: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Σ weight(column)·bits(entry / peak) modulo 2⁶⁴, and the bits of the peak, max |entry|."""
     weights = _weights(rows.shape[1])
-    if not sparse.issparse(rows):
-        keys = np.empty(len(rows), np.uint64)
-        for block in row_blocks(*rows.shape):
-            on_host, out = to_host(rows[block]), keys[block]
-            for span in spans(len(out), max(1, _CACHED_ENTRIES // len(weights))):
-                out[span] = np.einsum("ij,j->i", _bits(on_host[span]), weights)
-        return keys
-    if not rows.has_canonical_format:
-        rows = rows.copy()
+    if sparse.issparse(rows):
+        rows = sparse.csr_array(rows, dtype=np.float64, copy=True)
         rows.sum_duplicates()
-    running = np.zeros(rows.nnz + 1, np.uint64)
-    np.cumsum(_bits(rows.data[: rows.nnz]) * weights[rows.indices[: rows.nnz]], out=running[1:])
-    return np.diff(running[rows.indptr])
+        peaks = abs(rows).max(axis=1).toarray()
+        bits = _bits(rows.data, np.repeat(peaks, np.diff(rows.indptr)))
+        running = np.append(np.uint64(0), np.cumsum(bits * weights[rows.indices]))
+        return np.diff(running[rows.indptr]), peaks.view(np.uint64)
+    keys, peaks = np.empty(len(rows), np.uint64), np.empty(len(rows))
+    for block in row_blocks(*rows.shape):
+        on_host, out, sizes = to_host(rows[block]), keys[block], peaks[block]
+        for span in spans(len(out), max(1, _CACHED_ENTRIES // len(weights))):
+            values = on_host[span].astype(np.float64, copy=False)
+            sizes[span] = abs(values).max(axis=1)
+            out[span] = np.einsum("ij,j->i", _bits(values, sizes[span, None]), weights)
+    return keys, peaks.view(np.uint64)
 
 
 @lru_cache(2)
@@ -109,8 +139,7 @@ def _weights(n_columns: int) -> np.ndarray:
     return np.random.PCG64(0).random_raw(n_columns) | np.uint64(1)
 
 
-def _bits(values: np.ndarray) -> np.ndarray:
-    # Adding 0 turns -0 into 0. Whole numbers differ only in their high bits, so fold those down.
-    bits = np.add(values, 0.0, dtype=np.float64).view(np.uint64)
-    bits ^= bits >> np.uint64(32)
-    return bits
+def _bits(values: np.ndarray, peaks: np.ndarray) -> np.ndarray:
+    # Rounding to float32 hides the errors of a change of units, and adding 0 turns -0 into 0.
+    ratios = (values / np.where(peaks > 0, peaks, 1)).astype(np.float32) + 0
+    return ratios.view(np.uint32).astype(np.uint64)

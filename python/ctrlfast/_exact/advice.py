@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ctrlfast._arrays import Array, to_host
+from ctrlfast._arrays import to_host
+from ctrlfast._classifier.model import at_chance
 from ctrlfast._exact.certificate import injective_eps_sq
+from ctrlfast._exact.fit import Fit
 from ctrlfast._exact.moments import Moments
 from ctrlfast._exact.solve import MomentGame, Solution
-from ctrlfast._exact.spectra import Spectrum
+from ctrlfast._exact.spectra import ClassSpectrum
 from ctrlfast._exact.structure import at_origin
 
 _NAMED = 5
@@ -24,7 +26,9 @@ def _named(classes: np.ndarray, which: np.ndarray) -> str:
     return f"{noun} {', '.join(map(repr, labels[:_NAMED]))}{more}"
 
 
-def filled_sketch(moments: Moments, spectra: list[Spectrum], classes: np.ndarray) -> Iterator[str]:
+def _filled_sketch(
+    moments: Moments, spectra: list[ClassSpectrum], classes: np.ndarray
+) -> Iterator[str]:
     filled = np.array([spectrum.fills_sketch for spectrum in spectra])
     if filled.any():
         yield (
@@ -33,7 +37,7 @@ def filled_sketch(moments: Moments, spectra: list[Spectrum], classes: np.ndarray
         )
 
 
-def cause_of_chance(moments: Moments, game: object, choice: dict[str, Any]) -> str:
+def _cause_of_chance(moments: Moments, game: object, choice: dict[str, Any]) -> str:
     """The likeliest reason for a model that has learnt nothing."""
     if choice["classifier"] == "subspace" and not at_origin(moments):
         return "The subspace rule ignores the classes' means and sizes: use classifier='auto'."
@@ -48,23 +52,42 @@ def cause_of_chance(moments: Moments, game: object, choice: dict[str, Any]) -> s
 
 
 def advise(
+    fit: Fit,
+    game: object,
+    solution: Solution,
+    fitted: dict,
+    classes: np.ndarray,
+    sketch_given: bool,
+) -> Iterator[str]:
+    """One line per problem of a fit, whose attributes are `fitted`. No class may be empty."""
+    choice = fitted["choice_"]
+    if isinstance(game, MomentGame) or sketch_given:
+        yield from _filled_sketch(fit.moments, fit.game.spectra, classes)
+    if isinstance(game, MomentGame):
+        variances = to_host((fitted["class_factors_"] ** 2).sum(axis=2))[fit.counts > 0]
+        yield from _on_subspaces(game, solution, variances, classes, choice["subspaces"])
+    if finding := at_chance(choice, fit.moments.counts):
+        yield f"{finding} {_cause_of_chance(fit.moments, game, choice)}"
+
+
+def _on_subspaces(
     game: MomentGame,
     solution: Solution,
-    factors: list[Array],
+    variances: np.ndarray,
     classes: np.ndarray,
     structured: bool,
 ) -> Iterator[str]:
-    """One line per problem. `factors` are those of the codes' class moments."""
+    """`variances` are each class's principal variances among the codes."""
     named = partial(_named, classes)
-    yield from filled_sketch(game.moments, game.spectra, classes)
     if not game.ranks.all():
         yield f"Every row of {named(game.ranks == 0)} is zero, and cannot be told apart."
     if structured or not solution.ridge:
         yield from _assumptions(game, solution, named(game.kept < game.ranks))
 
-    variances = [to_host((factor**2).sum(axis=1)) for factor in factors]
-    spent = np.array([own.sum() for own in variances])
-    thinned = np.array([(own > _LOST * own[:1]).sum() for own in variances]) < game.kept
+    spent, thinned = (
+        variances.sum(axis=1),
+        (variances > _LOST * variances[:, :1]).sum(1) < game.kept,
+    )
     lost = (spent < _LOST * spent.max()) & (game.ranks > 0)
     if lost.any():
         yield (

@@ -4,7 +4,6 @@ import numpy as np
 
 from ctrlfast._arrays import Array, namespace
 from ctrlfast._stats.eigen import leading_eigenpairs, principal_rows
-from ctrlfast._stats.products import combine
 from ctrlfast._util.memory import check_memory
 
 NEGLIGIBLE = 1e-10
@@ -24,17 +23,14 @@ def rows_factor(rows: Array) -> Array:
 def padded(factors: list[Array], counts: np.ndarray, d: int) -> Array:
     """(k, q, d) the factors of the classes whose count is not 0, filled up with zeros."""
     k, q = len(counts), max(1, *map(len, factors))
-    check_memory(8 * k * q * d, f"the codes of {k} classes", "lower n_components")
+    check_memory(8 * k * q * d, f"the codes of {k} classes", "lower n_components", factors[0])
     result = namespace(factors[0]).zeros((k, q, d))
     for j, factor in zip(np.flatnonzero(counts).tolist(), factors, strict=True):
         result[j, : len(factor), : factor.shape[1]] = factor
     return result
 
 
-def decoder(pooled: Array, weights: Array, basis: Array, d: int, dtype: np.dtype) -> Array:
-    """S Fᵀ(F S Fᵀ)⁺ with d columns, from `pooled` = F S Fᵀ and `weights` @ `basis` = F S."""
-    values, axes = leading_eigenpairs(pooled, floor=NEGLIGIBLE)
-    inverse = axes.T / values @ axes
-    transposed = namespace(pooled).zeros((d, basis.shape[1]), dtype)
-    combine(inverse @ weights, basis, transposed[: len(pooled)], basis.dtype)
-    return transposed.T
+def pseudo_inverse(moment: Array) -> Array:
+    """Of the codes' pooled moment F S Fᵀ. The least-squares decoder is S Fᵀ times this."""
+    values, axes = leading_eigenpairs(moment, floor=NEGLIGIBLE)
+    return axes.T / values @ axes

@@ -22,10 +22,11 @@ _ZERO = 1e-12
 # Q has local maxima. Problems with fewer operations per evaluation than this get several starts.
 _CHEAP = 3e5
 _SPREADS = (0.05, 0.5, 1.0, 2.0)
-_CROWDED_TOLERANCE, _CROWDED_ROUNDS = 2e-4, 4
+# The rounds of a short search, and the steps in each.
+_SHORT_LIMITS, _CROWDED_LIMITS = (3, 7), (4, 20)
 
 
-class Problem:
+class WhitenedProblem:
     """Q and the budgets as functions of an encoder of the whitened coordinates.
 
     Class j has the eigenvalues `values[j]` along the rows `axes[j]`, and `floors[j]` elsewhere.
@@ -53,6 +54,7 @@ class Problem:
             8 * (3 * k * rank * m + 6 * k * size * min(size, 2 * rank) + 30 * size * m),
             f"the iterative solver for {k} classes in {m} dimensions",
             "pass a smaller n_components or rank",
+            axes[0],
         )
         factors = xp.zeros((k, rank, m))
         for factor, rows, signal in zip(factors, axes, signals, strict=True):
@@ -63,11 +65,11 @@ class Problem:
         traces = np.array([own.sum() for own in values]) + m * floors
         weights = shares / np.where(traces > 0, traces, np.inf)
         scaled = (factors * xp.asarray(np.sqrt(weights))[:, None, None]).reshape(-1, m)
-        variances, turn = leading_eigenpairs(scaled.T @ scaled)
+        variances, rotation = leading_eigenpairs(scaled.T @ scaled)
         least = max(_ZERO * float(variances[0]), _DROWNED * ridge * weights[weights > 0].min())
         m = max(int((variances > least).sum()), 1)
         self.variances = variances[:m] + float(weights @ floors) + _ZERO * variances[0]
-        self.whiten = turn[:m] / xp.sqrt(self.variances[:, None])
+        self.whiten = rotation[:m] / xp.sqrt(self.variances[:, None])
         self.factors = (factors.reshape(k * rank, -1) @ self.whiten.T).reshape(k, rank, m)
         self.floors = xp.asarray(floors)
 
@@ -75,21 +77,26 @@ class Problem:
     def crowded(self) -> bool:
         return len(self.shares) > max(self.d, 64)
 
-    def encode(self, F: Array) -> tuple[Array, Array, Array]:
-        """The encoded factors, what the identity becomes, and what each class spends."""
+    def encode(self, F: Array) -> tuple[Array, Array, Array, Array]:
+        """The encoded factors, the gains, each class's spending, and the rotation of the codes.
+
+        Q is the same for any rotation of the codes. After this one the identity is encoded as a
+        diagonal matrix, whose entries are the gains.
+        """
         k, rank, m = self.factors.shape
-        codes = (self.factors.reshape(-1, m) @ F.T).reshape(k, rank, -1)
-        isotropic, flat = (F / self.variances) @ F.T, codes.reshape(k, 1, -1)
-        spent = (flat @ flat.transpose(0, 2, 1)).ravel() + self.floors * isotropic.trace()
-        return codes, isotropic, spent
+        gains, rotation = leading_eigenpairs((F / self.variances) @ F.T)
+        gains = self.xp.maximum(gains, 0)
+        codes = (self.factors.reshape(-1, m) @ (rotation @ F).T).reshape(k, rank, -1)
+        spent = self.xp.einsum("jri,jri->j", codes, codes) + self.floors * gains.sum()
+        return codes, gains, spent, rotation
 
-    def quality(self, codes: Array, isotropic: Array) -> Slopes:
-        return self.objective.slopes(codes, isotropic, self.floors, self.xp.asarray(self.shares))
+    def quality(self, codes: Array, gains: Array) -> Slopes:
+        return self.objective.slopes(codes, gains, self.floors, self.xp.asarray(self.shares))
 
-    def pull_back(self, F: Array, in_codes: Array, in_isotropic: Array) -> Array:
-        """The gradient in F, from those in the first two results of `encode`."""
+    def pull_back(self, F: Array, rotation: Array, in_codes: Array, in_isotropic: Array) -> Array:
+        """The gradient in F, from those in the codes and in the encoded identity."""
         through_factors = in_codes.reshape(-1, len(F)).T @ self.factors.reshape(-1, F.shape[1])
-        return through_factors + 2 * in_isotropic @ (F / self.variances)
+        return rotation.T @ (through_factors + 2 * in_isotropic @ rotation @ (F / self.variances))
 
     def start(self, spread: float = _SPREADS[0], seed: int = 0) -> Array:
         """Each class's purest directions, as many as pay, plus noise of relative size `spread`.
@@ -126,20 +133,19 @@ class Problem:
         return F + nudge * (spread * (float(xp.linalg.norm(F)) or 1) / xp.linalg.norm(nudge))
 
 
-def search_crowded(problem: Problem) -> tuple[Array, list[float], bool]:
-    """`maximise` for more classes than components, in a number of steps that does not grow.
+def short_search(problem: WhitenedProblem) -> tuple[Array, list[float], bool]:
+    """`maximise` in a fixed number of steps, where many encoders are nearly as good as the best.
 
-    Many encoders are then nearly as good as the best. One overspending class lowers the feasible
-    Q of all, so its penalty must not shrink with its share.
+    That is so under a validated ridge, and with more classes than components. One overspending
+    class lowers the feasible Q of all, so its penalty must not shrink with its share.
     """
+    limits = _CROWDED_LIMITS if problem.crowded else _SHORT_LIMITS
     stiffness = max(1.0, len(problem.shares) / 64)
-    F, history, _ = maximise(
-        problem, problem.start(), _CROWDED_TOLERANCE, _CROWDED_ROUNDS, stiffness
-    )
+    F, history, _ = maximise(problem, problem.start(), 1e-6, limits, stiffness)
     return F, history, True
 
 
-def search(problem: Problem, tolerance: float) -> tuple[Array, list[float], bool]:
+def search(problem: WhitenedProblem, tolerance: float) -> tuple[Array, list[float], bool]:
     """`maximise` from each start that the problem can afford. The first of equal results wins."""
     k, rank, m = problem.factors.shape
     size = min(problem.d, m)
@@ -153,18 +159,23 @@ def search(problem: Problem, tolerance: float) -> tuple[Array, list[float], bool
 
 
 def maximise(
-    problem: Problem, F: Array, tolerance: float, rounds: int | None = None, stiffness: float = 1.0
+    problem: WhitenedProblem,
+    F: Array,
+    tolerance: float,
+    limits: tuple[int, int] | None = None,
+    stiffness: float = 1.0,
 ) -> tuple[Array, list[float], bool]:
     """The best feasible encoder from the start F, its Q after each round, and whether Q settled.
 
-    Q has settled when a round changes it by less than the fraction `tolerance`.
+    Q has settled when a round changes it by less than the fraction `tolerance`. `limits` are the
+    most rounds, and the most steps in each.
     """
     xp = problem.xp
 
     def on_boundary(F: Array) -> tuple[Array, float, Array, Array]:
-        codes, isotropic, spent = problem.encode(F)
+        codes, gains, spent, _ = problem.encode(F)
         codes /= xp.sqrt(spent.max())
-        slopes = problem.quality(codes, isotropic / spent.max())
+        slopes = problem.quality(codes, gains / spent.max())
         prices = (slopes.in_codes * codes).sum(axis=(1, 2)) / 2 + problem.floors * slopes.in_floors
         return F / xp.sqrt(spent.max()), slopes.value, spent, prices
 
@@ -177,18 +188,18 @@ def maximise(
     identity = xp.eye(len(F))
 
     def loss(F: Array) -> tuple[float, Array]:
-        codes, isotropic, spent = problem.encode(F)
-        slopes = problem.quality(codes, isotropic)
+        codes, gains, spent, rotation = problem.encode(F)
+        slopes = problem.quality(codes, gains)
         active = xp.maximum(multipliers + penalty * (spent - 1), 0)
         charge = float(((active**2 - multipliers**2) / penalty).sum()) / 2
         codes *= 2 * active[:, None, None]
         codes -= slopes.in_codes
         in_isotropic = (active @ problem.floors) * identity - slopes.in_isotropic
-        return charge - slopes.value, problem.pull_back(F, codes, in_isotropic)
+        return charge - slopes.value, problem.pull_back(F, rotation, codes, in_isotropic)
 
-    minimizer = Minimizer()
-    for _ in range(rounds or _ROUNDS):
-        F = minimizer.run(loss, F, _STEPS_PER_ROUND, gain=tolerance**2 * scale)
+    minimizer, (rounds, steps) = Minimizer(), limits or (_ROUNDS, _STEPS_PER_ROUND)
+    for _ in range(rounds):
+        F = minimizer.run(loss, F, steps, gain=tolerance**2 * scale)
         feasible, new_value, spent, _ = on_boundary(F)
         multipliers = xp.maximum(multipliers + penalty * (spent - 1), 0)
         if new_value > history[-1]:

@@ -13,11 +13,11 @@ import numpy as np
 from scipy import sparse
 
 from ctrlfast._arrays import Array, namespace, to_host
-from ctrlfast._classifier.sample import Sample, stacked
+from ctrlfast._classifier.sample import ValidationSample, stacked
 from ctrlfast._data.rows import class_members, slabs, spans, take_rows
 from ctrlfast._data.validation import beside, check_finite, float_type
 from ctrlfast._exact.probes import FOLDED_FROM, Omega
-from ctrlfast._stats.products import TILE_ROWS, column_tiles, row_energies
+from ctrlfast._stats.products import TILE_ROWS, column_tiles, gram, row_energies
 from ctrlfast._util.memory import check_memory
 
 # Float64 sums up to this size are cheap. Past it we sketch, and sum float32 input in float32.
@@ -48,11 +48,11 @@ class Moments:
     cores: list[Array | None]  # (width, width)
     rows: list[Array | None]  # (n_j, D) dense or CSR, in their own type
     totals: list[Array | None]  # (D,) the sum of the rows that are in `sums`
-    sample: Sample | None  # of those rows. With None, `totals` are unknown too
+    sample: ValidationSample | None  # of those rows. With None, `totals` are unknown too
 
     @classmethod
     def empty(
-        cls, k: int, width: int | None, most_rows: int, seed: int, sample: Sample | None
+        cls, k: int, width: int | None, most_rows: int, seed: int, sample: ValidationSample | None
     ) -> "Moments":
         lists: list[list[Any]] = [[None] * k for _ in _PER_CLASS]
         precision, counts = float(np.finfo(np.float64).eps), np.zeros(k, np.int64)
@@ -60,11 +60,9 @@ class Moments:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Moments":
-        """From `state()`, or from the sums alone that format 1 has."""
-        blank = replace(cls.empty(len(state["counts"]), None, 0, 0, None), folds=False)
-        known = {field.name: state[field.name] for field in fields(cls) if field.name in state}
-        sample = known.pop("sample", None)
-        return replace(blank, **known, sample=sample and Sample(**sample))
+        """From `state()`."""
+        known = {field.name: state[field.name] for field in fields(cls)}
+        return cls(**known | {"sample": state["sample"] and ValidationSample(**state["sample"])})
 
     def state(self) -> dict[str, Any]:
         state = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -72,7 +70,7 @@ class Moments:
 
     def blank(self) -> "Moments":
         """No rows, to be summed in the same way."""
-        sample = self.sample and Sample.empty(self.sample.rows.shape[1])
+        sample = self.sample and ValidationSample.empty(self.sample.rows.shape[1])
         blank = self.empty(len(self.counts), self.width, self.most_rows, self.seed, sample)
         return replace(blank, folds=self.folds)
 
@@ -107,8 +105,8 @@ class Moments:
 
     def __add__(self, other: "Moments") -> "Moments":
         sample = self.sample
-        if sample is not None and other.sample is not None:
-            sample = sample.offered(other.sample.rows, other.sample.labels, other.sample.keys)
+        if sample and (more := other.sample):
+            sample = sample.offered(more.rows, more.labels, more.counts, more.keys)
         result = replace(
             self,
             precision=max(self.precision, other.precision),
@@ -176,7 +174,7 @@ class Moments:
         small = result.counts <= self.most_rows
         if not sparse.issparse(X):
             size = int(result.counts[small].sum()) * X.shape[1] * X.dtype.itemsize
-            check_memory(2 * size, "the rows of the small classes", "pass a sketch_size")
+            check_memory(2 * size, "the rows of the small classes", "pass a sketch_size", like)
         with np.errstate(over="ignore", invalid="ignore"):
             result = result._settled([] if buffers is None else buffers, added > 0, like)
             for span, slab in slabs(X):
@@ -214,12 +212,13 @@ class Moments:
         shape = (self.width or D, D)
         entries = len(self.counts) * shape[0] * D
         large = 8 * entries > _BUDGET_BYTES
-        narrow = self.width is not None and (large or self.omega(self.width, D).folded)
-        stored = float_type(like) if narrow else np.dtype(np.float64)
+        own_type = self.width is not None and (large or self.omega(self.width, D).folded)
+        stored = float_type(like) if own_type else np.dtype(np.float64)
         check_memory(
             k * shape[0] * D * stored.itemsize,
             f"the sums of {k} classes with {D} features",
             "pass a smaller sketch_size or n_components",
+            like,
         )
         buffers[:] = [b for b in buffers if (b.shape, b.dtype, namespace(b)) == (shape, stored, xp)]
         in_use, known = set(map(id, self.sums)), set(map(id, buffers))
@@ -284,8 +283,7 @@ class Moments:
                 if j < 0:
                     continue
                 own = projected[members]
-                wide = own.astype(np.float64)
-                self.cores[j] += wide.T @ wide
+                self.cores[j] += gram(own.T)
                 self.energies[j] += energies[members].sum()
                 _add_product(self.sums[j], self.totals[j], own, rows, members)
 

@@ -1,4 +1,4 @@
-"""Q and its gradients, where the codes of class j have the moment C_jᵀC_j + floor_j·G."""
+"""Q and its gradients, where the codes of class j have the moment C_jᵀC_j + floor_j·diag(g)."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ _CACHED_ENTRIES = 2**16
 class Slopes(NamedTuple):
     value: float
     in_codes: Array  # (k, r, m)
-    in_isotropic: Array  # (m, m)
+    in_isotropic: Array  # (m, m) in the matrix diag(g), its other entries included
     in_floors: Array  # (k,)
 
 
@@ -45,54 +45,50 @@ class Objective:
         own = self._rates(codes @ codes.transpose(0, 2, 1))
         return float(self._rates(_weighted_gram(codes, shares)) - shares @ own)
 
-    def slopes(self, codes: Array, isotropic: Array, floors: Array, shares: Array) -> Slopes:
-        """Q, and its gradients in the factors `codes` (k, r, m), in G and in the floors."""
+    def slopes(self, codes: Array, gains: Array, floors: Array, shares: Array) -> Slopes:
+        """Q and its gradients, for the factors `codes` (k, r, m) and the vector g of `gains`."""
         k, rank, m = codes.shape
         thin = 2 * rank <= m and k * m * m > _FEW_ENTRIES
-        return (self._by_factors if thin else self._by_moments)(codes, isotropic, floors, shares)
+        return (self._by_factors if thin else self._by_moments)(codes, gains, floors, shares)
 
-    def _by_moments(self, codes: Array, isotropic: Array, floors: Array, shares: Array) -> Slopes:
+    def _by_moments(self, codes: Array, gains: Array, floors: Array, shares: Array) -> Slopes:
         xp, (k, _, m) = namespace(codes), codes.shape
         moments = xp.empty((k + 1, m, m))
         xp.matmul(codes.transpose(0, 2, 1), codes, out=moments[1:])
-        moments[1:] += floors[:, None, None] * isotropic
+        moments.reshape(k + 1, -1)[1:, :: m + 1] += floors[:, None] * gains
         moments[0] = (shares @ moments[1:].reshape(k, -1)).reshape(m, m)
         rates, slopes = self._rates(moments, return_grad=True)
-        slopes = 2 * shares[:, None, None] * (slopes[0] - slopes[1:])
+        slopes = shares[:, None, None] * (slopes[0] - slopes[1:])
         flat = slopes.reshape(k, -1)
         value, in_isotropic = float(rates[0] - shares @ rates[1:]), (floors @ flat).reshape(m, m)
-        return Slopes(value, codes @ slopes, in_isotropic / 2, flat @ isotropic.ravel() / 2)
+        return Slopes(value, 2 * codes @ slopes, in_isotropic, flat[:, :: m + 1] @ gains)
 
-    def _by_factors(self, codes: Array, isotropic: Array, floors: Array, shares: Array) -> Slopes:
-        """No (k, m, m) array is made. Where G is diagonal, so is D_j = I + α·floor_j·G, and
+    def _by_factors(self, codes: Array, gains: Array, floors: Array, shares: Array) -> Slopes:
+        """No (k, m, m) array is made. With the diagonal matrix D_j = I + α·floor_j·diag(g),
 
         logdet(D_j + αC_jᵀC_j) = logdet D_j + logdet(I + α C_j D_j⁻¹ C_jᵀ).
         """
-        xp, alpha, m = namespace(codes), self.alpha, codes.shape[2]
-        gains, turn = xp.linalg.eigh(isotropic)
-        gains, masses = xp.maximum(gains, 0), shares * floors
-        pooled = _weighted_gram(codes, shares) + masses.sum() * isotropic
+        xp, alpha, m, masses = namespace(codes), self.alpha, codes.shape[2], shares * floors
+        pooled = _weighted_gram(codes, shares) + xp.diag(masses.sum() * gains)
         rate, slope = self._rates(pooled, return_grad=True)
 
         raised = alpha * floors[:, None] * gains
         inverses, rates = 1 / (1 + raised), xp.log1p(raised).sum(axis=1) / 2
-        # The slope of the classes' rates in G, along its axes: in all, and each one's diagonal.
-        rotated, diagonals = xp.diag(masses @ inverses / 2), inverses / 2
-        in_codes = xp.empty_like(codes)
+        # The slopes of the classes' rates in diag(g): their sum, and each one's diagonal.
+        summed, diagonals = xp.diag(masses @ inverses / 2), inverses / 2
+        in_codes = (codes.reshape(-1, m) @ slope).reshape(codes.shape)
         for span in _class_blocks(codes):
-            flat = codes[span].reshape(-1, m)
-            own = (flat @ turn).reshape(codes[span].shape)
-            damped = own * inverses[span, None]
-            rest, slopes = self._rates(damped @ own.transpose(0, 2, 1), return_grad=True)
+            damped = codes[span] * inverses[span, None]
+            rest, slopes = self._rates(damped @ codes[span].transpose(0, 2, 1), return_grad=True)
             pulls = slopes @ damped
             rates[span] += rest
-            diagonals[span] -= (pulls * damped).sum(axis=1)
+            diagonals[span] -= xp.einsum("jri,jri->ji", pulls, damped)
             damped *= masses[span, None, None]
-            rotated -= damped.reshape(-1, m).T @ pulls.reshape(-1, m)
-            net = (flat @ slope - pulls.reshape(-1, m) @ turn.T).reshape(own.shape)
-            in_codes[span] = 2 * shares[span, None, None] * net
-        in_isotropic = masses.sum() * slope - alpha * turn @ rotated @ turn.T
-        in_floors = shares * ((slope * isotropic).sum() - alpha * diagonals @ gains)
+            summed -= damped.reshape(-1, m).T @ pulls.reshape(-1, m)
+            in_codes[span] -= pulls
+        in_codes *= 2 * shares[:, None, None]
+        in_isotropic = masses.sum() * slope - alpha * summed
+        in_floors = shares * ((slope.diagonal() - alpha * diagonals) @ gains)
         return Slopes(float(rate - shares @ rates), in_codes, in_isotropic, in_floors)
 
     def _rates(self, moments: Array, **options: Any) -> Any:

@@ -11,15 +11,14 @@ from ctrlfast._exact import certificate, codes, iterative
 from ctrlfast._exact.moments import Moments
 from ctrlfast._exact.objective import Objective
 from ctrlfast._exact.span import closed_form, span_of
-from ctrlfast._exact.spectra import Spectrum
-from ctrlfast._stats.products import inner
+from ctrlfast._exact.spectra import ClassSpectrum
+from ctrlfast._exact.structure import is_steep
+from ctrlfast._stats.products import combine, inner
 
 # A closed form that spends more than this on the full data is magnifying noise.
 _OVERSPENT = 1.25
-# Overlapping classes whose spectra fall this far are real data with dead features, not subspaces.
-_STEEP = 1e-4
 # With a ridge or a noise floor, further digits of Q are below the error of the model.
-_TOLERANCE, _TOLERANCE_WITH_NOISE, TOLERANCE_WITH_RIDGE = 1e-9, 1e-6, 2e-4
+_TOLERANCE, _TOLERANCE_WITH_NOISE, _TOLERANCE_WITH_RIDGE = 1e-9, 1e-6, 2e-4
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class MomentGame:
     """The game that the moments of non-empty classes pose, cut to these spectra."""
 
     def __init__(
-        self, moments: Moments, spectra: list[Spectrum], objective: Objective, dtype: np.dtype
+        self, moments: Moments, spectra: list[ClassSpectrum], objective: Objective, dtype: np.dtype
     ) -> None:
         self.moments, self.spectra, self.objective, self.dtype = moments, spectra, objective, dtype
         self.d, self.eps_sq = objective.d, objective.eps_sq
@@ -50,11 +49,8 @@ class MomentGame:
 
     def unstructured(self, found_ranks: bool) -> bool:
         """Whether some class does not look like a subspace plus noise."""
-        suspect = found_ranks and not self.span.independent
-        return any(
-            not s.has_gap or (suspect and s.rank > 0 and s.values[-1] < _STEEP * s.values[0])
-            for s in self.spectra
-        )
+        suspect = found_ranks and not self.span.independent and is_steep(self.spectra)
+        return suspect or not all(spectrum.has_gap for spectrum in self.spectra)
 
     def closed_form(self) -> Solution | None:
         """The equilibrium, if there is one and it does not magnify the noise."""
@@ -65,24 +61,24 @@ class MomentGame:
         history = [self._quality(F @ self.span.coordinates.T)]
         return Solution(encoder, len(F), 0.0, history) if spent <= _OVERSPENT else None
 
-    def solve(self, ridge: float) -> Solution:
+    def solve(self, ridge: float, patient: bool = False) -> Solution:
+        """The closed form if there is one, or else a search: a short one for very many classes."""
         if ridge == 0 and (solution := self.closed_form()):
             return solution
         problem = self.problem(ridge)
         noisy = any(spectrum.tail > 0 for spectrum in self.spectra)
         tolerance = (
-            TOLERANCE_WITH_RIDGE if ridge else _TOLERANCE_WITH_NOISE if noisy else _TOLERANCE
+            _TOLERANCE_WITH_RIDGE if ridge else _TOLERANCE_WITH_NOISE if noisy else _TOLERANCE
         )
-        # Streams begun in format 1 keep the search that they had.
-        if problem.crowded and self.moments.sample is not None:
-            F, history, converged = iterative.search_crowded(problem)
+        if problem.crowded and not patient:
+            F, history, converged = iterative.short_search(problem)
         else:
             F, history, converged = iterative.search(problem, tolerance)
         encoder, _ = self._lift(F @ problem.whiten)
         return Solution(encoder, len(F), ridge, history, self.reachable and not ridge, converged)
 
-    def problem(self, ridge: float) -> iterative.Problem:
-        return iterative.Problem(
+    def problem(self, ridge: float) -> iterative.WhitenedProblem:
+        return iterative.WhitenedProblem(
             [s.values for s in self.spectra],
             [self.span.coordinates[rows] for rows in self.span.classes],
             np.array([s.floor for s in self.spectra]),
@@ -100,8 +96,8 @@ class MomentGame:
             inside = to_host(_budgets(self._on_subspaces(F @ self.span.coordinates.T)))
             spent = inside + float((F**2).sum()) * np.array([s.floor for s in self.spectra])
         else:
-            wide = rows.astype(np.float64, copy=False)
-            spent = np.array([self._spent(wide, j) for j in range(len(self.spectra))])
+            exact = rows.astype(np.float64, copy=False)
+            spent = np.array([self._spent(exact, j) for j in range(len(self.spectra))])
         if spent.max() > 1:
             rows /= float(np.sqrt(spent.max()))
         return encoder, float(spent.max())
@@ -125,14 +121,14 @@ class MomentGame:
 
     def decode(self, F: Array) -> tuple[list[Array], Array]:
         """Each class's `codes.moment_factor`, and the decoder."""
-        xp = self.xp
+        xp, G = self.xp, self.xp.zeros((self.d, self.n_features), self.dtype)
         if self.moments.sketched:
-            encoded = self._encoded(F)
-            factors = list(map(codes.rows_factor, self._on_subspaces(encoded)))
+            encoded, vectors = self._encoded(F), self.span.vectors
             masses = [share * s.values for share, s in zip(self.shares, self.spectra, strict=True)]
             weights = encoded * xp.asarray(np.concatenate(masses))
-            parts = weights @ encoded.T, weights, self.span.vectors
-            return factors, codes.decoder(*parts, self.d, self.dtype)
+            weights = codes.pseudo_inverse(weights @ encoded.T) @ weights
+            combine(weights, vectors, G[: len(F)], vectors.dtype)
+            return list(map(codes.rows_factor, self._on_subspaces(encoded))), G.T
         F = F.astype(np.float64, copy=False)
         factors, cross = [], xp.zeros_like(F)
         for j, count in enumerate(self.moments.counts.tolist()):
@@ -144,8 +140,8 @@ class MomentGame:
             else:
                 factors.append(codes.rows_factor(product / count**0.5))
                 cross += product.T @ (kept if sparse.issparse(kept) else beside(kept, F, F.dtype))
-        cross /= int(self.moments.counts.sum())
-        return factors, codes.decoder(cross @ F.T, xp.eye(len(F)), cross, self.d, self.dtype)
+        G[: len(F)] = codes.pseudo_inverse(cross @ F.T) @ cross
+        return factors, G.T
 
     def _encoded(self, F: Array) -> Array:
         """The codes of the kept eigenvectors, as columns."""

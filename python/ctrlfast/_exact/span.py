@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ctrlfast._arrays import Array, namespace
-from ctrlfast._exact.spectra import Spectrum
+from ctrlfast._exact.spectra import ClassSpectrum
 from ctrlfast._stats.eigen import leading_eigenpairs
 from ctrlfast._stats.products import combine, gram, inner
 from ctrlfast._util.memory import check_memory
@@ -35,7 +35,7 @@ class Span:
         return combine(encoder @ self.dual.T, self.vectors, out, self.vectors.dtype)
 
 
-def span_of(spectra: list[Spectrum], counts: np.ndarray, precision: float) -> Span:
+def span_of(spectra: list[ClassSpectrum], counts: np.ndarray, precision: float) -> Span:
     """The span, less the directions in which classes differ only by the error of their estimates.
 
     Noise tilts each class's estimate of a shared direction its own way. In high dimension that
@@ -44,7 +44,8 @@ def span_of(spectra: list[Spectrum], counts: np.ndarray, precision: float) -> Sp
     xp = namespace(spectra[0].vectors)
     ends = np.cumsum([spectrum.rank for spectrum in spectra]).tolist()
     R, D = ends[-1], spectra[0].vectors.shape[1]
-    check_memory(4 * 8 * R * min(R, D), f"the span of {R} directions", "pass a smaller rank")
+    size = 4 * 8 * R * min(R, D)
+    check_memory(size, f"the span of {R} directions", "pass a smaller rank", spectra[0].vectors)
     vectors = xp.concatenate([spectrum.vectors for spectrum in spectra])
     if R <= D:
         squares, axes = leading_eigenpairs(gram(vectors))
@@ -62,7 +63,7 @@ def span_of(spectra: list[Spectrum], counts: np.ndarray, precision: float) -> Sp
     return Span(vectors, classes, coordinates, coordinates / squares[real])
 
 
-def closed_form(span: Span, spectra: list[Spectrum], kept: np.ndarray) -> Array:
+def closed_form(span: Span, spectra: list[ClassSpectrum], kept: np.ndarray) -> Array:
     """The equilibrium of independent classes, as an encoder of the coordinates.
 
     Each row answers to one eigenvector of one class and to no other, and class j spends its

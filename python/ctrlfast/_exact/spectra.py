@@ -24,7 +24,7 @@ _SEARCH_STEPS = 8
 
 
 @dataclass(frozen=True)
-class Spectrum:
+class ClassSpectrum:
     """The part of a class's moment S = XᵀX/n that the solver keeps."""
 
     values: np.ndarray  # (rank,) on the host, largest first
@@ -37,10 +37,10 @@ class Spectrum:
     def rank(self) -> int:
         return len(self.values)
 
-    def cut(self, rank: int) -> "Spectrum":
+    def cut(self, rank: int) -> "ClassSpectrum":
         """This spectrum, taken to have an edge after `rank` eigenpairs."""
         tail = self.tail + float(self.values[rank:].sum())
-        return Spectrum(self.values[:rank], self.vectors[:rank], tail, True, False)
+        return ClassSpectrum(self.values[:rank], self.vectors[:rank], tail, True, False)
 
     @property
     def floor(self) -> float:
@@ -48,7 +48,7 @@ class Spectrum:
         return self.tail / max(self.vectors.shape[1] - self.rank, 1)
 
 
-def class_spectra(moments: Moments, rank: Any, dtype: Any = np.float64) -> list[Spectrum]:
+def class_spectra(moments: Moments, rank: Any, dtype: Any = np.float64) -> list[ClassSpectrum]:
     """The spectrum of each class, none of them empty, cut at `rank`.
 
     `rank` is "auto", None to keep every eigenpair, a number, or one number per class. Vectors
@@ -57,11 +57,13 @@ def class_spectra(moments: Moments, rank: Any, dtype: Any = np.float64) -> list[
     ranks = rank if np.ndim(rank) else [rank] * len(moments.counts)
     if rank is None:
         most = sum(moments.kept(j).shape[0] for j in range(len(ranks)))
-        check_memory(16 * most * moments.n_features, f"{most} directions", "pass a rank")
+        size = 16 * most * moments.n_features
+        check_memory(size, f"{most} directions", "pass a rank", moments.kept(0))
     return [class_spectrum(moments, j, own, dtype) for j, own in enumerate(ranks)]
 
 
-def class_spectrum(moments: Moments, j: int, rank: Any, dtype: Any) -> Spectrum:
+def class_spectrum(moments: Moments, j: int, rank: Any, dtype: Any) -> ClassSpectrum:
+    """That of class j. The rank "gap" is "auto", but may keep nothing where there is no gap."""
     spectrum = _spectrum(moments, j, rank, dtype)
     # With their signs fixed, the vectors do not depend on the order in which rows were summed.
     with_fixed_signs(spectrum.vectors)
@@ -77,7 +79,7 @@ def check_scale(moments: Moments, dtype: np.dtype) -> None:
         raise ValueError("X is all zero, or so small that its squares underflow: scale X up")
 
 
-def _spectrum(moments: Moments, j: int, rank: Any, dtype: Any) -> Spectrum:
+def _spectrum(moments: Moments, j: int, rank: Any, dtype: Any) -> ClassSpectrum:
     total = moments.kept(j)
     xp = namespace(total)
     n, D = int(moments.counts[j]), total.shape[1]
@@ -92,12 +94,12 @@ def _spectrum(moments: Moments, j: int, rank: Any, dtype: Any) -> Spectrum:
         values, weights = _nystrom(total, moments.cores[j], moments.precision)
         kept, *rest = cut(values, moments.width)
         vectors = combine(weights[: len(kept)], total, xp.empty((len(kept), D), dtype))
-        return Spectrum(kept, vectors, *rest)  # type: ignore[arg-type]
+        return ClassSpectrum(kept, vectors, *rest)  # type: ignore[arg-type]
     if D > _LARGE_ORDER and n <= D // 4:
         # A search wider than the class has rows is exact after one step.
         values, vectors = _leading(total, n + 2, steps=1)
         kept, *rest = cut(values, D)
-        return Spectrum(kept, vectors[: len(kept)].copy(), *rest)  # type: ignore[arg-type]
+        return ClassSpectrum(kept, vectors[: len(kept)].copy(), *rest)  # type: ignore[arg-type]
     if D > _LARGE_ORDER:
         # A rough search shows whether a fine one is worth making.
         for steps in (1, _SEARCH_STEPS):
@@ -107,30 +109,29 @@ def _spectrum(moments: Moments, j: int, rank: Any, dtype: Any) -> Spectrum:
             if unfinished or (n * kept < GAP * float(values[-1])).any():
                 break
         else:
-            return Spectrum(kept, vectors[: len(kept)].copy(), tail, has_gap, False)
+            return ClassSpectrum(kept, vectors[: len(kept)].copy(), tail, has_gap, False)
     values, vectors = leading_eigenpairs(total)
     kept, tail, has_gap, _ = cut(values, D)
-    return Spectrum(kept, vectors[: len(kept)].copy(), tail, has_gap, False)
+    return ClassSpectrum(kept, vectors[: len(kept)].copy(), tail, has_gap, False)
 
 
-def _spectrum_of_rows(rows: Any, trace: float, rank: Any) -> Spectrum:
+def _spectrum_of_rows(rows: Any, trace: float, rank: Any) -> ClassSpectrum:
     """From the Gram matrix of the rows, which are no more than the features."""
     n, D = rows.shape
     if thin := sparse.issparse(rows):
         rows = rows.astype(np.float64)
-    products = gram(rows)
-    values, weights = leading_eigenpairs(products)
+    values, weights = leading_eigenpairs(products := gram(rows))
     # Copies of rows lower the rank, and show no subspace.
     products, squares = to_host(products), to_host(products.diagonal())
     copies = np.triu(squares + squares[:, None] - 2 * products <= ROUNDING * squares, 1).any(axis=0)
-    shape = (n - int(copies.sum()), D)
-    kept, tail, has_gap, _ = _cut(to_host(values) / n, D, trace, shape, rank)
-    check_memory(8 * len(kept) * D, f"{len(kept)} directions of a class", "pass a smaller rank")
+    kept, tail, has_gap, _ = _cut(to_host(values) / n, D, trace, (n - int(copies.sum()), D), rank)
+    kept = kept[:0] if rank == "gap" and not has_gap else kept
+    check_memory(8 * len(kept) * D, f"{len(kept)} directions", "pass a smaller rank", rows)
     weights = weights[: len(kept)] / beside(np.sqrt(n * kept[:, None]), weights)
     vectors = (
         weights @ rows if thin else combine(weights, rows, namespace(rows).empty((len(kept), D)))
     )
-    return Spectrum(kept, vectors, tail, has_gap, False)
+    return ClassSpectrum(kept, vectors, tail, has_gap, False)
 
 
 def _cut(

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from ctrlfast._classifier.points import Points
 from ctrlfast._exact.moments import Moments
-from ctrlfast._exact.spectra import Spectrum, class_spectrum
+from ctrlfast._exact.spectra import ClassSpectrum, class_spectrum
 from ctrlfast._stats.ranks import noise_edge
 
 # A subspace must leave less than this of a class's variance, if the class lies off the origin.
@@ -11,18 +12,19 @@ _UNEXPLAINED = 0.1
 # An eigenvalue is signal if it is this many times the largest that noise would give.
 _CLEAR_OF_NOISE = 3
 _FEW_ROWS = 6
+_STEEP = 1e-4
 
 
-def find_subspaces(moments: Moments, dtype: np.dtype) -> list[Spectrum] | None:
+def find_subspaces(moments: Moments, dtype: np.dtype) -> list[ClassSpectrum] | None:
     """Each class's spectrum, cut at its rank, or None if the classes show no ranks.
 
     A class that is too small to show one is cut at the noise of the others.
     """
     counts, found = moments.counts, {}
-    clear: list[Spectrum] = []
+    clear: list[ClassSpectrum] = []
     small, largest_rank = [], 0
     for j in np.argsort(-counts, kind="stable").tolist():
-        found[j] = spectrum = class_spectrum(moments, j, "auto", dtype)
+        found[j] = spectrum = class_spectrum(moments, j, "gap", dtype)
         enough = counts[j] >= max(2 * spectrum.rank + 2, _FEW_ROWS)
         if spectrum.has_gap and (enough or not clear):
             clear.append(spectrum)
@@ -43,7 +45,13 @@ def find_subspaces(moments: Moments, dtype: np.dtype) -> list[Spectrum] | None:
     return spectra if at_origin(moments) or describes(moments, spectra) else None
 
 
-def describes(moments: Moments, spectra: list[Spectrum]) -> bool:
+def run_out_of_rows(moments: Moments, spectra: list[ClassSpectrum], points: Points) -> bool:
+    """Whether the spectra end only because there are no more distinct rows."""
+    distinct, every = np.minimum(points.weights, 1).sum(), points.weights @ points.copies
+    return bool(sum(s.rank for s in spectra) * every > 0.9 * distinct * moments.counts.sum())
+
+
+def describes(moments: Moments, spectra: list[ClassSpectrum]) -> bool:
     """Whether the spectra hold the shapes of the classes, and not just their means."""
     variances = moments.energies / moments.counts - moments.mean_squares
     tails = np.array([spectrum.tail for spectrum in spectra])
@@ -60,10 +68,18 @@ def at_origin(moments: Moments) -> bool:
     )
 
 
-def are_shifted(moments: Moments, spectra: list[Spectrum]) -> bool:
-    """Whether in most classes the weakest direction may be no more than an offset of all rows."""
+def overlap_by_accident(moments: Moments, spectra: list[ClassSpectrum]) -> bool:
+    """Whether classes that overlap are rather ordinary rows, centred or with dead columns."""
+    if is_steep(spectra) or 2 * np.mean([s.rank for s in spectra]) > moments.n_features:
+        return True
+    # In most classes the weakest direction may be no more than an offset of all rows.
     weakest = np.array([spectrum.values.min(initial=np.inf) for spectrum in spectra])
     return bool(np.mean(weakest <= moments.mean_squares) >= 0.5)
+
+
+def is_steep(spectra: list[ClassSpectrum]) -> bool:
+    """Whether the eigenvalues of some class fall too far for those of one subspace."""
+    return any(s.rank > 0 and s.values[-1] < _STEEP * s.values[0] for s in spectra)
 
 
 def _is_small(count: int, largest_count: int, largest_rank: int, n_features: int) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from ctrlfast._arrays import Array
-from ctrlfast._classifier.sample import Sample
+from ctrlfast._classifier.sample import ValidationSample
 from ctrlfast._data.kinds import is_dask
 from ctrlfast._data.rows import local, map_rows
 from ctrlfast._data.transformer import RowTransformer
@@ -26,6 +26,7 @@ from ctrlfast._data.validation import (
     make_generator,
 )
 from ctrlfast._exact import dask
+from ctrlfast._exact.earlier_formats import upgraded_moments
 from ctrlfast._exact.moments import Moments, plan
 from ctrlfast._exact.spectra import check_scale
 from ctrlfast._games import gdmax
@@ -39,7 +40,7 @@ def solved(name: str) -> Any:
     """A property for one entry of the solution. Reading it solves a stream that has new rows."""
 
     def read(self: "LinearEstimator") -> Any:
-        if "_solution" not in vars(self) and "moments_" not in vars(self):
+        if name not in self._solved():
             raise AttributeError(f"this {type(self).__name__} has no {name} until it is fitted")
         return self._solved()[name]
 
@@ -188,6 +189,8 @@ class LinearEstimator(RowTransformer):
         self.__dict__.update({key: value for key, value in state.items() if key not in names})
         if "encoder_" in state:
             self._solution = {key: value for key, value in state.items() if key in names}
+        if "moments_" in vars(self):
+            self.moments_ = upgraded_moments(self.moments_)
 
     def _forget(self, *names: str) -> None:
         for name in names:
@@ -219,7 +222,7 @@ class LinearEstimator(RowTransformer):
         if state is None:
             # The sketch needs no fresh randomness, so that by default fits repeat exactly.
             seed = make_generator(self.random_state or 0).integers(2**63)
-            sample = Sample.empty(X.shape[1]) if self._labelled else None
+            sample = ValidationSample.empty(X.shape[1]) if self._labelled else None
             moments = Moments.empty(len(sources), *layout, int(seed), sample)
         else:
             moments = self._moments().select(sources).planned(*layout)

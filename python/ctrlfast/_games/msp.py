@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from ctrlfast._arrays import Array, namespace
 from ctrlfast._classifier.mixin import CodeClassifier
-from ctrlfast._classifier.model import CLASSIFIERS, Classifier, released_classifier
+from ctrlfast._classifier.model import CLASSIFIERS, Classifier
 from ctrlfast._data.rows import map_rows
 from ctrlfast._data.validation import (
     beside,
@@ -22,13 +22,17 @@ from ctrlfast._data.validation import (
     make_generator,
 )
 from ctrlfast._exact import codes
-from ctrlfast._exact.fit import Fit, Outcome
+from ctrlfast._exact.advice import advise
+from ctrlfast._exact.earlier_formats import Format1Fit, released_classifier
+from ctrlfast._exact.fit import Fit
+from ctrlfast._exact.held_out import cross_validated_scores
 from ctrlfast._exact.moments import Moments
 from ctrlfast._exact.objective import Objective
-from ctrlfast._exact.solve import MomentGame, Solution
+from ctrlfast._exact.solve import Solution
 from ctrlfast._games import gdmax
 from ctrlfast._games.linear import LinearEstimator, multiply, solved
 from ctrlfast._util.memory import check_memory
+from ctrlfast._util.table import format_table
 
 
 class CTRLMSP(CodeClassifier, LinearEstimator):
@@ -131,6 +135,33 @@ class CTRLMSP(CodeClassifier, LinearEstimator):
         """
         return self._partial_fit(X, y, classes)
 
+    @property
+    def held_out_scores_(self) -> np.ndarray:
+        """``score_samples`` of some training rows, as if those had been left out."""
+        if "held_out_scores_" not in self._solved():
+            scores = super().held_out_scores_
+            if "moments_" in vars(self) and self.solver != "gdmax":
+                fit = self._pose(self._moments(), self.encoder_.dtype)
+                scores = cross_validated_scores(fit, self._solution)
+            self._solution = self._solution | {"held_out_scores_": scores}
+        return self._solution["held_out_scores_"]
+
+    def summary(self) -> str:
+        """The regime that the data was found to be in, and what the fit chose for it."""
+        check_is_fitted(self)
+        choice = self.choice_
+        rows = [
+            ("ranks", f"{self.ranks_[self.class_count_ > 0].min()} to {self.ranks_.max()}"),
+            ("ridge", self.ridge_),
+            ("classifier", choice["classifier"]),
+            ("pooling", choice["pooling"]),
+            ("optimality gap", self.optimality_gap_),
+            ("validation rows", choice["validation_rows"]),
+            ("validation accuracy", choice["validation_accuracy"]),
+        ]
+        table = format_table(("setting", "value"), [row for row in rows if row[1] is not None])
+        return f"Regime: {choice.get('regime', 'not recorded by an earlier release')}.\n\n{table}"
+
     def _map_codes(self, X: Any, function: Callable[..., Array], *arguments: Any) -> Array:
         X = check_rows(self, X, reset=False, large=True)
         return map_rows(_of_codes, X, self.encoder_, function, *arguments)
@@ -143,7 +174,8 @@ class CTRLMSP(CodeClassifier, LinearEstimator):
         check_is_fitted(self)
         check_integer("n", n)
         factors, decoder = self.class_factors_, self.decoder_
-        check_memory(n * sum(decoder.shape) * decoder.itemsize, f"{n} samples", "ask for fewer")
+        size = n * sum(decoder.shape) * decoder.itemsize
+        check_memory(size, f"{n} samples", "ask for fewer", decoder)
         generator = make_generator(random_state)
         seen = self.classes_[self.class_count_ > 0].tolist()
         if label is None:
@@ -178,27 +210,30 @@ class CTRLMSP(CodeClassifier, LinearEstimator):
         self._check_classes(self.classes_)
         objective = Objective(self._code_size(), float(self.eps_sq), self.backend)
         size = 2 * objective.d * self.n_features_in_ * dtype.itemsize
-        check_memory(size, "the encoder and decoder", "pass a smaller n_components")
+        like = moments.kept(seen[0])
+        check_memory(size, "the encoder and decoder", "pass a smaller n_components", like)
         rank = np.asarray(self.rank)[seen] if np.ndim(self.rank) else self.rank
-        return Fit(moments.select(seen), objective, dtype, rank, self.ridge, self.classifier)
+        kind = Fit if moments.sample else Format1Fit
+        parameters = objective, dtype, rank, self.ridge, self.classifier
+        return kind(moments.select(seen), moments.counts, *parameters)
 
     def _solve(self, moments: Moments, dtype: np.dtype) -> dict[str, Any]:
         fit = self._pose(moments, dtype)
-        outcome = fit.solve()
-        attributes, history = _attributes(fit, outcome, moments.counts), outcome.solution.history
-        classes, sketch_given = self.classes_[moments.counts > 0], self.sketch_size != "auto"
-        for line in fit.advise(outcome, attributes["choice_"], classes, sketch_given):
+        game, solution = fit.solve()
+        fitted, classes = fit.attributes(game, solution), self.classes_[moments.counts > 0]
+        for line in advise(fit, game, solution, fitted, classes, self.sketch_size != "auto"):
             warnings.warn(line, stacklevel=4)
-        if not outcome.solution.converged:
+        if not solution.converged:
             line = "Q was still rising when the solver stopped. A larger ridge converges faster."
             warnings.warn(line, ConvergenceWarning, stacklevel=4)
-        return attributes | {"history_": {"Q": np.array(history), "C": np.zeros(len(history))}}
+        history = np.array(solution.history)
+        return fitted | {"history_": {"Q": history, "C": np.zeros_like(history)}}
 
     def _play(self, X: Array, labels: np.ndarray, moments: Moments) -> dict[str, Any]:
         fit, settings = self._pose(moments, float_type(X)), gdmax.Settings.of(self)
         F, G, history = gdmax.solve_msp(X, labels, len(moments.counts), fit.objective.d, settings)
-        outcome = fit.follow(Solution(F, len(F), 0.0, []))
-        return _attributes(fit, outcome, moments.counts) | {"decoder_": G, "history_": history}
+        fitted = fit.attributes(fit.game, Solution(F, len(F), 0.0, []))
+        return fitted | {"decoder_": G, "history_": history}
 
     def _export_state(self) -> dict[str, Any]:
         # The classifier has the same rows, without padding that can be many times the data.
@@ -218,23 +253,6 @@ class CTRLMSP(CodeClassifier, LinearEstimator):
                 state["class_factors_"], alpha, state["class_count_"]
             )
         super()._import_state(state)
-
-
-def _attributes(fit: Fit, outcome: Outcome, counts: np.ndarray) -> dict[str, Any]:
-    """What follows from an encoder. Empty classes get zeros."""
-    ranks = np.zeros_like(counts)
-    ranks[counts > 0] = outcome.ranks
-    game = outcome.game
-    return {
-        "encoder_": outcome.solution.encoder,
-        "decoder_": outcome.decoder,
-        "ranks_": ranks,
-        "ridge_": outcome.solution.ridge,
-        "class_count_": counts,
-        "class_factors_": fit.class_factors(outcome, counts),
-        "optimality_gap_": game.gap(outcome.F) if isinstance(game, MomentGame) else None,
-        **fit.classify(outcome, counts),
-    }
 
 
 def _of_codes(X: Array, encoder: Array, function: Callable[..., Array], *arguments: Any) -> Array:

@@ -9,7 +9,7 @@ from sklearn.utils.metaestimators import available_if
 from ctrlfast._arrays import Array, namespace, to_host
 from ctrlfast._data.validation import beside
 from ctrlfast._exact.moments import Moments
-from ctrlfast._exact.spectra import Spectrum, class_spectra
+from ctrlfast._exact.spectra import ClassSpectrum, class_spectra
 from ctrlfast._games import gdmax
 from ctrlfast._games.linear import LinearEstimator
 from ctrlfast._rates.api import rate_from_moment
@@ -142,7 +142,11 @@ class CTRLSSP(LinearEstimator):
         return float(np.log1p(self._code_size() / self.eps_sq * eigenvalues).sum() / 2)
 
     def _describe(
-        self, encoder: Array, decoder: Array, history: dict[str, np.ndarray], subspace: Spectrum
+        self,
+        encoder: Array,
+        decoder: Array,
+        history: dict[str, np.ndarray],
+        subspace: ClassSpectrum,
     ) -> dict[str, Any]:
         d, gap = len(encoder), None
         if subspace.fills_sketch:
@@ -173,7 +177,7 @@ class CTRLSSP(LinearEstimator):
 
 
 def _leading_pairs(
-    moments: Moments, subspace: Spectrum, count: int, dtype: np.dtype
+    moments: Moments, subspace: ClassSpectrum, count: int, dtype: np.dtype
 ) -> tuple[np.ndarray, Array]:
     """Up to `count` eigenpairs: the subspace's, then the strongest of the noise around it."""
     values, vectors = subspace.values[:count], subspace.vectors[:count]

@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from ctrlfast._arrays import Array, namespace, to_host
 from ctrlfast._classifier.mixin import CodeClassifier
-from ctrlfast._classifier.model import CLASSIFIERS, at_chance, fit_classifier, released_classifier
+from ctrlfast._classifier.model import CLASSIFIERS, at_chance, fit_classifier
 from ctrlfast._data.rows import (
     class_members,
     gather_rows,
@@ -36,6 +36,7 @@ from ctrlfast._data.validation import (
     make_generator,
 )
 from ctrlfast._exact.codes import moment_factor
+from ctrlfast._exact.earlier_formats import released_classifier
 from ctrlfast._games.loop import Schedule, play
 from ctrlfast._io.saving import fitted_attributes
 from ctrlfast._rates.terms import BACKENDS

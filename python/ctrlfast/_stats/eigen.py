@@ -43,6 +43,19 @@ def principal_rows(rows: Array, count: int | None = None, floor: float = ROUNDIN
     return leading_eigenpairs(gram(rows), count, floor)[1] @ rows
 
 
+def pivoted_cholesky(matrix: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Rows L with LᵀL = `matrix`, as many as its rank, and the columns where L is triangular.
+
+    What is below the rounding errors of a matrix with the diagonal `sizes` is dropped.
+    """
+    scales = np.sqrt(np.where(sizes > 0, sizes, 1))
+    scaled = matrix / scales / scales[:, None]
+    triangle, order, rank, _ = scipy.linalg.lapack.dpstrf(scaled, tol=ROUNDING)
+    # LAPACK accepts any first pivot that is positive.
+    rank *= scaled.diagonal().max() > ROUNDING
+    return np.triu(triangle[:rank])[:, np.argsort(order)] * scales, order[:rank] - 1
+
+
 def with_fixed_signs(rows: Array) -> Array:
     """The rows, each multiplied in place by the sign of its largest entry."""
     xp = namespace(rows)

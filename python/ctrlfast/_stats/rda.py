@@ -44,7 +44,7 @@ class RDA:
         scales, counts = (eigenbasis.variances + ridge) ** -0.5, eigenbasis.statistics.counts
         axes = [principal_rows(L * scales) for L in eigenbasis.scatters] if own else []
         ranks = np.array(list(map(len, axes))) if own else np.zeros_like(counts)
-        means = eigenbasis.apply(eigenbasis.statistics.means) * scales
+        means = eigenbasis.means * scales
         whiten, stacked = eigenbasis.axes * scales[:, None], np.concatenate([means[:0], *axes])
         return cls(eigenbasis.centre, whiten, means, stacked, ranks, counts, 0.0 * counts), scales
 
@@ -77,26 +77,30 @@ class RDA:
             distances *= beside(self._sizes(odds), Z)
         return distances
 
+    def familiarity(self, distances: Array) -> Array:
+        """(n,) from `distances`: 0 at a class's mean, and less the further the nearest one is."""
+        xp = namespace(distances)
+        return -2 * xp.log1p(xp.maximum(distances.min(axis=0), 0) / self.typical)
+
     def left_out(
         self, U: np.ndarray, labels: np.ndarray, copies: np.ndarray, poolings: Sequence[float]
-    ) -> Iterator[tuple[Self, np.ndarray]]:
-        """For each pooling, the finished rule, and its `scores` without `copies` of each point.
+    ) -> Iterator[tuple[Self, np.ndarray, np.ndarray]]:
+        """For each pooling, the finished rule, and each point's `scores` and `distances`.
 
-        U holds the points, centred and whitened. Volumes stay as they are: a class of few points
-        would gain by the direction that it lost.
+        U holds the points, centred and whitened. Each is scored with `copies` of it left out.
+        Volumes stay as they are: a class of few points would gain by the direction that it lost.
         """
         own, n = (labels, np.arange(len(labels))), self.counts[labels]
-        counts = np.repeat(self.counts[:, None], len(labels), axis=1)
+        counts = np.repeat(1.0 * self.counts[:, None], len(labels), axis=1)
         counts[own] -= copies
         # With u = z - mean_j and v = z - own mean, a scatter loses `lost` times vvᵀ.
+        # Products with v follow from those with u, since u - v is a difference of two means.
         uu, u_along = self._offsets(U)
-        V, lost = U - self.means[labels], copies * n / (n - copies)
-        uv, vv, v_along = (
-            np.einsum("ij,ij->i", U, V) - self.means @ V.T,
-            squares(V),
-            self.axes @ V.T,
-        )
+        present, column = np.unique(labels, return_inverse=True)
+        between, means_along = self._offsets(self.means[present])
+        lost, vv = copies * n / (n - copies), squares(U - self.means[labels])
         uu[own] = vv
+        uv, v_along = (uu + vv - between[:, column]) / 2, u_along - means_along[:, column]
         mixed = u_along * v_along
         products = np.square(u_along, out=u_along), mixed, np.square(v_along, out=v_along)
         for pooling in poolings:
@@ -107,20 +111,24 @@ class RDA:
                 forms = [form - class_sums(along, self.ranks, weights) for form, along in pairs]
             steps = np.zeros_like(uu) + lost / max(self.counts.sum() - len(self.counts), 1)
             steps[own] += lost * odds
-            remainders = np.maximum(1 - steps * forms[2], LEAST_REMAINDER)
-            distances = forms[0] + steps * forms[1] ** 2 / remainders
+            remainders = 1 - steps * forms[2]
+            distances = forms[0] + steps * forms[1] ** 2 / np.maximum(remainders, LEAST_REMAINDER)
             distances[own] *= (n / (n - copies)) ** 2
             distances *= self._sizes(odds)
             usual = distances[own] / (1 + 1 / counts[own])
-            typical = max(float(np.sort(usual)[len(usual) // 2]), LEAST_REMAINDER)
+            typical = max(float(np.median(usual)), LEAST_REMAINDER) if len(usual) else 1.0
             excess = typical / self.counts if odds else self._excess(typical)
             rule = replace(self, pooling=pooling, typical=typical, excess=excess)
-            yield rule, rule._density(distances - typical / counts, volumes, odds)
+            scores = rule._density(distances - typical / counts, volumes, odds)
+            # Copies that are only near cannot be left out under a ridge that tells them apart.
+            # More than the whole scatter would go, and such a point counts as a guess.
+            scores[:, remainders[own] < 0] = 0
+            yield rule, scores, distances
 
     def _offsets(self, U: Array) -> tuple[Array, Array]:
         """Of whitened points, the squared distances (k, n) and the offsets along axes (R, n)."""
         distances, along = beside(-2 * self.means, U) @ U.T, beside(self.axes, U) @ U.T
-        distances += (U**2).sum(axis=1)
+        distances += namespace(U).einsum("ij,ij->i", U, U)
         distances += beside(squares(self.means)[:, None], U)
         origins = np.einsum("ij,ij->i", self.axes, np.repeat(self.means, self.ranks, axis=0))
         along -= beside(origins[:, None], U)

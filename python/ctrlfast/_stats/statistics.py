@@ -41,11 +41,14 @@ class ClassStatistics:
 
     def mapped(self, matrix: np.ndarray) -> "ClassStatistics":
         """The statistics of the points times `matrix`ᵀ, or times its entries if it is a vector."""
+        rows = np.concatenate([self.means, *self.scatters])
+        return self.with_rows(rows * matrix if matrix.ndim == 1 else rows @ matrix.T)
 
-        def apply(rows: np.ndarray) -> np.ndarray:
-            return rows * matrix if matrix.ndim == 1 else rows @ matrix.T
-
-        return ClassStatistics(self.counts, apply(self.means), list(map(apply, self.scatters)))
+    def with_rows(self, rows: np.ndarray) -> "ClassStatistics":
+        """These statistics with new rows: first the means, then each class's scatter."""
+        ends = np.cumsum([len(self.means), *map(len, self.scatters)])
+        means, *scatters = np.split(rows, ends[:-1])
+        return ClassStatistics(self.counts, means, scatters)
 
     def within(self) -> np.ndarray:
         """The pooled covariance about the class means."""
@@ -65,22 +68,17 @@ class ClassStatistics:
             else float(self.means.var(axis=0).mean()) or size or 1
         )
 
-    def quietest(self) -> float:
+    def least_variance(self) -> float:
         """The least `variance` of a single class that varies."""
         energies = np.array([np.vdot(L, L) for L in self.scatters])
         own = energies / np.maximum(self.counts - 1, 1) / self.means.shape[1]
         return float(own[own > 0].min(initial=np.inf))
 
-    def spread(self) -> np.ndarray:
-        """Rows L whose LᵀL is the covariance of all points."""
-        total = self.counts.sum()
-        offsets = self.means - self.counts @ self.means / total
-        between = offsets * np.sqrt(self.counts)[:, None]
-        return np.concatenate([*self.scatters, between]) / np.sqrt(total)
-
     def pooled_rows(self) -> np.ndarray:
         """Rows L whose LᵀL is the second moment of all points."""
-        return np.vstack([self.spread(), self.counts @ self.means / self.counts.sum()])
+        rows = np.concatenate([*self.scatters, self.means * np.sqrt(self.counts[:, None])])
+        rows /= np.sqrt(self.counts.sum())
+        return rows
 
     def moment_rows(self) -> Iterator[np.ndarray]:
         """Rows L with LᵀL = Σ zᵀz / n, for each class."""
@@ -95,9 +93,6 @@ class ClassStatistics:
         """(k,) each class's mean squared length."""
         return np.array([np.vdot(L, L) for L in self.scatters]) / self.counts + squares(self.means)
 
-    def mean_square(self) -> float:
-        return float(self.counts @ self.energies() / self.counts.sum() / self.means.shape[1])
-
 
 class Eigenbasis:
     """Statistics along the axes of their pooled covariance, where every ridge is diagonal."""
@@ -106,6 +101,7 @@ class Eigenbasis:
         variances, self.axes = leading_eigenpairs(statistics.within())
         self.variances = np.maximum(variances, ROUNDING * variances[0])
         self.statistics, self.centre = statistics, statistics.means.mean(axis=0)
+        self.means = self.apply(statistics.means)
 
     def apply(self, points: np.ndarray) -> np.ndarray:
         return (points - self.centre) @ self.axes.T

@@ -47,6 +47,12 @@ class Subspaces:
         best = shares.max(axis=0)
         return xp.where(shares >= (1 - 1e-12) * best, best, shares)
 
+    @staticmethod
+    def familiarity(scores: Array) -> Array:
+        """(n,) from `scores`: minus the log of the share of energy that the best class misses."""
+        xp = namespace(scores)
+        return -xp.log(xp.maximum(1 - scores.max(axis=0), 1e-16))
+
     def left_out(self, Z: np.ndarray, labels: np.ndarray, shares: np.ndarray) -> np.ndarray:
         """`scores`, where each point's class has lost `shares` times its zzᵀ from S."""
         scores, own = self.scores(Z), (labels, np.arange(len(labels)))

@@ -1,0 +1,139 @@
+"""Validation points: the sampled rows, what each one weighs, and what is left out with it.
+
+A point is scored by a model that has not seen it, as a new row would be. Rows repeat for two
+reasons, which call for opposite treatment:
+
+- By chance, as zero, one-hot and other short rows do. New rows will repeat them too. So only one
+  is left out, and the point weighs as much as the rows that it stands for.
+- By copying, as in oversampled or augmented data. New rows will be different. So all copies are
+  left out together, and they weigh as one row.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+from scipy import sparse
+from scipy.spatial.distance import cdist
+
+from ctrlfast._classifier.sample import MAX_ROWS, ValidationSample
+from ctrlfast._data.rows import class_members, take_rows
+from ctrlfast._stats.eigen import squares
+
+# A row is too long to repeat by chance if more entries than this are a deviation from their mean.
+_SHORT = 8
+# Near copies are this much closer than the next row, in squared distance.
+_NEAR = 0.04
+# More near copies than this, or than this share of a class, are a cluster that new rows will join.
+_MOST_COPIES, _LARGEST_SHARE = 32, 0.2
+# Distances are measured along this many random directions.
+_DIRECTIONS = 64
+# A row that is this many times commoner than most may be in the sample by luck.
+_COMMON = 32
+_MAX_SCORES, _MIN_POINTS = 2**21, 200
+
+
+@dataclass(frozen=True)
+class Points:
+    """Rows that their classes can spare, in an order that makes any first part a fair sample."""
+
+    rows: Any  # (m, p) in float64, dense or CSR
+    labels: np.ndarray  # (m,)
+    copies: np.ndarray  # (m,) how many rows of its class are left out with each
+    weights: np.ndarray  # (m,)
+
+    @classmethod
+    def of(
+        cls, sample: ValidationSample, class_counts: np.ndarray, whole: Sequence[Any] = ()
+    ) -> Self:
+        """The points of a sample from classes of these sizes.
+
+        `whole` holds, for each class, all its rows or None. They make its copies easier to count.
+        """
+        rows = sparse.csr_array(sample.rows) if sparse.issparse(sample.rows) else sample.rows
+        rows, labels, counts = rows.astype(np.float64), sample.labels, sample.counts
+        _, firsts, same_row, n_labels = np.unique(sample.hashes, True, True, True)
+        long, directions = _standardise(rows)
+        places = (rows @ directions)[firsts[same_row]]
+        near, sampled = _near_copies(sample, places, class_counts, directions, whole)
+        # Copying gives a row no second label.
+        copied = long & (n_labels[same_row] == 1)
+        copies = np.where(copied, counts + near, 1)
+
+        # All labels of a common row lose weight alike, which does not bias the calibration.
+        totals = np.bincount(same_row, counts)
+        surplus = np.maximum(totals - _COMMON * np.median(totals), 0)
+        share = (counts.sum() - surplus.sum()) / (class_counts.sum() - surplus.sum())
+        discounts = 1 - (1 - share) * surplus / totals
+        weights = counts * np.where(copied, 1 / sampled, discounts[same_row])
+
+        # Sort along a random line, and jump through by the golden ratio. Unlike the order of the
+        # keys, this one survives rounding. Common rows then go first, so that no cut parts
+        # their labels.
+        order = np.lexsort((labels, places[:, 0]))
+        order = order[np.argsort(np.arange(len(order)) * 0.618034 % 1)]
+        order = order[np.argsort(-totals[same_row[order]], kind="stable")]
+        return cls(rows, labels, copies, weights)[order[(copies < class_counts[labels])[order]]]
+
+    def __getitem__(self, which: slice | np.ndarray) -> Self:
+        return type(self)(*(field[which] for field in vars(self).values()))
+
+    def mapped(self, matrix: np.ndarray) -> Self:
+        """As `ClassStatistics.mapped`."""
+        matrix = sparse.diags_array(matrix) if matrix.ndim == 1 else matrix.T
+        return replace(self, rows=self.rows @ matrix)
+
+    def affordable(self, width: int) -> Self:
+        """As many of the points as a rule of this width can score at a bounded cost."""
+        return self[: min(MAX_ROWS, max(_MIN_POINTS, _MAX_SCORES // width))]
+
+
+def drawn_by_weight(weights: np.ndarray) -> np.ndarray:
+    """Up to 1,024 indices, each as often as it weighs, so that plain quantiles come out right."""
+    size = min(round(weights.sum()), MAX_ROWS)
+    return np.searchsorted(np.cumsum(weights), (np.arange(size) + 0.5) * weights.sum() / size)
+
+
+def _standardise(rows: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Which rows are too long to repeat by chance, and random directions to compare rows along."""
+    offsets = take_rows(rows, slice(None)) - rows.mean(axis=0)
+    deviations = np.sqrt(squares(offsets.T) / len(offsets))
+    # No column may drown the others, and none that holds only jitter may be magnified.
+    deviations = np.maximum(
+        deviations, np.median(deviations[deviations > 0]) if offsets.any() else 1
+    )
+    long = np.count_nonzero(abs(offsets) > 1.001 * deviations, axis=1) > _SHORT
+    return long, np.random.default_rng(0).normal(size=(len(deviations), _DIRECTIONS)) / deviations[
+        :, None
+    ]
+
+
+def _near_copies(
+    sample: ValidationSample,
+    places: np.ndarray,
+    class_counts: np.ndarray,
+    directions: np.ndarray,
+    whole: Sequence[Any],
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's near copies in its class, and those in the sample with its exact ones."""
+    counts, near, sampled = sample.counts, np.zeros(len(places)), np.zeros(len(places))
+    known = np.zeros(len(places), bool)
+    for j, members in class_members(sample.labels):
+        among = others = cdist(places[members], places[members], "sqeuclidean")
+        if len(whole) and whole[j] is not None:
+            known[members] = True
+            others = cdist(places[members], whole[j] @ directions, "sqeuclidean")
+        nearest = np.sort(others)[:, : min(_MOST_COPIES, int(_LARGEST_SHARE * others.shape[1])) + 1]
+        gaps = nearest[:, :-1] < _NEAR * nearest[:, 1:]
+        radii = 2 * (nearest[:, :-1] * gaps).max(axis=1, keepdims=True, initial=0)
+        sampled[members] = (among <= radii) @ counts[members]
+        near[members] = (others <= radii).sum(axis=1) if known[members[0]] else sampled[members]
+    near = np.maximum(near - counts, 0)
+    if (found := near[~known]).any():
+        # The sample holds a binomial share of each row's copies. As far as that explains why their
+        # numbers differ, the mean is the better estimate. Too many is safer than too few.
+        share = counts[~known].sum() / class_counts[np.unique(sample.labels[~known])].sum()
+        trust = max(1 - found.mean() * (1 - share) / (found.var() or 1), 0)
+        near[~known] = (found.mean() + trust * (found - found.mean())) * (1.1 / share - 0.1)
+    return near * (near < _MOST_COPIES), sampled
