@@ -60,6 +60,7 @@ def test_a_common_row_counts_as_often_as_it_comes():
 
 def test_every_way_in_gives_the_same_scores(tmp_path):
     X, y, _, _ = embeddings([12, 12, 1], D=30)
+    X += y[:, None]
     whole = cf.CTRLMSP(8).fit(X, y)
     assert "held_out_scores_" not in dir(whole)
     stream = cf.CTRLMSP(8).partial_fit(X[9:], y[9:]).partial_fit(X[:9], y[:9])

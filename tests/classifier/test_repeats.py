@@ -58,11 +58,10 @@ BY_CHANCE = {
     "embedded levels": embedded,
     "one column": lambda: (blobs(8000, 1, 2, 1)[0] + 1, blobs(8000, 1, 2, 1)[1]),
     "few tight clusters": lambda: clusters(400, 8),
-    "large tight clusters": lambda: clusters(4000, 40),
+    "large tight clusters": lambda: clusters(4000, 34),
 }
 
 
-@pytest.mark.filterwarnings("ignore:eps_sq=1 is too large")
 @pytest.mark.parametrize("name", BY_CHANCE)
 def test_rows_that_new_data_repeats_too(name):
     X, y, X_test, y_test = halves(*BY_CHANCE[name]())

@@ -27,7 +27,7 @@ class CodeClassifier(ClassifierMixin):
 
     @property
     def held_out_scores_(self) -> np.ndarray:
-        """`score_samples` of some training rows, as if those had been left out."""
+        """``score_samples`` of some training rows, as if those had been left out."""
         if (scores := self.classifier_.get("held_out_scores")) is None:
             raise AttributeError(
                 "this model has no held_out_scores_: an earlier release fitted it, or no class "
@@ -41,28 +41,98 @@ class CodeClassifier(ClassifierMixin):
         return self._map_codes(X, _in_blocks, method, classifier, *arguments)
 
     def predict(self, X: Any) -> Array:
-        """The most probable class of each row, from its code alone."""
+        """The most probable class of each row, from its code alone.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, D)
+            The rows.
+
+        Returns
+        -------
+        array of shape (n,)
+            Labels from ``classes_``.
+        """
         check_is_fitted(self)
         return self._score(X, _labels, self.classes_)
 
     def predict_proba(self, X: Any) -> Array:
-        """(n, k) probabilities of `classes_`, calibrated on the validation rows."""
+        """The probability of each class, calibrated on the validation rows.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, D)
+            The rows.
+
+        Returns
+        -------
+        array of shape (n, k)
+            A column for each of ``classes_``.
+        """
         return self._score(X, _probabilities)
 
     def predict_log_proba(self, X: Any) -> Array:
-        """The logarithm of `predict_proba`, which does not underflow."""
+        """The logarithm of ``predict_proba``, which does not underflow.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, D)
+            The rows.
+
+        Returns
+        -------
+        array of shape (n, k)
+            A column for each of ``classes_``.
+        """
         return self._score(X, Classifier.log_probabilities)
 
     def decision_function(self, X: Any) -> Array:
-        """(n, k) log-odds of each class against the rest. With two classes, (n,) of the second."""
+        """The log-odds of each class against the rest.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, D)
+            The rows.
+
+        Returns
+        -------
+        array of shape (n, k) or (n,)
+            With two classes, only those of the second.
+        """
         return self._score(X, _log_odds)
 
     def score_samples(self, X: Any) -> Array:
-        """(n,) how well the best class describes each row. Rows of unseen classes score low."""
+        """How well the best class describes each row.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, D)
+            The rows.
+
+        Returns
+        -------
+        array of shape (n,)
+            Outliers and rows of unseen classes score low. Compare with ``held_out_scores_``.
+        """
         return self._score(X, Classifier.familiarity)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The accuracy of `predict`."""
+        """The accuracy of ``predict``.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, D)
+            The rows.
+        y : array-like of shape (n,)
+            Their true labels.
+        sample_weight : array-like of shape (n,), optional
+            What each row counts for.
+
+        Returns
+        -------
+        float
+            The share of rows that are classified rightly.
+        """
         weights = None if sample_weight is None else as_labels(sample_weight, "sample_weight")
         labels = comparable_labels(host_labels(y), to_host(self.predict(X)))
         return float(accuracy_score(*labels, sample_weight=weights))

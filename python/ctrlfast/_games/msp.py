@@ -36,47 +36,92 @@ from ctrlfast._util.table import format_table
 
 
 class CTRLMSP(CodeClassifier, LinearEstimator):
-    """Closed-loop transcription of multiple subspaces (Pai et al., arXiv 2206.09120).
+    """A linear encoder, decoder and classifier that make the classes' subspaces orthogonal.
 
-    The encoder maximises the rate reduction of its codes, with a mean squared norm of at most 1
-    in each class. At the equilibrium the classes' codes fill orthogonal subspaces evenly, and
-    the decoder maps them back. Subspaces pass through the origin: nothing is centred.
+    This is closed-loop transcription of multiple subspaces (Pai et al., arXiv 2206.09120). The
+    encoder maximises the rate reduction of its codes, with a mean squared norm of at most 1 in each
+    class. At the equilibrium the classes' codes fill orthogonal subspaces evenly, and the decoder
+    maps them back. Subspaces pass through the origin: nothing is centred. Data that has no
+    subspaces gets a ridge and a Gaussian classifier, both chosen by validation.
 
     X may be an array, a DataFrame, a memory map, a SciPy sparse matrix, or a CuPy or Dask array.
 
     Parameters
     ----------
-    n_components : the code size d. None is the number of features, up to 128.
-    eps_sq : ε², the squared precision of the coding rate.
-    solver : "exact" reaches the equilibrium from class moments, in one pass over X, and is what
-        "auto" picks. "gdmax" is the paper's algorithm.
-    rank : the dimension of the class subspaces, as one number or one per class. None keeps every
-        direction. "auto" finds the ranks if the classes are subspaces, and is otherwise None.
-    ridge : what the exact solver adds to every eigenvalue of every class, in units of the mean
-        squared entry of X. "auto" is 0 for subspaces, and is otherwise chosen by validation.
-    sketch_size : the width of the sketch that stands for each class's D×D moment. None keeps the
-        moments. "auto" keeps them up to 1 GiB, and past that uses 2⌈d/k⌉ + 10.
-    batch_size, epochs, decoder_steps, encoder_lr, decoder_lr : GDMax's schedule.
-    backend : "auto", "native" or "reference", as for the rates.
-    random_state : seeds GDMax and the sketch. The exact solver repeats its result without one.
-    verbose : show GDMax's progress.
-    classifier : "subspace" is the nearest subspace of the codes. "gaussian" also uses the classes'
-        means and volumes, with a regularisation that validation chooses. "auto" picks one.
+    n_components : int or None, default=None
+        The size d of a code. None is the number of features D, up to 128.
+    eps_sq : float, default=1.0
+        ε², the squared precision of the coding rate.
+    solver : {"auto", "exact", "gdmax"}, default="auto"
+        "exact" solves the game from class moments, in one pass over X, and is what "auto" picks.
+        "gdmax" is the paper's gradient algorithm.
+    rank : int, sequence of int, None or "auto", default="auto"
+        The dimension of the class subspaces, as one number or one for each class. None keeps every
+        direction. "auto" finds the ranks if the classes have any, and is otherwise None.
+    ridge : float or "auto", default="auto"
+        What the exact solver adds to every eigenvalue of every class, in units of the mean squared
+        entry of X. "auto" is 0 for subspaces or a given rank, and is otherwise validated.
+    sketch_size : int, None or "auto", default="auto"
+        The width of the sketch that stands for each class's D×D moment. None keeps the moments.
+        "auto" keeps them up to 1 GiB, and past that uses 2⌈d/k⌉ + 10 for k classes.
+    batch_size : int, default=50
+        The rows in a batch of GDMax.
+    epochs : int, default=2
+        GDMax's passes over X.
+    decoder_steps : int, default=1000
+        GDMax's steps of the decoder for each step of the encoder.
+    encoder_lr, decoder_lr : float, default=1e-2 and 1e-3
+        GDMax's learning rates.
+    backend : {"auto", "native", "reference"}, default="auto"
+        What computes the rates.
+    random_state : int, generator or None, default=None
+        Seeds GDMax and the sketch. The exact solver repeats its result without one.
+    verbose : bool, default=False
+        Whether to show GDMax's progress.
+    classifier : {"auto", "subspace", "gaussian"}, default="auto"
+        "subspace" picks the nearest subspace of the codes. "gaussian" is regularised discriminant
+        analysis, which also sees means and lengths. "auto" follows the regime of the data.
 
     Attributes
     ----------
-    encoder_ : F, (d, D).
-    decoder_ : G, (D, d).
-    classes_, class_count_, ranks_ : the sorted labels, and each one's rows and rank in the data.
-    optimality_gap_ : how far Q is below its upper bound, as a fraction of it. 0 at an equilibrium,
-        and None where no encoder can reach the bound.
-    history_ : arrays "Q" and "C", with an entry per encoder step or per round of the solver.
-    ridge_ : the ridge that was used.
-    choice_ : a dict of what was chosen, and of the accuracy on the validation rows.
-    classifier_ : the arrays of the calibrated rule.
-    class_factors_ : (k, q, d). Each class's principal axes among the codes, times their deviations.
-    moments_ : what `partial_fit` adds to: sums, the rows of small classes, and up to 1,024 other
-        rows of X for validation. Nothing else needs it once `encoder_` exists.
+    encoder_ : array of shape (d, D)
+        F, which encodes rows as X Fᵀ.
+    decoder_ : array of shape (D, d)
+        G, which decodes codes as Z Gᵀ.
+    classes_ : ndarray of shape (k,)
+        The sorted labels.
+    class_count_, ranks_ : ndarray of shape (k,)
+        Each class's number of rows, and its rank in the data.
+    ridge_ : float
+        The ridge that was used.
+    choice_ : dict
+        The regime of the data, what was chosen for it, and the accuracy on the validation rows.
+    held_out_scores_ : ndarray of shape (m,)
+        ``score_samples`` of up to a few hundred training rows, each from a model that has not seen
+        it. A low quantile is a threshold for outliers. The first read costs up to five solves, and
+        needs ``moments_``. Without that, or after GDMax, it is a rougher estimate.
+    optimality_gap_ : float or None
+        How far Q is below its upper bound, as a fraction of it. It is 0 at an equilibrium, and None
+        where no encoder can reach the bound.
+    history_ : dict
+        The arrays "Q" and "C", with an entry for each encoder step or round of the solver.
+    classifier_ : dict
+        The arrays of the calibrated classifier.
+    class_factors_ : array of shape (k, q, d)
+        Each class's principal axes among the codes, times their standard deviations.
+    moments_ : dict
+        What ``partial_fit`` adds to: sums, the rows of small classes, and up to 1,024 other rows of
+        X for validation. It may be deleted once ``encoder_`` has been read.
+
+    Examples
+    --------
+    >>> import ctrlfast as cf
+    >>> X, y = cf.datasets.make_subspaces(100, 50, [3, 4, 5], random_state=0)
+    >>> model = cf.CTRLMSP(40).fit(X, y)
+    >>> model.choice_["regime"], model.ranks_.tolist(), model.score(X, y)
+    ('independent subspaces', [3, 4, 5], 1.0)
+    >>> model.transform(X).shape
+    (300, 40)
     """
 
     __module__ = "ctrlfast"
@@ -123,15 +168,41 @@ class CTRLMSP(CodeClassifier, LinearEstimator):
         self.classifier = classifier
 
     def fit(self, X: Any, y: Any) -> Self:
-        """Fit to rows X with labels y. If this fails, the estimator stays as it was."""
+        """Fit to rows X with labels y. If this fails, the estimator stays as it was.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, D)
+            The rows.
+        y : array-like of shape (n,)
+            Their labels.
+
+        Returns
+        -------
+        CTRLMSP
+            This estimator.
+        """
         return self._fit(X, y)
 
     @available_if(LinearEstimator._can_stream)
     def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
         """Add rows to those seen so far. Chunks may come in any order, and hold any classes.
 
-        The game is solved, and its warnings are given, when the model is next used. Once
-        `classes` has been passed, other labels are refused.
+        The game is solved, and its warnings are given, when the model is next used.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, D)
+            The rows.
+        y : array-like of shape (n,)
+            Their labels.
+        classes : array-like, optional
+            All labels of the stream. Once they have been given, others are refused.
+
+        Returns
+        -------
+        CTRLMSP
+            This estimator.
         """
         return self._partial_fit(X, y, classes)
 
@@ -147,7 +218,13 @@ class CTRLMSP(CodeClassifier, LinearEstimator):
         return self._solution["held_out_scores_"]
 
     def summary(self) -> str:
-        """The regime that the data was found to be in, and what the fit chose for it."""
+        """The regime that the data was found to be in, and what the fit chose for it.
+
+        Returns
+        -------
+        str
+            A line and a table, to print.
+        """
         check_is_fitted(self)
         choice = self.choice_
         rows = [
@@ -167,9 +244,21 @@ class CTRLMSP(CodeClassifier, LinearEstimator):
         return map_rows(_of_codes, X, self.encoder_, function, *arguments)
 
     def sample(self, n: int, label: Any = None, *, random_state: Any = None) -> Array:
-        """Decode `n` Gaussian codes with the second moment of class `label`, giving (n, D) rows.
+        """Draw new rows, by decoding Gaussian codes with the second moment of a class.
 
-        With no label, each row's class is drawn at its frequency in the training data.
+        Parameters
+        ----------
+        n : int
+            How many rows.
+        label : optional
+            Their class. By default each row's is drawn at its frequency in the training data.
+        random_state : int, generator or None, default=None
+            Seeds the draw.
+
+        Returns
+        -------
+        array of shape (n, D)
+            The rows.
         """
         check_is_fitted(self)
         check_integer("n", n)

@@ -150,6 +150,8 @@ class CTRLSG(NetworkEstimator):
         The second moment of the codes of each class.
     classes_ : array of shape (k,)
         The sorted labels.
+    held_out_scores_ : array of shape (m,)
+        ``score_samples`` of some training rows, left out of the classifier but not of the networks.
     choice_, classifier_ : dict
         As in ``CTRLMSP``.
     n_components_ : int
