@@ -4,8 +4,12 @@ Random rows hide the cost, since they are never redone. So this trains features 
 """
 
 import argparse
+import collections
 import functools
+import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import threadpoolctl
@@ -13,7 +17,9 @@ import torch
 
 import ctrlfast as cf
 from bench import baselines, hard_terms, report, timing
+from ctrlfast import _native
 from ctrlfast._diagnostics.reports import microseconds
+from ctrlfast._rates import native
 from ctrlfast.torch import MCR2Loss
 
 PARTS = ("trained", "redone", "hard")
@@ -48,10 +54,15 @@ def _error(gradient: np.ndarray, Z: np.ndarray, y: np.ndarray, eps_sq: float) ->
 
 
 def _terms_redone(Z: np.ndarray, y: np.ndarray, eps_sq: float) -> int:
-    """A term was redone if its gradient differs in any bit from that of "float32"."""
+    """A term was redone if its gradient is as accurate as float64 makes it."""
     rate = functools.partial(cf.coding_rate, eps_sq=eps_sq, return_grad=True)
-    terms = [Z, *(Z[y == j] for j in np.unique(y))]
-    return sum(not np.array_equal(rate(z)[1], rate(z, precision="float32")[1]) for z in terms)
+    count = 0
+    for rows in Z, *(Z[y == j] for j in np.unique(y)):
+        exact = rate(rows.astype(np.float64))[1]
+        count += np.linalg.norm(rate(rows)[1] - exact) < hard_terms.FLOAT64_ERROR * np.linalg.norm(
+            exact
+        )
+    return count
 
 
 def trained(mnist: Path) -> str:
@@ -59,11 +70,11 @@ def trained(mnist: Path) -> str:
     for eps_sq in (0.5, 0.1, 0.01):
         for step, (Z, y) in zip(TIMED_STEPS, trained_features(mnist, eps_sq), strict=True):
             calls = [_reduction(Z, y, eps_sq, precision=name) for name in ("float32", "auto")]
-            narrow, auto = timing.in_turns(calls, budget=0.02, turns=15)
+            forced, auto = timing.in_turns(calls, budget=0.02, turns=15)
             times = [
-                microseconds(narrow),
+                microseconds(forced),
                 microseconds(auto),
-                f"{auto / narrow:.2f}×",
+                f"{auto / forced:.2f}×",
             ]
             error = _error(calls[1]()[1], Z, y, eps_sq)
             rows.append([eps_sq, step, f"{_terms_redone(Z, y, eps_sq)} of 11", *times, error])
@@ -89,15 +100,15 @@ def _redone_row(n: int, rank: int, eps_sq: float) -> list[object]:
         return calls[np.argmin(timing.in_turns(calls, budget=0, turns=2))]
 
     calls = [ours, tuned(torch.float32), tuned(torch.float64)]
-    seconds, narrow, wide = timing.in_turns(calls, budget=0.03, turns=9)
+    seconds, in_float32, in_float64 = timing.in_turns(calls, budget=0.03, turns=9)
     return [
         f"{n:,}×128, rank {rank}, ε² = {eps_sq}",
         f"{_terms_redone(Z, y, eps_sq)} of 11",
         microseconds(seconds),
         _error(ours()[1].numpy(), Z[order], y[order], eps_sq),
-        f"{narrow / seconds:.1f}×",
+        f"{in_float32 / seconds:.1f}×",
         _error(calls[1]()[1][0].numpy(), Z, y, eps_sq),
-        f"{wide / seconds:.1f}×",
+        f"{in_float64 / seconds:.1f}×",
     ]
 
 
@@ -108,27 +119,62 @@ def redone() -> str:
     return report.table(header, [_redone_row(*case) for case in cases])
 
 
-def hard(matrices: int) -> str:
-    trials = [trial for seed in range(matrices) for trial in hard_terms.trials(seed)]
-    groups = {kind: [t for t in trials if t.kind == kind] for kind in hard_terms.KINDS}
-    rows = []
-    for kind, group in {**groups, "all": trials}.items():
-        value, gradient = np.max([(t.value_error, t.gradient_error) for t in group], axis=0)
-        if not (value <= hard_terms.VALUE_TOLERANCE and gradient <= hard_terms.GRADIENT_TOLERANCE):
-            raise AssertionError(f"{kind} breaks the contract: errors {value:.1e}, {gradient:.1e}")
-        at_the_edge = sum(t.at_the_edge for t in group)
-        rows.append(
-            [kind, f"{len(group):,}", f"{at_the_edge:,}", f"{value:.1e}", f"{gradient:.1e}"]
-        )
-    header = ["Rows", "Terms", "At the edge", "Worst value error", "Worst gradient error"]
-    return report.table(header, rows)
+def _shim_search(seeds: range, steps: int) -> Iterator[hard_terms.Trial]:
+    """Searches each route of the CUDA kernels, as `make test` builds them for the host."""
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+    from cuda_devices import ROUTES, Device, ShimMemory, shim_module
+
+    device, share = Device(ShimMemory(), shim_module(), lambda x: x), len(seeds) // len(ROUTES)
+    with mock.patch.multiple(native, _native=device.module, library_of=lambda _: device.library):
+        for number, (route, settings) in enumerate(ROUTES.items()):
+            device.set(**settings)
+            largest_order = {"warp": 32, "block": 128}.get(route, 200)
+            own = seeds[number * share : (number + 1) * share]
+            yield from hard_terms.search(device, own, largest_order, 600, steps)
+
+
+def _cpu_search(seeds: range, steps: int) -> Iterator[hard_terms.Trial]:
+    isas = _native.cpu_isas()
+    for number, isa in enumerate(reversed(isas)):
+        _native.set_cpu_isa(isa)
+        own = seeds[number * len(seeds) // len(isas) : (number + 1) * len(seeds) // len(isas)]
+        yield from hard_terms.search(hard_terms.CpuKernels(), own, 256, 4096, steps)
+
+
+def hard(first: int, on_cpu: int, under_shim: int) -> str:
+    """Prints the worst errors by family and route, and returns those by backend."""
+    searches = {"CPU": _cpu_search(range(first, first + on_cpu), steps=300)}
+    if under_shim:
+        seeds = range(first + on_cpu, first + on_cpu + under_shim)
+        searches["CUDA, under the host shim"] = _shim_search(seeds, steps=12)
+    found: dict[str, list[tuple[bool, float, float]]] = collections.defaultdict(list)
+    for backend, trials in searches.items():
+        for trial in trials:
+            if trial.share > 1:
+                raise AssertionError(f"a term breaks the contract ({backend}): {trial}")
+            for group in trial.term.family, f"route: {trial.term.route}", backend:
+                found[group].append((trial.redone, trial.value_error, trial.gradient_error))
+
+    def table(title: str, groups: Iterable[str]) -> str:
+        rows = []
+        for group in groups:
+            redone, value, gradient = np.transpose(found[group])
+            counts = f"{len(redone):,}", f"{int(sum(1 - redone)):,}"
+            rows.append([group, *counts, f"{value.max():.1e}", f"{gradient.max():.1e}"])
+        header = [title, "Terms", "Not redone", "Worst value error", "Worst gradient error"]
+        return report.table(header, rows)
+
+    print(table("Rows", sorted(found.keys() - searches.keys())), end="\n\n")
+    return table("Kernels", searches)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mnist", type=Path, metavar="FOLDER", help="MNIST's IDX files")
     parser.add_argument("--part", choices=PARTS, nargs="+", default=PARTS)
-    parser.add_argument("--matrices", type=int, default=9000, help="each gives 7 hard terms")
+    parser.add_argument("--seeds", type=int, default=30_000, help="each gives 7 hard terms")
+    parser.add_argument("--shim-seeds", type=int, default=0, help="the same for the CUDA kernels")
+    parser.add_argument("--first-seed", type=int, default=1_000_000)
     parser.add_argument("--publish", action="store_true", help="write into docs/results.md")
     arguments = parser.parse_args()
     if "trained" in arguments.part and not arguments.mnist:
@@ -139,7 +185,7 @@ def main() -> None:
     tables = {
         "trained": lambda: trained(arguments.mnist),
         "redone": redone,
-        "hard": lambda: hard(arguments.matrices),
+        "hard": lambda: hard(arguments.first_seed, arguments.seeds, arguments.shim_seeds),
     }
     for part in arguments.part:
         text = f"One core of {report.processor()}.\n\n{tables[part]()}"

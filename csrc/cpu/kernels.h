@@ -126,6 +126,8 @@ struct Kernels {
   // The lower triangle of G ← (or +=) XYᵀ, for panels of at most lanes·kSumBlock columns.
   void (*row_gram)(const T* x, const T* y, Index rows, Index cols, Index ld, T* g, Index ldg,
                    bool accumulate);
+  // dots ← XYᵀ, packed, where Y has kProbes rows.
+  void (*probe_dots)(const T* x, Index rows, Index cols, Index ld, const T* y, Index ldy, T* dots);
 
   // The steps of factor.cpp, on a symmetric matrix stored as lanes × lanes blocks on and below the
   // diagonal. simd/sweep.h describes them.

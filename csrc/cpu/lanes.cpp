@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "cpu/term.h"
+#include "cpu/verdict.h"
 
 namespace ctrlfast::cpu {
 namespace {
@@ -58,7 +58,7 @@ Group run_group(const Rates& job, const Index* group, Index count) {
                 scratch.take<T>((2 * entries.ld + m * m + n) * lanes), source.normalize,
                 lane_alphas, job.gradient[0] ? scale : nullptr, excess, &sums});
 
-  const Index length = std::max(n, d);
+  const float additions = additions_along(std::max(n, d)) + m;  // in the Gram, and in the sweep
   const Use use = job.gradient[0] ? Use::rows : Use::nothing;
   Group left;
   for (Index lane = 0; lane < count; ++lane) {
@@ -67,13 +67,15 @@ Group run_group(const Rates& job, const Index* group, Index count) {
                  value = logdet / 2;
     const Conditioning c{sums.trace[lane], sums.squares[lane], sums.smallest_excess[lane],
                          sums.inverse_diagonal[lane]};
-    const Details details{logdet, sums.inverse_trace[lane], sums.inverse_squares[lane],
-                          worst_rounding(length)};
-    const auto holds_closely = [&] {
-      return job.precision == Precision::float32 || float32_holds_closely(c, alpha, details, use);
+    const auto holds = [&] {
+      if (sizeof(T) == 8) return float64_holds(c);
+      // Terms this small cost less to redo than to probe.
+      Float32Term found(c, alpha, logdet, m, additions, use);
+      if (job.precision == Precision::float32 || float32_holds(found)) return true;
+      found.set_inverse_sums(sums.inverse_trace[lane], sums.inverse_squares[lane]);
+      return float32_holds(found);
     };
-    if (!(alpha > 0 && std::isfinite(value) &&
-          (holds<T>(c, alpha, logdet, length) || (sizeof(T) == 4 && holds_closely())))) {
+    if (!(alpha > 0 && std::isfinite(value) && holds())) {
       left.entries[left.count++] = entry;
       continue;
     }

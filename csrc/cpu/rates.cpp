@@ -10,7 +10,7 @@
 #include "cpu/lanes.h"
 #include "cpu/normalize.h"
 #include "cpu/span.h"
-#include "cpu/term.h"
+#include "cpu/verdict.h"
 
 namespace ctrlfast::cpu {
 namespace {

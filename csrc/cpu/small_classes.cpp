@@ -1,5 +1,7 @@
 #include "cpu/small_classes.h"
 
+#include "cpu/verdict.h"
+
 namespace ctrlfast::cpu {
 
 template <class T>
@@ -80,16 +82,14 @@ bool SmallClasses<T>::differentiate(const Class* group, Index count, const Panel
   for (Index j = 0; j < count; ++j) {
     const Index m = group[j].size, joint = 2 * j, own = joint + 1;
     // Rounding in P is relative to ẐẐᵀ, however much of that cancels in YẐᵀ. So both terms answer
-    // to the larger norms, and the joint one to the worst that ẐP can cancel, with ‖P‖²_F ≤ d.
+    // to the larger norms, and to the longer of the sums in the sweep and in ẐP.
+    const float additions = additions_in_lanes(d) + std::max(job.order, d / 3);
     const LaneSums<T>& s = *job.sums;
     for (const Index lane : {joint, own}) {
       const Conditioning c{s.trace[own], s.squares[own], s.smallest_excess[lane],
                            s.inverse_diagonal[lane]};
-      const double alpha = group[j].alpha;
-      if (holds<T>(c, alpha)) continue;
-      const Details worst{0, 0, static_cast<double>(d)};
-      if (sizeof(T) == 8 || !float32_gradient_holds(c, alpha, worst, Use::weighted_rows))
-        return false;
+      const Float32Term found(c, group[j].alpha, INFINITY, job.order, additions, Use::rows);
+      if (!(sizeof(T) == 4 ? float32_holds(found) : float64_holds(c))) return false;
     }
     for (Index r = 0; r < m; ++r) {
       const T* from = line(joint, r);

@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "cpu/normalize.h"
-#include "cpu/term.h"
+#include "cpu/verdict.h"
 
 namespace ctrlfast::cpu {
 namespace {
@@ -31,22 +31,18 @@ bool factor_entry(const Factors& job, Index entry, bool checked, int threads) {
   const Output gradient(job.gradient, job.matrices.dtype, entry * m * m);
   Scratch scratch;
   const Panel<T> a = scratch.panel<T>(m, m);
-  kernels<T>().load(entry_rows(job.batch, job.matrices, entry), 0, m, nullptr, a.data, a.ld);
+  const Rows given = entry_rows(job.batch, job.matrices, entry);
+  kernels<T>().load(given, 0, m, nullptr, a.data, a.ld);
   const Norms norms = prepare(a, alpha);
-  Swept swept = sweep(a, norms, job.moment, checked || gradient.data, threads);
-  if (checked) {
-    Conditioning& c = swept.conditioning;
-    // Without a shift the test must not depend on scale: it is taken on the matrix over its norm.
-    if (!job.moment && c.squares > 1e-24) {
-      c = {c.trace, 0, c.smallest_excess, c.inverse_diagonal * std::sqrt(c.squares)};
-    } else if (!job.moment) {
+  const Swept swept = sweep(a, norms, job.moment, checked || gradient.data, threads);
+  const bool finite = std::isfinite(swept.logdet);
+  if constexpr (sizeof(T) == 4) {
+    const Use use = gradient.data ? Use::inverse : Use::nothing;
+    if (checked && !(finite && (job.moment ? float32_moment_stands(given, swept, alpha, use, a)
+                                           : float32_logdet_holds(swept.conditioning)))) {
       return false;
     }
-    const bool holds_closely =
-        job.moment && float32_holds_closely(c, alpha, {swept.logdet, 0, 0, 0}, Use::inverse);
-    if (!std::isfinite(swept.logdet) || !(float32_holds(c, alpha) || holds_closely)) return false;
   }
-  const bool finite = std::isfinite(swept.logdet);
   const double half = job.moment ? 0.5 : 1;
   Output(job.values, job.matrices.dtype, entry).set(0, finite ? half * swept.logdet : NAN);
   if (!finite) {

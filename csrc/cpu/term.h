@@ -127,35 +127,20 @@ double sum_log1p(const T* x, Index count, Index stride = 1) {
   return total + std::log1p(q);
 }
 
-template <class T>
-bool holds(const Conditioning& conditioning, double alpha) {
-  return sizeof(T) == 4 ? float32_holds(conditioning, alpha) : float64_holds(conditioning);
-}
-
-// For a Gram of this many products. A loud row can swallow the quiet blocks after it, as well as
-// the quiet rows of its own.
-inline double worst_rounding(Index length) {
-  return kWorstRounding + std::min((length - 1) / kSumBlock, kBlocksPerFlush) * kRoundoff;
-}
-
-// `holds`, for a term whose value is wanted. Near rank one, that must survive the worst rounding.
-template <class T>
-bool holds(const Conditioning& c, double alpha, double logdet, Index length) {
-  return holds<T>(c, alpha) &&
-         (sizeof(T) == 8 || worst_rounding(length) * c.trace * c.inverse_diagonal <= 1e-4 * logdet);
-}
-
 struct Swept {
   double logdet;  // not finite unless the matrix is positive definite
   Conditioning conditioning;
 };
 
+// The pivots that `sweep` gathers for one update.
+template <class T>
+Index sweep_step(Index order) {
+  return order >= kWidePanelOrder ? kWidePanel : std::max<Index>(kernels<T>().lanes, 8);
+}
+
 // logdet(A) for A = I + M if `shifted`, else A = M. With `invert`, the matrix becomes −A⁻¹ in full.
 template <class T>
 Swept sweep(const Panel<T>& matrix, const Norms& norms, bool shifted, bool invert, int threads);
-
-// For a matrix that `sweep` has left, with the sums of its inverse if `use` needs them.
-Details details_of(const Panel<float>& matrix, const Swept& swept, Use use);
 
 // scale·matrix: what a term's rows are multiplied by to give a gradient.
 struct Operator {
@@ -180,10 +165,6 @@ struct Solved {
 // The result lives in `scratch`.
 Solved solve(const Term& term, const KnownGrams* known, double alpha, Precision precision, Use use,
              int threads, Scratch& scratch);
-
-// Whether a sample of a term's rows shows that float is bound to fail. It may miss. `stake` is the
-// work that depends on the answer, and sets the sample's size.
-bool needs_double(const Term& term, double alpha, Use use, double stake);
 
 // The sum of operators on the d side, in double if any of them is.
 Operator fold(const Operator* operators, int count, Index d, Scratch& scratch);

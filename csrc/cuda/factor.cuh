@@ -150,7 +150,7 @@ __device__ __forceinline__ void update_by_panel(const Plan& plan, int first, Wor
 template <class T, class S>
 struct FactorScratch {
   SweepScratch<T, S> sweep;
-  VerdictScratch<S> verdict;
+  ProbeScratch<S> probes;
 };
 
 // A pooled term's rows include those of the classes that share with it.
@@ -165,26 +165,30 @@ __device__ inline Rows all_rows(const Planned& term) {
   return rows;
 }
 
-// `diagonal` is that of `scale` times the Gram. inverse() gathers the elements of A⁻¹.
-template <class T, class Inverse>
+// sum_inverse() gathers the elements of A⁻¹. store_inverse() leaves −A⁻¹ in the term's storage.
+template <class T, class S, class SumInverse, class StoreInverse>
 __device__ __forceinline__ Outcome judge_planned(const Plan& plan, const Planned& term,
-                                                 const Evidence<T>& evidence, const void* diagonal,
-                                                 double scale, double* sums, Inverse inverse) {
+                                                 const Evidence<T>& evidence,
+                                                 ProbeScratch<S>& scratch, SumInverse sum_inverse,
+                                                 StoreInverse store_inverse) {
   const Index length = term.length + term.shared_rows;
-  const Index blocks =
-      plan.goal == Goal::factors ? 1 : ceil_div(smaller(length, plan.split), kSumBlock);
-  const int added =
-      static_cast<int>(blocks + (term.assembly == Assembly::in_factor ? term.splits - 1 : 0));
-  return judge(evidence, term, plan.matrix, plan.pass, added, [&](const auto& found, float worst) {
-    const bool measurable = length <= plan.measured_length;
-    return plan.second_look &&
-           holds_closely(
-               found.conditioning(), found.details(inverse(), worst), term.alpha,
-               use_of(term, plan.matrix, plan.gradient), plan.value,
-               {all_rows(term), plan.cols,
-                measurable ? static_cast<const float*>(diagonal) : nullptr, term.order, scale},
-               sums);
-  });
+  const bool is_moment = plan.goal == Goal::factors;
+  const int sums = static_cast<int>(ceil_div(smaller(length, plan.split), kSumBlock) +
+                                    (term.assembly == Assembly::in_factor ? term.splits - 1 : 0));
+  const auto probe = [&](const auto& found) {
+    if (length > plan.probed_length) return false;
+    store_inverse();
+    // The sweep is done with the panel, which a large order needs for its vectors.
+    const Storage<float> storage = plan.storage<float>(term);
+    ProbePacket* vectors = term.order > S::kOrder
+                               ? reinterpret_cast<ProbePacket*>(storage.panel.data)
+                               : scratch.vectors;
+    return probes_vouch(found, {all_rows(term), length, term.order, term.row_side, is_moment,
+                                static_cast<float>(term.alpha), storage.matrix, vectors,
+                                scratch.along, scratch.by_warp});
+  };
+  return judge(evidence, term, {plan.matrix, plan.pass, plan.value, plan.gradient},
+               is_moment ? 0 : gram_additions(length, sums), sum_inverse, probe);
 }
 
 template <class T, class S>
@@ -206,14 +210,13 @@ __device__ __forceinline__ Outcome judge_panels(const Team<S>& team, const Plan&
     inverse.trace -= storage.matrix(p, p);
   }
   evidence.merge_team(team, scratch.sweep.evidence);
-  return judge_planned(plan, term, evidence, storage.diagonal, term.alpha, scratch.verdict.sums,
-                       [&] {
-                         if (plan.gradient)
-                           add_squares(inverse, patches, triangle(ceil_div(term.order, kPanel)));
-                         team.sync();
-                         inverse.merge_team(team, scratch.sweep.evidence);
-                         return inverse;
-                       });
+  const auto sum_inverse = [&] {
+    if (plan.gradient) add_squares(inverse, patches, triangle(ceil_div(term.order, kPanel)));
+    team.sync();
+    inverse.merge_team(team, scratch.sweep.evidence);
+    return inverse;
+  };
+  return judge_planned(plan, term, evidence, scratch.probes, sum_inverse, [] {});
 }
 
 template <class T, class S>
@@ -235,16 +238,19 @@ __device__ __forceinline__ Outcome sweep_in_registers(const Team<S>& team, const
     });
     part += order * pitch;
   }
-  if constexpr (sizeof(T) == 4) matrix.copy_diagonal(team, scratch.verdict.diagonal);
   const Evidence<T> evidence =
       matrix.invert(team, order, static_cast<T>(raw ? term.alpha : 1), plan.matrix, scratch.sweep);
-  if (plan.gradient) {
+  const auto store = [&] {
     matrix.for_each_mirrored(team, order,
                              [&](T value, int row, int col) { data[row * pitch + col] = value; });
-  }
-  return judge_planned(plan, term, evidence, scratch.verdict.diagonal, raw ? 1 : term.alpha,
-                       scratch.verdict.sums,
-                       [&] { return matrix.measure_inverse(team, order, scratch.sweep); });
+  };
+  if (plan.gradient) store();
+  return judge_planned(
+      plan, term, evidence, scratch.probes,
+      [&] { return matrix.measure_inverse(team, order, scratch.sweep); },
+      [&] {
+        if (!plan.gradient) store();
+      });
 }
 
 // Sweeps the terms that fit its registers, and judges those and the ones swept by panels.

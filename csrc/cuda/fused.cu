@@ -31,14 +31,9 @@ struct Layout {
   static constexpr int kChunk = kChunkBytes / sizeof(T);
   static constexpr int kChunkCells = S::kOrder * shared_pitch<T>(kChunk);
 
-  struct Scratch {
-    SweepScratch<T, S> sweep;
-    VerdictScratch<S> verdict;
-  };
-
   Term term;
   union {
-    Scratch scratch;
+    SweepScratch<T, S> scratch;
     alignas(16) T inverse[S::kOrder * shared_pitch<T>(S::kOrder)];
   };
 
@@ -128,7 +123,7 @@ __device__ bool partly_filled(int order) {
 template <bool Options, class T, class S>
 __device__ __forceinline__ void write_gradient(const Team<S>& team, const Problem& problem,
                                                const Term& term, const Pitched<T>& inverse,
-                                               void* const (&targets)[2], int slots) {
+                                               void* const (&targets)[2], int slots, bool held) {
   const int order = term.order, d = static_cast<int>(problem.cols());
   const bool row_side = term.row_side;
   const auto output = [&](auto result, int r) {
@@ -143,7 +138,7 @@ __device__ __forceinline__ void write_gradient(const Team<S>& team, const Proble
   const bool swap = S::kRatio == 1 && !row_side;
   const int first_row = swap ? team.x : team.y, first_col = (swap ? team.y : team.x) * kLanes<T>;
   for_each_chunk<T>(
-      team, term, slots, Options && problem.normalized(), true,
+      team, term, slots, Options && problem.normalized(), held,
       [&](const Pitched<T>& x, Range cols) {
 #pragma unroll 1
         for (int col = first_col; col < cols.count; col += S::kWidth * kLanes<T>) {
@@ -275,30 +270,39 @@ __global__ void __launch_bounds__(S::kThreads, kResidentBlocks<T, S>)
           }
           block.template for_each<true>([&](T value, int i, int j) { matrix.at[i][j] += value; });
         });
-    if constexpr (sizeof(T) == 4) matrix.copy_diagonal(team, shared.scratch.verdict.diagonal);
     const Evidence<T> evidence =
-        matrix.invert(team, order, static_cast<T>(term.alpha), Matrix::gram, shared.scratch.sweep);
+        matrix.invert(team, order, static_cast<T>(term.alpha), Matrix::gram, shared.scratch);
     const auto& gradient = targets.gradient[term.kind];
     const bool wanted =
         term.kind == kJoint ? targets.any(kJoint) : gradient[term.source] != nullptr;
-    const auto second_look = [&](const auto& found, float worst) {
-      const auto inverse = matrix.measure_inverse(team, order, shared.scratch.sweep);
-      return holds_closely(found.conditioning(), found.details(inverse, worst), term.alpha,
-                           use_of(term, Matrix::gram, wanted), problem.value_wanted(),
-                           {term.rows, problem.cols(), shared.scratch.verdict.diagonal, order, 1},
-                           shared.scratch.verdict.sums);
+    const Pitched<T> inverse{shared.inverse, shared_pitch<T>(S::kOrder)};
+    const auto write_inverse = [&](T scale) {
+      team.sync();  // the inverse overwrites the scratch
+      matrix.for_each_mirrored(
+          team, order, [&](T value, int row, int col) { inverse(row)[col] = scale * value; });
     };
-    const int sums = ceil_div(static_cast<int>(term.length), kSumBlock);
-    const Outcome outcome = judge(evidence, term, Matrix::gram, pass, sums, second_look);
+    // Probes work in the first chunk's memory.
+    bool held = true;
+    const auto probe = [&](const auto& found) {
+      static_assert(sizeof(ProbeScratch<S>) <= Layout<float, S>::kChunkCells * sizeof(float));
+      held = false;
+      write_inverse(1);
+      auto& scratch = *shared_memory<ProbeScratch<S>>(sizeof shared);
+      const Dense<float> lower{reinterpret_cast<float*>(shared.inverse),
+                               shared_pitch<T>(S::kOrder)};
+      return probes_vouch(found, {term.rows, term.length, order, term.row_side, false,
+                                  static_cast<float>(term.alpha), lower, scratch.vectors,
+                                  scratch.along, scratch.by_warp});
+    };
+    const Outcome outcome = judge(
+        evidence, term, {Matrix::gram, pass, problem.value_wanted(), wanted},
+        gram_additions(term.length, ceil_div(static_cast<int>(term.length), kSumBlock)),
+        [&] { return matrix.measure_inverse(team, order, shared.scratch); }, probe);
     record(outcome);
     if (outcome.redo || !wanted) continue;
 
-    const T scale = static_cast<T>(std::isnan(outcome.value) ? NAN : -term.weight * term.alpha);
-    const Pitched<T> inverse{shared.inverse, shared_pitch<T>(S::kOrder)};
-    team.sync();  // the inverse overwrites the scratch
-    matrix.for_each_mirrored(team, order,
-                             [&](T value, int row, int col) { inverse(row)[col] = scale * value; });
-    write_gradient<Options>(team, problem, term, inverse, gradient, tier.slots);
+    write_inverse(static_cast<T>(std::isnan(outcome.value) ? NAN : -term.weight * term.alpha));
+    write_gradient<Options>(team, problem, term, inverse, gradient, tier.slots, held);
     if (Options && shortcuts.finishes_rows) {
       team.sync();
       finish_gradient<T>(problem, task);

@@ -88,8 +88,7 @@ struct Plan {
   int tile;              // side of Gram and gradient items
   bool value, gradient;  // whether they are wanted
   bool normalized;
-  bool second_look;  // at float terms that fail the first test
-  Index measured_length;
+  Index probed_length;              // a longer term that does not hold in the worst case is redone
   bool shares[2];                   // whether a source's long classes share with its pooled term
   bool one_round;                   // every gradient tile is in the first round's list
   Index factor_parts, strip_parts;  // the most parts that the factor kernel, and a patch, take

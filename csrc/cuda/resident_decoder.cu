@@ -8,7 +8,7 @@
 //
 // G and its moments are held transposed, and Z and F both ways, so that every product reads rows.
 #include "cuda/decoder.cuh"
-#include "cuda/sweep.cuh"
+#include "cuda/verdict.cuh"
 
 namespace ctrlfast::cuda {
 namespace {
@@ -119,10 +119,14 @@ __device__ __forceinline__ bool factor(const DecoderPhase& job, const Class<T>& 
                                                         threadIdx.x / S::kThreads * kScratchBytes);
   const Evidence<Real> evidence =
       matrix.invert(team, order, static_cast<Real>(alpha), Matrix::gram, scratch);
-  bool holds = evidence.holds(Matrix::gram, alpha, true);
-  if (sizeof(Real) == 4 && !holds && evidence.may_hold(Matrix::gram, alpha)) {
-    const Details details = evidence.details(matrix.measure_inverse(team, order, scratch));
-    holds = float32_gradient_holds(evidence.conditioning(), alpha, details, Use::rows);
+  bool holds = evidence.is_sound(Matrix::gram);
+  if constexpr (sizeof(Real) == 4) {
+    const auto additions = static_cast<float>(gram_additions(d, 1) + sweep_additions(order));
+    // Terms this small cost less to redo than to probe.
+    holds = holds && float32_stands(
+                         {evidence.conditioning(), alpha, INFINITY, order, additions, Use::rows},
+                         [&] { return matrix.measure_inverse(team, order, scratch); },
+                         [](const Float32Term&) { return false; });
   }
   const Real scale = static_cast<Real>(!holds ? NAN : within ? alpha / 2 : -alpha);
   const Pitched<Real> to = rows.template operator_of<Real>(within);

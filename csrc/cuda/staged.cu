@@ -35,10 +35,11 @@ StagedRoute::StagedRoute(const Problem& problem, const OtherArrays& other, const
   plan_.gradient = job.gradient[0] || job.gradient[1] || job.gradient_membership ||
                    other.factor_gradient || problem.stops_at_inverses;
   plan_.value = problem.value_wanted();
-  // The closer test counts on roundings to nearest, which tensor cores do not promise.
-  plan_.second_look = problem.goal == Goal::factors || !queue.settings().tensor_cores_float32;
-  plan_.measured_length = std::max(
-      kMeasuredLength, kMeasuredShares * batch * (n + problem.rows(1)) / queue.processors());
+  plan_.probed_length =
+      std::max(kProbedLength, kProbedShares * batch * (n + problem.rows(1)) / queue.processors());
+  // Probes do not see how the gradient's product is rounded, which tensor cores do not specify.
+  if (problem.goal != Goal::factors && queue.settings().tensor_cores_float32)
+    plan_.probed_length = 0;
   bool any_float32 = false, any_float64 = false;
   for_each_pass(problem,
                 [&](auto real, Pass) { (sizeof real == 4 ? any_float32 : any_float64) = true; });

@@ -25,8 +25,6 @@ enum class Matrix : int {
 
 CF_SHARED int shift_of(Matrix matrix) { return matrix != Matrix::plain; }
 
-constexpr double kLargestAlpha = 1e30;  // float kernels scale by α in float
-
 // What a factorisation leaves for its verdict. Threads gather parts of it, which are then merged.
 template <class T>
 struct Evidence {
@@ -76,24 +74,12 @@ struct Evidence {
     return {trace, squares, smallest_excess, inverse_diagonal};
   }
 
-  // Whether a result of type T stands. `strict` asks a float result to pass the first test.
-  __device__ bool holds(Matrix matrix, double alpha, bool strict) const {
+  // Whether the sweep went through. A float result may still be too inaccurate: see verdict.cuh.
+  __device__ bool is_sound(Matrix matrix) const {
     // A pivot that is NaN or not positive shows in the sum of logarithms.
     if (!std::isfinite(logdet)) return false;
     if (sizeof(T) == 8) return matrix != Matrix::gram || float64_holds(conditioning());
-    if (!strict) return smallest_excess >= kPivotAlarm;
-    return alpha < kLargestAlpha && float32_holds(conditioning(), alpha);
-  }
-
-  // Whether a float result that failed the first test could pass the closer one.
-  __device__ bool may_hold(Matrix matrix, double alpha) const {
-    return matrix != Matrix::plain && std::isfinite(logdet) && alpha < kLargestAlpha &&
-           float32_may_hold(conditioning(), alpha);
-  }
-
-  // `inverse` has gathered the elements of A⁻¹.
-  __device__ Details details(const Evidence& inverse, double rounding = kWorstRounding) const {
-    return {logdet, inverse.trace, inverse.squares, rounding};
+    return smallest_excess >= kPivotAlarm;
   }
 };
 
@@ -172,12 +158,6 @@ struct Triangle : Fragment<T, S> {
     if (team.thread < order) evidence.add_pivot(own_excess, matrix);
     evidence.merge_team(team, scratch.evidence);
     return evidence;
-  }
-
-  __device__ __forceinline__ void copy_diagonal(const Team<S>& team, T* to) {
-    this->template for_each<true>([&](T value, int i, int j) {
-      if (j >= S::kRatio * i && team.row(i) == team.col(j)) to[team.row(i)] = value;
-    });
   }
 
   // The trace and squares of A⁻¹, after `invert`.

@@ -68,9 +68,9 @@ constexpr int kPanel = SmallTile::kOrder;
 constexpr int kPatch = 32;  // side of the squares of elementwise passes
 constexpr Index kShortestSplit = 2 * kSumBlock, kLongestSplit = kSumBlock * kSumBlock;
 
-// To measure a Gram's rounding, a block reads a term of this length, or of this many times its
-// share of all rows. For a longer one, a redo on the whole device should be quicker.
-constexpr Index kMeasuredLength = 8192, kMeasuredShares = 4;
+// One block probes a term of this length, or of this many times its share of all rows. For a longer
+// one, a redo on the whole device should be quicker.
+constexpr Index kProbedLength = 8192, kProbedShares = 4;
 
 constexpr Index kStripParts = 32;  // a sum of more partial Grams is shared among a block's warps
 

@@ -167,7 +167,7 @@ def test_logdet_tells_definite_from_indefinite_outside_rounding(place, rng, m):
 
 
 @pytest.mark.parametrize("trace", [110, 190, 400, 1000])
-def test_a_loud_row_that_swallows_every_quiet_one(place, rng, trace):
+def test_a_large_row_that_absorbs_every_small_one(place, rng, trace):
     Z = rng.choice(np.float32([-1, 1]), (64, 60))
     Z[1:] *= 0.999 * 2.0**-12
     eps_sq = 60 * 60 / (64 * trace)

@@ -106,15 +106,15 @@ void product(const Product<T>& job) {
 }
 
 template <class T>
-CF_INLINE void dot_tile(const T* x, const T* y, Index cols, Index ld, T* g, Index ldg, Index rows,
-                        bool accumulate) {
+CF_INLINE void dot_tile(const T* x, const T* y, Index cols, Index ld, Index ldy, T* g, Index ldg,
+                        Index rows, bool accumulate) {
   constexpr int W = kLanes<T>;
   Vector<T> dots[kDotRows * kDotCols] = {};
   Index k = 0;
   do {
     Vector<T> right[kDotCols];
     CF_UNROLL
-    for (int c = 0; c < kDotCols; ++c) right[c] = in_register(read(y + c * ld + k));
+    for (int c = 0; c < kDotCols; ++c) right[c] = in_register(read(y + c * ldy + k));
     CF_UNROLL
     for (int r = 0; r < kDotRows; ++r) {
       const Vector<T> left = in_register(read(x + r * ld + k));
@@ -150,10 +150,19 @@ void row_gram(const T* x, const T* y, Index rows, Index cols, Index ld, T* g, In
       for (Index i = first < top ? top : first; i < bottom; i += kDotRows) {
         const Index end = least(least(first + group, i + kDotRows), rows);
         for (Index j = first; j < end; j += kDotCols) {
-          dot_tile(x + i * ld, y + j * ld, cols, ld, g + i * ldg + j, ldg, rows - i, accumulate);
+          dot_tile(x + i * ld, y + j * ld, cols, ld, ld, g + i * ldg + j, ldg, rows - i,
+                   accumulate);
         }
       }
     }
+  }
+}
+
+template <class T>
+void probe_dots(const T* x, Index rows, Index cols, Index ld, const T* y, Index ldy, T* dots) {
+  static_assert(kProbes == kDotCols);
+  for (Index i = 0; i < rows; i += kDotRows) {
+    dot_tile(x + i * ld, y, cols, ld, ldy, dots + i * kProbes, kProbes, rows - i, false);
   }
 }
 

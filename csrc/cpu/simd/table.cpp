@@ -13,9 +13,10 @@ namespace {
 
 template <class T>
 constexpr Kernels<T> table() {
-  return {kLanes<T>,    kInverseLanes<T>, load<T>,    store<T>,      combine<T>,       row_dots<T>,
-          squares<T>,   inverse_norms<T>, project<T>, product<T>,    row_gram<T>,      prepare<T>,
-          eliminate<T>, update<T>,        mirror<T>,  lane_terms<T>, lane_inverses<T>, adam<T>};
+  return {kLanes<T>,   kInverseLanes<T>, load<T>,          store<T>,     combine<T>,
+          row_dots<T>, squares<T>,       inverse_norms<T>, project<T>,   product<T>,
+          row_gram<T>, probe_dots<T>,    prepare<T>,       eliminate<T>, update<T>,
+          mirror<T>,   lane_terms<T>,    lane_inverses<T>, adam<T>};
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from bench.hard_terms import FLOAT64_ERROR
 from ctrlfast._rates.terms import (
     CLASS_RATES,
     CODING_RATE,
@@ -179,8 +180,11 @@ def test_terms_that_fail_in_float_are_redone(device, route, collapsed):
     rows = y == np.bincount(y).argmax() if collapsed == "one class" else y >= 0
     Z[rows] = seeded_rows(rows.sum(), Z.shape[1], rank=2) * (5 if collapsed == "one class" else 300)
     request = request_of(RATE_REDUCTION, Z, y, k=k, eps_sq=0.25)
-    redone = check_rates(device, request, tolerance=2e-4)
-    assert not np.array_equal(redone[2], device.rates(request._replace(precision="float32"))[2])
+    check_rates(device, request, tolerance=2e-4)
+    # Only float64 is this accurate on the collapsed term.
+    term = 1 + np.bincount(y).argmax() if collapsed == "one class" else 0
+    alone = request._replace(term_weights=np.eye(k + 1)[term])
+    check_rates(device, alone, Wanted(gradient1=True), tolerance=FLOAT64_ERROR)
 
 
 @everywhere
@@ -253,9 +257,10 @@ def test_one_soft_class_is_redone_alone(device):
     request = request_of(RATE_REDUCTION, Z, k=3, membership=membership, eps_sq=0.02)
     by_weight = check_rates(device, request)[4]
     check_rates(device, request, Wanted(gradient1=True))
-    # Float32 may round one value just as float64 does, but not the gradients of all 90 weights.
+    collapsed = request._replace(term_weights=np.eye(4)[2])
+    check_rates(device, collapsed, Wanted(gradient1=True), tolerance=FLOAT64_ERROR)
     in_float32 = device.rates(request._replace(precision="float32"))[4]
-    assert (by_weight != in_float32).any(axis=0).tolist() == [False, True, False]
+    assert np.array_equal(by_weight[:, [0, 2]], in_float32[:, [0, 2]])
 
 
 @on("crowded")

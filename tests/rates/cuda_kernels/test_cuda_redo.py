@@ -1,17 +1,12 @@
 """Each route keeps trained features in float32, and holds the contract on hard terms."""
 
-import functools
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
-import ctrlfast as cf
 from bench import hard_terms
 from ctrlfast._rates.terms import CLASS_RATES, CODING_RATE, RATE_DISTANCE, RATE_REDUCTION, Wanted
 from cuda_devices import GPU, ROUTES, check_rates, on, request_of, seeded_rows
-from places import enter
-from svd_oracle import assert_contract, rate, trained_like
+from svd_oracle import assert_close, assert_contract, rate, trained_like
 
 
 def same_bits(first, second):
@@ -40,47 +35,59 @@ def test_trained_features_stay_in_float32(device, route, n, d, k, eps_sq):
     assert stays_in_float32(device, request_of(RATE_REDUCTION, Z, y, k=k, eps_sq=eps_sq))
 
 
-def past_the_default_rounding(rows, d, rank):
-    """Rows and an ε² at which only a measurement of their Gram lets a term stand."""
-    Z = seeded_rows(rows, d, rank=rank)
-    return Z, d / (60 * rank * np.log(400))
+def assert_redone(device, request):
+    """Float32 is far less accurate than this on a term that needs probes, however it rounds."""
+    check_rates(device, request, Wanted(gradient1=True), tolerance=hard_terms.FLOAT64_ERROR)
+
+
+def past_the_worst_case(rows, d, rank):
+    """Rows and an ε² at which only probes let a term stand."""
+    return seeded_rows(rows, d, rank=rank), d / (60 * rank * np.log(400))
 
 
 @on("crowded", GPU)
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 @pytest.mark.parametrize("route", ROUTES)
-def test_rounding_is_measured_on_every_kind_of_term(device, route, dtype):
+def test_every_kind_of_term_is_probed(device, route, dtype):
     device.set(**ROUTES[route])
-    Z, eps_sq = past_the_default_rounding(150, 30, 8)
+    Z, eps_sq = past_the_worst_case(150, 30, 8)
     Z, y = Z.astype(dtype), (np.arange(150) % 6 == 0).astype(int)
     request = request_of(RATE_REDUCTION, Z, y, k=2, eps_sq=eps_sq)
     assert stays_in_float32(device, request)
     assert stays_in_float32(device, request, Wanted())
     pair = request._replace(terms=RATE_DISTANCE, rows2=Z[::-1], labels2=y)
     assert stays_in_float32(device, pair)
+    raw = Z * np.geomspace(1, 100, 150, dtype=dtype)[:, None]
+    options = {"rows1": raw, "normalize": True, "mask1": np.arange(150) % 7 > 0}
+    assert stays_in_float32(device, request._replace(**options))
     weights = np.random.default_rng(0).random((150, 2), np.float32)
-    soft = request_of(CLASS_RATES, Z, k=2, membership=weights, eps_sq=eps_sq)
-    assert stays_in_float32(device, soft, Wanted())
+    soft = request_of(CLASS_RATES, Z, k=2, membership=weights, eps_sq=2 * eps_sq)
+    assert stays_in_float32(device, soft)
 
 
 @on("h100", GPU)
 @pytest.mark.parametrize(
     ("route", "d"), [("warp", 30), ("block", 30), ("staged", 30), ("staged", 170)]
 )
-def test_a_gram_that_was_rounded_one_way_is_redone(device, route, d):
+@pytest.mark.parametrize("side", ["columns", "rows"])
+def test_probes_find_a_direction_that_the_gram_absorbed(device, route, d, side):
     device.set(**ROUTES[route])
-    Z, eps_sq = past_the_default_rounding(640, d, 8)
-    assert stays_in_float32(device, request_of(CODING_RATE, Z, eps_sq=eps_sq))
-    # Each loud row swallows the squares of the 63 quiet ones after it.
-    Z[::64] *= 8
-    Z[np.arange(640) % 64 > 0] = np.repeat(Z[::64], 63, axis=0) * 1.5e-4
-    assert not stays_in_float32(device, request_of(CODING_RATE, Z, eps_sq=eps_sq))
+    half = np.random.default_rng(0).choice(np.float32([-1.001, 1.001]), (640, d // 2))
+    Z = np.hstack([half, -half]) * (np.arange(640) % 64 == 0)[:, None]
+
+    def request(rows):
+        eps_sq = np.sum(Z**2) * (d / 640 if side == "columns" else 640 / d) / 1200
+        return request_of(CODING_RATE, rows if side == "columns" else rows.T, eps_sq=float(eps_sq))
+
+    assert stays_in_float32(device, request(Z))
+    # Each large row absorbs the squares of the 63 small ones after it.
+    assert_redone(device, request(np.where(Z == 0, np.float32(0.999 * 2.0**-12), Z)))
 
 
 @on("crowded", GPU)
 @pytest.mark.parametrize("route", ["warp", "block", "staged"])
 @pytest.mark.parametrize("trace", [60, 110])
-def test_a_loud_row_that_swallows_whole_blocks_of_quiet_ones(device, route, trace):
+def test_a_large_row_that_absorbs_whole_blocks_of_small_ones(device, route, trace):
     device.set(**ROUTES[route], split_items=1)
     Z = np.random.default_rng(0).choice(np.float32([-1, 1]), (4096, 8))
     Z[1:64] *= 0.999 * 2.0**-12
@@ -91,37 +98,33 @@ def test_a_loud_row_that_swallows_whole_blocks_of_quiet_ones(device, route, trac
 
 
 @on("h100", GPU)
-def test_tensor_cores_and_very_long_terms_are_redone_unmeasured(device):
+def test_tensor_cores_and_very_long_terms_are_redone_without_probes(device):
     device.set(**ROUTES["staged"])
-    Z, eps_sq = past_the_default_rounding(8193, 12, 8)
+    Z, eps_sq = past_the_worst_case(8193, 12, 8)
     assert stays_in_float32(device, request_of(CODING_RATE, Z[1:], eps_sq=eps_sq))
-    assert not stays_in_float32(device, request_of(CODING_RATE, Z, eps_sq=eps_sq))
+    assert_redone(device, request_of(CODING_RATE, Z, eps_sq=eps_sq))
     if device.module.cuda_settings(0)["tensor_cores_float32"][3]:
         device.set(tensor_cores_float32=1)
-        assert not stays_in_float32(device, request_of(CODING_RATE, Z[:200], eps_sq=eps_sq))
+        assert_redone(device, request_of(CODING_RATE, Z[:200], eps_sq=eps_sq))
 
 
 @on("h100", GPU)
 @pytest.mark.parametrize("d", [30, 170])
-def test_moments_take_the_closer_test(device, d):
-    Z, eps_sq = past_the_default_rounding(200, d, 8)
+def test_moments_are_probed_by_their_lower_triangle(device, d):
+    Z, eps_sq = past_the_worst_case(200, d, 8)
+    moment = np.where(np.tri(d, dtype=bool), Z.T @ Z / 200, np.nan)
     results = [
-        device.run("factors", Z.T @ Z / 200, eps_sq, precision, True)
-        for precision in ("auto", "float32")
+        device.run("factors", moment, eps_sq, precision, True) for precision in ("auto", "float32")
     ]
     assert same_bits(*results)
+    assert_close(results[0][0], rate(Z, eps_sq)[0], 1e-4)
 
 
 @on("crowded", GPU)
-@pytest.mark.parametrize("route", ["warp", "staged"])
-def test_hard_terms_at_the_edge_of_the_redo(device, route, monkeypatch, request):
+@pytest.mark.parametrize(("route", "first"), [("warp", 0), ("staged", 33), ("shared", 66)])
+def test_hard_terms_at_the_edge_of_the_redo(device, route, first):
     device.set(**ROUTES[route])
-    place = enter("shim" if device.library.xp is np else "cuda", monkeypatch, request)
-    names = ("coding_rate", "rate_from_moment", "class_rates")
-    there = {name: functools.partial(place, getattr(cf, name)) for name in names}
-    monkeypatch.setattr(hard_terms, "cf", SimpleNamespace(**there))
-    trials = [trial for seed in range(35) for trial in hard_terms.trials(seed, 24)]
-    assert sum(trial.at_the_edge for trial in trials) >= 20
-    for trial in trials:
-        assert trial.value_error <= 1e-4, trial
-        assert trial.gradient_error <= 1e-3, trial
+    trials = list(hard_terms.search(device, range(first, first + 33), 24, 300, steps=0))
+    assert 0.2 < np.mean([trial.redone for trial in trials]) < 0.8
+    worst = max(trials, key=lambda trial: trial.share)
+    assert worst.share <= 1, worst

@@ -24,7 +24,10 @@ CASES = {
         "h100 and float32 and follows and (sizes0 or sizes1 or sizes4)",
         "h100 and (bad_input or redoes)",
     ],
-    "test_cuda_redo.py": ["crowded and measured_on and float16", "h100 and one_way and 170"],
+    "test_cuda_redo.py": [
+        "crowded and every_kind and float16",
+        "h100 and (gram_absorbed and 170 or moments)",
+    ],
     "test_cuda_masks.py": [
         "crowded and both and (either_side and not 135 or soft and float32 or grams)",
         "crowded and (five_families and float32 or other_types or collapsed and staged or sorted)",
