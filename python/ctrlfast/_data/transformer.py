@@ -1,5 +1,7 @@
 """The scikit-learn base of every estimator that encodes rows."""
 
+from typing import Any
+
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags
 
@@ -8,6 +10,12 @@ class RowTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
     """Codes have the floating type of their rows. A subclass defines `_n_features_out`."""
 
     _fits_sparse = True
+
+    def _store_parameters(self, arguments: dict[str, Any]) -> None:
+        """Keep the `locals()` of a constructor as attributes, unchanged, as scikit-learn asks."""
+        for name, value in arguments.items():
+            if name != "self":
+                setattr(self, name, value)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

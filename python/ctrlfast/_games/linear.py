@@ -80,20 +80,7 @@ class LinearEstimator(RowTransformer):
         random_state: Any = None,
         verbose: bool = False,
     ) -> None:
-        self.n_components = n_components
-        self.eps_sq = eps_sq
-        self.solver = solver
-        self.rank = rank
-        self.ridge = ridge
-        self.sketch_size = sketch_size
-        self.batch_size = batch_size
-        self.epochs = epochs
-        self.decoder_steps = decoder_steps
-        self.encoder_lr = encoder_lr
-        self.decoder_lr = decoder_lr
-        self.backend = backend
-        self.random_state = random_state
-        self.verbose = verbose
+        self._store_parameters(locals())
 
     def _solve(self, moments: Moments, dtype: np.dtype) -> dict[str, Any]:
         """The attributes of the exact solution, with `encoder_` and `decoder_` in `dtype`."""

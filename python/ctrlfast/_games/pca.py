@@ -164,11 +164,7 @@ class PCAGame(RowTransformer):
         random_state: Any = None,
         verbose: bool = False,
     ) -> None:
-        self.n_components = n_components
-        self.max_iter = max_iter
-        self.tol = tol
-        self.random_state = random_state
-        self.verbose = verbose
+        self._store_parameters(locals())
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Play the game until it settles.

@@ -115,4 +115,4 @@ def _entries(value: Any, path: str) -> Iterator[tuple[str, tuple[int, ...]]]:
         yield path, value.shape
         if value.ndim == 1 and value.dtype.kind == "i":
             yield f"{path}:sum", (int(value.sum()),)
-            yield f"{path}:nonzero", (np.count_nonzero(value),)
+            yield f"{path}:nonzero", (int(np.count_nonzero(value)),)

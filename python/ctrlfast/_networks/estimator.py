@@ -85,23 +85,7 @@ class NetworkEstimator(CodeClassifier, RowTransformer):
         verbose: bool = False,
         classifier: str = "auto",
     ) -> None:
-        self.n_components = n_components
-        self.encoder = encoder
-        self.decoder = decoder
-        self.hidden_size = hidden_size
-        self.eps_sq = eps_sq
-        self.batch_size = batch_size
-        self.epochs = epochs
-        self.warmup_epochs = warmup_epochs
-        self.encoder_lr = encoder_lr
-        self.decoder_lr = decoder_lr
-        self.warmup_lr = warmup_lr
-        self.device = device
-        self.checkpoint = checkpoint
-        self.backend = backend
-        self.random_state = random_state
-        self.verbose = verbose
-        self.classifier = classifier
+        self._store_parameters(locals())
 
     def _game(self, *arguments: Any, **options: Any) -> NetworkGame:
         """The game, from the arguments of `NetworkGame`."""

@@ -197,27 +197,7 @@ class CTRLSG(NetworkEstimator):
         verbose: bool = False,
         classifier: str = "auto",
     ) -> None:
-        super().__init__(
-            n_components,
-            encoder=encoder,
-            decoder=decoder,
-            hidden_size=hidden_size,
-            eps_sq=eps_sq,
-            batch_size=batch_size,
-            epochs=epochs,
-            warmup_epochs=warmup_epochs,
-            encoder_lr=encoder_lr,
-            decoder_lr=decoder_lr,
-            warmup_lr=warmup_lr,
-            device=device,
-            checkpoint=checkpoint,
-            backend=backend,
-            random_state=random_state,
-            verbose=verbose,
-            classifier=classifier,
-        )
-        self.quality, self.consistency = quality, consistency
-        self.decoder_steps, self.cuda_graph = decoder_steps, cuda_graph
+        self._store_parameters(locals())
 
     def _check_params(self) -> None:
         super()._check_params()

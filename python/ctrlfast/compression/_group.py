@@ -117,15 +117,7 @@ class GroupCoder(CompressionModel):
         sparsity: float | None = None,
         smoothing: float = 0.03,
     ) -> None:
-        self.radius = radius
-        self.sampling_rate = sampling_rate
-        self.width = width
-        self.degree = degree
-        self.solver = solver
-        self.random_state = random_state
-        self.n_atoms = n_atoms
-        self.sparsity = sparsity
-        self.smoothing = smoothing
+        self._store_parameters(locals())
 
     def denoise(self, X: Array) -> Array:
         """The matrix of the convex set that is nearest to X in the ℓ₁ norm.

@@ -109,14 +109,7 @@ class SpectralAutoencoder(CompressionModel):
         max_iter: int | None = None,
         random_state: Any = None,
     ) -> None:
-        self.n_components = n_components
-        self.loss = loss
-        self.solver = solver
-        self.affine = affine
-        self.pre_components = pre_components
-        self.tau = tau
-        self.max_iter = max_iter
-        self.random_state = random_state
+        self._store_parameters(locals())
 
     def _fit(self, X: Array) -> None:
         dimension, steps = self._plan(*X.shape)

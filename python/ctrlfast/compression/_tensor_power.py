@@ -63,8 +63,7 @@ class TensorPowerPCA(CompressionModel):
     """
 
     def __init__(self, n_components: int = 2, degree: int = 2) -> None:
-        self.n_components = n_components
-        self.degree = degree
+        self._store_parameters(locals())
 
     def _fit(self, X: Array) -> None:
         check_integer("degree", self.degree)
