@@ -176,7 +176,8 @@ class Torch(Library[Tensor]):
         return type(x) in PLAIN and not x.is_meta
 
     def is_eager(self) -> bool:
-        if is_compiling() or dispatch_modes() or is_transformed() or is_tracing():
+        # After a graph break, the compiler enters only functions that name `torch` or a tensor.
+        if torch.compiler.is_compiling() or dispatch_modes() or is_transformed() or is_tracing():
             return False
         return dual_level() < 0
 

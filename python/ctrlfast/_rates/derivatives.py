@@ -40,7 +40,7 @@ class Operations(NamedTuple):
     constant: Callable[[Array], Array]  # with no derivative
     arange: Callable[[Any, Array], Array]  # (stop, an array on the device)
     take: Callable[[Array, Array, int], Array]  # np.take_along_axis
-    class_sizes: Callable[[Array, int], Array]  # (labels (..., n), k) to sizes (..., k)
+    class_sizes: Callable[[Array, int], Array]  # labels 0…k (..., n) to sizes (..., k) of 0…k-1
     triangle: Callable[[Array], Array]  # the R of a thin QR factorisation
     invert: Callable[[Array], Array]  # an upper triangle
     cholesky: Callable[[Array], Array]  # lower, and never raising
@@ -196,7 +196,7 @@ def _hard_terms(ops: Operations, request: Request) -> Array:
         return total
 
     labels = [xp.broadcast_to(classes_of(ops, x, k), x.rows.shape[:-1]) for x in sources]
-    sizes = [ops.class_sizes(y, k + 1)[..., :k] for y in labels]
+    sizes = [ops.class_sizes(y, k) for y in labels]
     pairs = ops.promote(sum(sizes)).clip(1)
     by_class = (terms.within1, slice(1)), (terms.within2, slice(1, 2)), (terms.joint, slice(2))
     for family, members in by_class:

@@ -40,7 +40,8 @@ def class_shares(library: Library, ops: Operations, request: Request) -> Array:
     """The `shares` of a checked request."""
     Z, k, soft = request.rows1, request.n_classes, request.membership
     if soft is None:
-        sizes = [ops.class_sizes(classes_of(ops, x, k), k + 1)[..., :k] for x in request.sources()]
+        sources = request.sources()[: 1 + request.has_mask()]
+        sizes = [ops.class_sizes(classes_of(ops, x, k), k) for x in sources]
     else:
         weights = kept(ops.xp, ops.constant(soft), request.mask1)
         sizes = [weights.sum(-2, dtype=library.result_dtype(Z))]
@@ -61,8 +62,8 @@ def as_shares(library: Library, request: Request, sizes: list[Array], n: Any) ->
     xp, Z = library.xp, request.rows1
     shape, dtype = (*Z.shape[:-2], request.n_classes), library.result_dtype(Z)
     sizes = [xp.broadcast_to(library.cast(x, dtype), shape) for x in sizes]
-    n = n[..., None] if request.mask1 is not None else n
-    return xp.concatenate(sizes if request.has_mask() else sizes[:1], axis=-1) / n
+    joined = xp.concatenate(sizes, axis=-1) if sizes[1:] and request.has_mask() else sizes[0]
+    return joined / (n if request.mask1 is None else n[..., None])
 
 
 def _weight(weight: float, name: str, positive: bool = False) -> float:

@@ -47,6 +47,8 @@ class Terms(NamedTuple):
 
     def times(self, factor: float) -> "Terms":
         """These terms with every weight multiplied by `factor`."""
+        if factor == 1:
+            return self
         return Terms(*[Family(*[factor * x for x in f[:3]], f.alpha_scale) for f in self])
 
 

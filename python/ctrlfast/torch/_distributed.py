@@ -26,7 +26,7 @@ from ctrlfast._rates.torch.curvature import OPERATIONS
 from ctrlfast.torch._gather import Gather, from_every_rank
 
 # Where the group's name stands among the operator's arguments.
-_GROUP = arguments.NAMES.index("wanted") + 1
+_GROUP = arguments.REQUIRED
 
 
 def name_of(group: Any) -> str:

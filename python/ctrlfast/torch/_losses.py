@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ctrlfast._arrays.torch import TORCH
-from ctrlfast._rates import checks, losses
+from ctrlfast._rates import checks, losses, native
 from ctrlfast._rates.terms import CTRL_OBJECTIVE, TOTAL_ALONE, Request, Terms, Wanted
 from ctrlfast._rates.torch import operator
 from ctrlfast._rates.torch.curvature import OPERATIONS
@@ -85,7 +85,10 @@ class _Loss(torch.nn.Module):
 
             total, values, shares, n = _distributed.rates(request, self._group_name)
         elif with_parts or (balance and request.mask1 is not None):
-            request = checks.check(TORCH, request)
+            is_eager = TORCH.is_eager()
+            request = (
+                native.checked(TORCH, request)[0] if is_eager else checks.check(TORCH, request)
+            )
             total, values, *_ = operator.rates(request, Wanted(values=True))
             shares = losses.class_shares(TORCH, OPERATIONS, request)
             n = losses.count_rows(TORCH, request)

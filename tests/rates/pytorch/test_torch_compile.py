@@ -129,6 +129,7 @@ def test_half_precision_gradients_under_compiled_autocast():
     assert_same(compiled(function), function, unit_rows(12, 5).bfloat16())
 
 
+@pytest.mark.filterwarnings("error:Dynamo does not know how to trace")
 def test_a_full_graph_needs_n_classes_and_a_broken_one_does_not():
     loss, Z, y = MCR2Loss(eps_sq=0.5), unit_rows(12, 5), labels(12, 3)
     with pytest.raises(Exception, match="pass n_classes"):

@@ -33,9 +33,9 @@ def _check_on_host(arrays: Arrays, k: int) -> None:
     }
     if "eps_sq" in known:
         checks.check_eps_sq(NUMPY, known["eps_sq"], None)
-    for y, mask in (("labels1", "mask1"), ("labels2", "mask2")):
+    for y, mask in [("labels1", "mask1"), ("labels2", "mask2")][: 1 + ("rows2" in arrays)]:
         # Labels and weights may be anything under a mask that cannot be read.
-        if known and (mask in known or mask not in arrays):
+        if mask in known or mask not in arrays:
             soft = known.get("membership") if y == "labels1" else None
             reference.check_source(NUMPY, Source(None, known.get(y), soft, known.get(mask)), k)
 

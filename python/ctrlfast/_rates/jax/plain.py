@@ -11,7 +11,7 @@ from ctrlfast._rates.derivatives import Arrays, Operations
 
 
 def count(y: Array, k: int) -> Array:
-    """The size of each class (..., k), from labels (..., n)."""
+    """The size of each class (..., k), from labels (..., n). A label of k is not counted."""
     return jnp.vectorize(functools.partial(jnp.bincount, length=k), signature="(n)->(k)")(y)
 
 

@@ -22,6 +22,7 @@ SCHEMA = (
 )
 # Most arguments are the fields of a request, by the same names.
 NAMES = tuple(word.split()[1].partition("=")[0] for word in SCHEMA.format("").split(", "))
+REQUIRED = NAMES.index("wanted") + 1
 
 # In those of release 0.1, a request with no terms stands for `logdet` or `rate_from_moment`.
 MATRICES = Terms()
@@ -34,16 +35,17 @@ def split_eps_sq(eps_sq: Tensor | float | None) -> tuple[Tensor | None, float | 
 
 
 def flatten(request: Request[Tensor], wanted: Wanted) -> tuple[Any, ...]:
-    """A call in the order of `SCHEMA`."""
+    """A call in the order of `SCHEMA`. Defaults are left out: each costs torch.func time."""
     fields: dict[str, Any] = dict(zip(Request._fields, request, strict=True))
     fields["eps_tensor"], fields["eps_number"] = split_eps_sq(request.eps_sq)
     fields["terms"] = [number for family in request.terms for number in family]
     fields["wanted"] = [int(keep) for keep in wanted]
-    return tuple([fields[name] for name in NAMES])
+    has_all = request.has_mask() or request.normalize or request.has_direction()
+    return tuple([fields[name] for name in (NAMES if has_all else NAMES[:REQUIRED])])
 
 
 def unflatten(arguments: Sequence[Any]) -> tuple[Request[Tensor], Wanted]:
-    """The call that `arguments` start with. PyTorch leaves out the last if they are defaults."""
+    """The call that `arguments` start with. The last may be left out."""
     fields = dict(zip(NAMES, arguments, strict=False))
     tensor, number, wanted = map(fields.pop, ("eps_tensor", "eps_number", "wanted"))
     numbers, width = fields.pop("terms"), len(Family._fields)
@@ -81,7 +83,7 @@ def over_axis(
     else:
         mapped[eps_sq] = arguments[eps_sq]
         for i in by_row:
-            while mapped[i] is not None and mapped[i].ndim < mapped[0].ndim - 1:
+            while i in places and mapped[i].ndim < mapped[0].ndim - 1:
                 mapped[i] = mapped[i][:, None]
         outputs = function.apply(*mapped)
     return outputs, tuple(None if x is None else 0 for x in outputs)

@@ -22,7 +22,7 @@ from ctrlfast._rates.torch.arguments import NAMES, Tensors
 def _count(y: Tensor, k: int) -> Tensor:
     """The sizes (..., k) of the classes of labels (..., n), with no wait for a device."""
     y = y.long()
-    return y.new_zeros((*y.shape[:-1], k)).scatter_add(-1, y, torch.ones_like(y))
+    return y.new_zeros((*y.shape[:-1], k + 1)).scatter_add(-1, y, torch.ones_like(y))[..., :k]
 
 
 def _sum_over(function: Callable[[int], dict[str, Tensor]], n: int) -> dict[str, Tensor]:
@@ -64,9 +64,10 @@ def hessian_product(
         )
     if request.membership is None and not request.has_direction():
         request = request._replace(direction1=along.get("rows1"), direction2=along.get("rows2"))
-        flat = arguments.flatten(request, Wanted(False, "rows1" in wanted, "rows2" in wanted))
+        call = arguments.flatten(request, Wanted(False, "rows1" in wanted, "rows2" in wanted))
+        flat = *call, False, None, None, None
         varies = any(passes.may_vary(x) for x in request if isinstance(x, Tensor))
-        found = passes.apply("Tied", *flat, False) if varies else Tied.forward(*flat, False)
+        found = passes.apply("Tied", *flat) if varies else Tied.forward(*flat)
         return {name: x for name, x in zip(ROWS, found, strict=False) if x is not None}
     try:
         return derivatives.curvature(OPERATIONS, request, along, wanted)
@@ -83,19 +84,19 @@ def hessian_product(
 class Tied(torch.autograd.Function):
     """Takes a flat call, whether its inputs have changed since, and its three gradients.
 
-    A call that has a direction comes without them, and its products are computed here.
+    A call that has a direction comes with None for each, and its products are computed here.
     """
 
     @staticmethod
     def forward(*flat: Any) -> tuple[Tensor | None, ...]:
-        call, gradients = flat[: len(NAMES)], flat[len(NAMES) + 1 :]
-        if not gradients:
+        call, gradients = flat[:-4], flat[-3:]
+        if all(x is None for x in gradients):
             return passes.dispatch(torch.ops.ctrlfast.rates, *call)[2:]
         return tuple(None if x is None else x.clone() for x in gradients)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensors) -> None:
-        *call, ctx.is_stale = inputs[: len(NAMES) + 1]
+        *call, ctx.is_stale = inputs[:-3]
         tensors = [x if isinstance(x, Tensor) else None for x in call]
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tensors)
@@ -105,10 +106,11 @@ class Tied(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        wanted = [name for name, need in zip(NAMES, ctx.needs_input_grad, strict=False) if need]
+        needs = dict(zip(NAMES, ctx.needs_input_grad[:-4], strict=False))
+        wanted = [name for name, need in needs.items() if need]
         directions = dict(zip(DIFFERENTIABLE, cotangents, strict=True))
         found = hessian_product(_saved_request(ctx), directions, wanted)
-        return *map(found.get, NAMES), *[None] * (len(ctx.needs_input_grad) - len(NAMES))
+        return *map(found.get, needs), *[None] * 4
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -116,7 +118,7 @@ class Tied(torch.autograd.Function):
         with forward_mode():
             found = hessian_product(
                 arguments.each(_saved_request(ctx), passes.primal),
-                dict(zip(NAMES, tangents, strict=False)),
+                dict(zip(NAMES, tangents[:-4], strict=False)),
                 [name for name, dtype in dtypes.items() if dtype],
             )
             return tuple(found[k].to(dtype) if k in found else None for k, dtype in dtypes.items())
@@ -143,7 +145,7 @@ def _saved_request(ctx: Any) -> Request[Tensor]:
 def tie(request: Request[Tensor], gradients: Tensors, is_stale: bool = False) -> Tensors:
     """The `gradients` of a request, as functions of its inputs."""
     inputs = request.rows1, request.rows2, request.membership, request.term_weights
-    if not any(map(passes.may_vary, inputs)):
+    if not any(map(passes.may_vary, inputs)) or all(x is None for x in gradients):
         return gradients
     flat = arguments.flatten(arguments.each(request, passes.settled), TOTAL_ALONE)
     return passes.apply("Tied", *flat, is_stale, *gradients)
