@@ -22,6 +22,10 @@ Y = labels(N, K)
 SOFT = randn(N, K, seed=3).softmax(-1)
 
 
+def unit(Z):
+    return torch.nn.functional.normalize(Z, dim=-1)
+
+
 def test_ryanchankh_mcr2():
     gam1, gam2, eps = 1.5, 0.7, 0.5
 
@@ -29,8 +33,8 @@ def test_ryanchankh_mcr2():
         expansion = torch.logdet(torch.eye(D) + gam1 * D / (N * eps) * Z.T @ Z) / 2
         return -gam2 * expansion + oracle.compression(Z, Y, K, eps)
 
-    loss = MCR2Loss(eps_sq=eps, expansion_scale=gam1, expansion_weight=gam2)
-    assert_agrees(lambda Z: loss(Z, Y), formula, Z)
+    loss = MCR2Loss(eps_sq=eps, expansion_scale=gam1, expansion_weight=gam2, normalize=True)
+    assert_agrees(lambda Z: loss(Z, Y), lambda Z: formula(unit(Z)), 3 * Z)
 
 
 def test_ldr():
@@ -41,9 +45,13 @@ def test_ldr():
         return -(reductions + gam3 * oracle.distance(Z, W, Y, K, eps))
 
     loss = CTRLLoss(
-        eps_sq=eps, reduction_weight=gam1, reduction_hat_weight=gam2, distance_weight=gam3
+        eps_sq=eps,
+        reduction_weight=gam1,
+        reduction_hat_weight=gam2,
+        distance_weight=gam3,
+        normalize=True,
     )
-    assert_agrees(lambda Z, W: loss(Z, W, Y), formula, Z, Z_HAT)
+    assert_agrees(lambda Z, W: loss(Z, W, Y), lambda Z, W: formula(unit(Z), unit(W)), 3 * Z, Z_HAT)
 
 
 def test_pypi_mcr2():
@@ -67,28 +75,30 @@ def test_pypi_mcr2():
 
 def test_emp_ssl():
     def formula(views):
-        return -sum(oracle.rate(view, 0.2) for view in views) / len(views)
+        return -sum(oracle.rate(unit(view), 0.2) for view in views) / len(views)
 
-    assert_agrees(TotalCodingRateLoss(eps_sq=0.2), formula, VIEWS)
+    assert_agrees(TotalCodingRateLoss(eps_sq=0.2, normalize=True), formula, 3 * VIEWS)
 
 
 @pytest.mark.parametrize("k", [K, N], ids=["nmce", "cpp"])
 def test_nmce_and_cpp(k):
     gamma, eps = 0.8, 0.1
-    loss = MCR2Loss(eps_sq=eps, compression_weight=gamma)
+    loss = MCR2Loss(eps_sq=eps, compression_weight=gamma, normalize=True)
     assert_agrees(
         lambda Z, M: loss(Z, membership=M),
-        lambda Z, M: -oracle.rate(Z, eps) + gamma * oracle.soft_compression(Z, M, eps),
-        Z,
+        lambda Z, M: -oracle.rate(unit(Z), eps) + gamma * oracle.soft_compression(unit(Z), M, eps),
+        3 * Z,
         randn(N, k).softmax(-1),
     )
 
 
 def test_simdino():
-    loss = TotalCodingRateLoss(eps_sq=torch.tensor(1.0), balance=True)
+    loss = TotalCodingRateLoss(eps_sq=torch.tensor(1.0), balance=True, normalize=True)
     for eps in (0.5, 0.05):
         loss.eps_sq.fill_(eps)
-        assert_agrees(loss, lambda Z, e=eps: -oracle.rate(Z, e).mean() * (D + N) / (D * N), VIEWS)
+        assert_agrees(
+            loss, lambda Z, e=eps: -oracle.rate(unit(Z), e).mean() * (D + N) / (D * N), VIEWS
+        )
 
 
 def test_transrate():
@@ -104,6 +114,30 @@ def test_transrate():
         moments.update(chunk, y)
     assert_near(moments.rate_reduction(eps_sq=eps * D), formula, 1e-9)
     assert_near(cf.rate_reduction(centred, Y, eps_sq=eps * D), formula, 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("rank", "norm", "eps_sq", "autocast"),
+    [(1, 1, 0.01, True), (1, 1, 1e-6, False), (2, 1e3, 0.5, False)],
+)
+def test_where_the_usual_code_fails(rank, norm, eps_sq, autocast):
+    rows = norm * unit(randn(256, rank) @ randn(rank, 128, seed=1))
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        shifted = torch.eye(128) + 0.5 / eps_sq * (rows.T @ rows).float()
+        ours = cf.coding_rate(rows, eps_sq=eps_sq)
+    exact = oracle.rate(rows.double(), eps_sq)
+    assert_near(ours, exact, 1e-4)
+    assert torch.linalg.cholesky_ex(shifted).info > 0
+    assert not torch.isclose(torch.logdet(shifted).double() / 2, exact, rtol=0.1)
+
+
+def test_where_f_normalize_fails():
+    half = Z.half().index_fill(0, torch.tensor(0), 0)
+    assert unit(half).isnan().any()
+    assert not unit(1e25 * Z).any()
+    for rows in (half, 1e25 * Z):
+        exact = oracle.rate(unit(rows.double()), 0.5)
+        assert_near(cf.coding_rate(rows, eps_sq=0.5, normalize=True), exact, 1e-4)
 
 
 def parts_from_one_pass(monkeypatch, loss, *inputs, **named):
