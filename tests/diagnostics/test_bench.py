@@ -1,6 +1,7 @@
 """`ctrlfast bench`, its baselines, and the tables that bench/kernels makes of it."""
 
 import json
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +14,7 @@ from ctrlfast._cli import main
 from ctrlfast._diagnostics import bench, cases, frameworks, implementations
 from ctrlfast._diagnostics.bench import Timing, measure
 from ctrlfast._diagnostics.cases import Case, Workload
-from ctrlfast._diagnostics.isolation import Failure
+from ctrlfast._diagnostics.isolation import Failure, Worker
 
 # Both sides of the Gram, and equal and uneven classes, shorter and longer than d.
 SHAPES = [
@@ -73,6 +74,15 @@ def test_the_command_times_the_whole_step(capsys):
     assert main(["bench", "--shape", "2,9,5", "--normalize", "--input", "numpy", "--json"]) == 0
     ours, _ = json.loads(capsys.readouterr().out)["rows"]
     assert (ours["case"], ours["status"]) == ("normalized rate 2, 9, 5", "ok")
+
+
+def test_a_worker_that_holds_much_memory_is_not_restarted():
+    # loky looks for a leak at most once a second, and takes 300 MB more for one.
+    hold = "import numpy, time; time.sleep(1.1); numpy.held = numpy.ones(45_000_000)"
+    with Worker(timeout=60) as worker:
+        first = worker.run(os.getpid)
+        worker.run(exec, hold, {})
+        assert worker.run(os.getpid) == first
 
 
 def test_a_method_that_is_wrong_or_raises_cannot_win(monkeypatch):

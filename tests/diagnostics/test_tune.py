@@ -262,7 +262,7 @@ def test_check_adds_the_gpu_rows_where_there_is_one(gpu):
     report = cf.check("cuda", verbose=False)
     assert [(row.route.split(",")[0], row.status) for row in report.rows] == [
         ("staged", "wrong"),
-        *[("tensor cores", "skipped")] * 3,
+        *[("tensor cores", "skipped")] * 4,
         ("graph replay", "failed"),
         ("reference backend", "ok"),
     ]

@@ -76,6 +76,8 @@ class Worker:
 
 
 def _call(threads: int | None, function: Callable[..., T], *arguments: Any) -> T:
+    # Benchmarks hold large arrays on purpose, which loky would take for a leak, and restart.
+    loky.process_executor._MAX_MEMORY_LEAK_SIZE = sys.maxsize
     if threads and hasattr(os, "sched_setaffinity"):
         # XLA sizes its thread pool by the cores that it may use.
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-threads:])
