@@ -73,7 +73,7 @@ def fitted_maps(model: Any, X: np.ndarray, y: np.ndarray) -> Maps:
 def check_same_game(X: np.ndarray, y: np.ndarray) -> None:
     """On a short float64 run, the literal code and ctrlfast end at one encoder, up to scale."""
     X, y, model = X[::10], y[::10], estimator("gdmax", 10)
-    encoders = fitted_maps(model, X, y)[0], literal_gdmax(X, y, gdmax.Settings.of(model))[0]
+    encoders = fitted_maps(model, X, y)[0], literal_gdmax(X, y, model)[0]
     ours, literal = (F / np.linalg.norm(F) for F in encoders)
     np.testing.assert_allclose(ours, literal, rtol=0, atol=1e-8, equal_nan=False)
 
@@ -113,7 +113,7 @@ def main() -> None:
     X = X.astype(np.float32)
     played, exact = (estimator(solver, args.decoder_steps) for solver in ("gdmax", "exact"))
     results = {
-        "literal PyTorch GDMax": timed(lambda: literal_gdmax(X, y, gdmax.Settings.of(played)), 1),
+        "literal PyTorch GDMax": timed(lambda: literal_gdmax(X, y, played), 1),
         '`solver="gdmax"`': timed(lambda: fitted_maps(played, X, y), 3),
         '`solver="exact"`': timed(lambda: fitted_maps(exact, X, y), 21),
     }

@@ -4,9 +4,9 @@ import urllib.error
 import numpy as np
 import pytest
 import sklearn.datasets
-from test_datasets import idx_bytes
 
 from ctrlfast._cli.reproduce import add_arguments, experiments, figures, run
+from test_datasets import idx_bytes
 
 pytest.importorskip("matplotlib")
 

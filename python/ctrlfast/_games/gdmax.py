@@ -1,22 +1,15 @@
 """GDMax for the linear games: per batch, one encoder step, then many decoder steps."""
 
-import dataclasses
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
 from ctrlfast._arrays import Array, library_of, namespace, to_host
 from ctrlfast._data.rows import gather_rows, row_blocks, split_classes, take_rows
-from ctrlfast._data.validation import (
-    check_choice,
-    check_integer,
-    check_positive,
-    float_type,
-    make_generator,
-)
+from ctrlfast._data.validation import float_type, make_generator
 from ctrlfast._games import decoder as reference
 from ctrlfast._games.loop import History, Schedule, play
 from ctrlfast._rates import execute, native
@@ -31,8 +24,9 @@ _OVERHEAD_PER_STEP = 5e5
 _SGD_MOMENTUM = 0.9
 
 
-@dataclasses.dataclass(frozen=True)
-class Settings:
+class Settings(Protocol):
+    """The parameters of an estimator that GDMax reads."""
+
     eps_sq: float
     batch_size: int
     epochs: int
@@ -42,18 +36,6 @@ class Settings:
     backend: str
     random_state: Any
     verbose: bool
-
-    @classmethod
-    def of(cls, estimator: object) -> "Settings":
-        return cls(*(getattr(estimator, field.name) for field in dataclasses.fields(cls)))
-
-    def __post_init__(self) -> None:
-        for name in ("eps_sq", "encoder_lr", "decoder_lr"):
-            check_positive(name, getattr(self, name))
-        check_integer("batch_size", self.batch_size)
-        check_integer("epochs", self.epochs)
-        check_integer("decoder_steps", self.decoder_steps, 0)
-        check_choice("backend", self.backend, ("auto", "native", "reference"))
 
 
 class LinearPlayers(ABC):

@@ -1,23 +1,20 @@
 """What the linear games share as estimators: input, moments, streaming and the two maps."""
 
+from dataclasses import KW_ONLY
 from typing import Any, Self
 
 import numpy as np
-from sklearn.utils.validation import check_is_fitted
 
 from ctrlfast._arrays import Array
 from ctrlfast._classifier.sample import ValidationSample
+from ctrlfast._data import parameters
 from ctrlfast._data.kinds import is_dask
 from ctrlfast._data.rows import local, map_rows
 from ctrlfast._data.transformer import RowTransformer
 from ctrlfast._data.validation import (
-    all_or_nothing,
     beside,
-    check_choice,
-    check_codes,
     check_finite,
     check_integer,
-    check_positive,
     check_rows,
     comparable_labels,
     encode_labels,
@@ -29,8 +26,8 @@ from ctrlfast._exact import dask
 from ctrlfast._exact.earlier_formats import upgraded_moments
 from ctrlfast._exact.moments import Moments, plan
 from ctrlfast._exact.spectra import check_scale
-from ctrlfast._games import gdmax
 from ctrlfast._io.saving import fitted_attributes
+from ctrlfast._rates.terms import BACKENDS
 from ctrlfast._stats.products import inner
 
 _DEFAULT_COMPONENTS = 128
@@ -50,6 +47,7 @@ def solved(name: str) -> Any:
     return property(read, write)
 
 
+@parameters.declared
 class LinearEstimator(RowTransformer):
     """A linear encoder and decoder, fitted from sums over the rows.
 
@@ -58,29 +56,24 @@ class LinearEstimator(RowTransformer):
     """
 
     _labelled = False
-    _solution: dict[str, Any]
     encoder_, decoder_, ranks_ = solved("encoder_"), solved("decoder_"), solved("ranks_")
     history_, optimality_gap_ = solved("history_"), solved("optimality_gap_")
 
-    def __init__(
-        self,
-        n_components: int | None = None,
-        *,
-        eps_sq: float = 1.0,
-        solver: str = "auto",
-        rank: Any = "auto",
-        ridge: float | str = "auto",
-        sketch_size: int | str | None = "auto",
-        batch_size: int = 50,
-        epochs: int = 2,
-        decoder_steps: int = 1000,
-        encoder_lr: float = 1e-2,
-        decoder_lr: float = 1e-3,
-        backend: str = "auto",
-        random_state: Any = None,
-        verbose: bool = False,
-    ) -> None:
-        self._store_parameters(locals())
+    n_components: int | None = parameters.integer(None)
+    _: KW_ONLY
+    eps_sq: float = parameters.positive(1.0)
+    solver: str = parameters.choice("auto", "exact", "gdmax")
+    rank: Any = "auto"
+    ridge: float | str = parameters.positive("auto", zero=True)
+    sketch_size: int | str | None = parameters.integer("auto", also=(None,))
+    batch_size: int = parameters.integer(50)
+    epochs: int = parameters.integer(2)
+    decoder_steps: int = parameters.integer(1000, 0)
+    encoder_lr: float = parameters.positive(1e-2)
+    decoder_lr: float = parameters.positive(1e-3)
+    backend: str = parameters.choice(*BACKENDS)
+    random_state: Any = None
+    verbose: bool = False
 
     def _solve(self, moments: Moments, dtype: np.dtype) -> dict[str, Any]:
         """The attributes of the exact solution, with `encoder_` and `decoder_` in `dtype`."""
@@ -91,14 +84,10 @@ class LinearEstimator(RowTransformer):
         raise NotImplementedError
 
     def _check_params(self) -> None:
-        check_integer("n_components", self.n_components, also=(None,))
-        check_choice("solver", self.solver, ("auto", "exact", "gdmax"))
-        check_integer("sketch_size", self.sketch_size, also=("auto", None))
+        super()._check_params()
         per_class = self._labelled and isinstance(self.rank, list | tuple | np.ndarray)
         for rank in self.rank if per_class else [self.rank]:
             check_integer("rank", rank, also=("auto", None))
-        check_positive("ridge", self.ridge, zero=True, also=("auto",))
-        gdmax.Settings.of(self)
 
     def _check_classes(self, classes: np.ndarray) -> None:
         """Refuse classes that cannot be fitted, before `fit` reads X."""
@@ -115,21 +104,19 @@ class LinearEstimator(RowTransformer):
         return True
 
     def _fit(self, X: Any, y: Any = None) -> Self:
-        with all_or_nothing(self):
-            self._check_params()
+        with self._fitting():
             self._forget("moments_", "classes_", "_buffers", "_solution")
             X, labels = self._absorb(X, y, None, last=True)
             moments = self._moments()
             check_scale(moments, float_type(X))
             if self.solver == "gdmax":
-                self._solution = self._play(X, labels, moments)
+                self._solution: dict[str, Any] = self._play(X, labels, moments)
             else:
                 self._solution = self._solve(moments, float_type(X))
         return self
 
     def _partial_fit(self, X: Any, y: Any = None, classes: Any = None) -> Self:
-        with all_or_nothing(self):
-            self._check_params()
+        with self._fitting():
             if "_solution" in vars(self) and "moments_" not in vars(self):
                 raise ValueError("partial_fit cannot go on, since moments_ was deleted: call fit")
             self._absorb(X, y, classes, last=False)
@@ -177,7 +164,7 @@ class LinearEstimator(RowTransformer):
         if "encoder_" in state:
             self._solution = {key: value for key, value in state.items() if key in names}
         if "moments_" in vars(self):
-            self.moments_ = upgraded_moments(self.moments_)
+            self.moments_: dict[str, Any] = upgraded_moments(vars(self)["moments_"])
 
     def _forget(self, *names: str) -> None:
         for name in names:
@@ -220,13 +207,13 @@ class LinearEstimator(RowTransformer):
                 X, y, None if last else self.__dict__.setdefault("_buffers", [])
             )
 
-        self.moments_: dict[str, Any] = {
+        self.moments_ = {
             **moments.state(),
             "dtype": np.promote_types(float_type(X), state["dtype"] if state else "f4").name,
             "classes_declared": declared is not None or bool(state and state["classes_declared"]),
         }
         if classes is not None:
-            self.classes_ = classes
+            self.classes_: np.ndarray = classes
         return X, y
 
     def _admit(self, found: np.ndarray, declared: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -267,8 +254,7 @@ class LinearEstimator(RowTransformer):
         array of shape (n, d)
             The codes: float32 for float32 rows, and otherwise float64.
         """
-        check_is_fitted(self)
-        return map_rows(multiply, check_rows(self, X, reset=False, large=True), self.encoder_)
+        return map_rows(multiply, self._rows(X), self.encoder_)
 
     def inverse_transform(self, Z: Any) -> Array:
         """Decode features: X̂ = Z Gᵀ.
@@ -283,8 +269,7 @@ class LinearEstimator(RowTransformer):
         array of shape (n, D)
             The decoded rows.
         """
-        check_is_fitted(self)
-        return map_rows(multiply, check_codes(self, Z, large=True), self.decoder_, "Z")
+        return map_rows(multiply, self._codes(Z, large=True), self.decoder_, "Z")
 
     @property
     def _n_features_out(self) -> int:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import KW_ONLY
 from typing import Any, Self
 
 import numpy as np
@@ -12,15 +13,9 @@ from sklearn.utils.validation import check_is_fitted
 from ctrlfast._arrays import Array, namespace
 from ctrlfast._classifier.mixin import CodeClassifier
 from ctrlfast._classifier.model import CLASSIFIERS, Classifier
+from ctrlfast._data import parameters
 from ctrlfast._data.rows import map_rows
-from ctrlfast._data.validation import (
-    beside,
-    check_choice,
-    check_integer,
-    check_rows,
-    float_type,
-    make_generator,
-)
+from ctrlfast._data.validation import beside, check_integer, float_type, make_generator
 from ctrlfast._exact import codes
 from ctrlfast._exact.advice import advise
 from ctrlfast._exact.earlier_formats import Format1Fit, released_classifier
@@ -35,6 +30,7 @@ from ctrlfast._util.memory import check_memory
 from ctrlfast._util.table import format_table
 
 
+@parameters.declared
 class CTRLMSP(CodeClassifier, LinearEstimator):
     """A linear encoder, decoder and classifier that make the classes' subspaces orthogonal.
 
@@ -126,46 +122,11 @@ class CTRLMSP(CodeClassifier, LinearEstimator):
 
     __module__ = "ctrlfast"
     _labelled = True
-    classifier = "auto"  # for pickles of the first release
     class_count_, class_factors_ = solved("class_count_"), solved("class_factors_")
     ridge_, choice_, classifier_ = solved("ridge_"), solved("choice_"), solved("classifier_")
 
-    def __init__(
-        self,
-        n_components: int | None = None,
-        *,
-        eps_sq: float = 1.0,
-        solver: str = "auto",
-        rank: Any = "auto",
-        ridge: float | str = "auto",
-        sketch_size: int | str | None = "auto",
-        batch_size: int = 50,
-        epochs: int = 2,
-        decoder_steps: int = 1000,
-        encoder_lr: float = 1e-2,
-        decoder_lr: float = 1e-3,
-        backend: str = "auto",
-        random_state: Any = None,
-        verbose: bool = False,
-        classifier: str = "auto",
-    ) -> None:
-        super().__init__(
-            n_components,
-            eps_sq=eps_sq,
-            solver=solver,
-            rank=rank,
-            ridge=ridge,
-            sketch_size=sketch_size,
-            batch_size=batch_size,
-            epochs=epochs,
-            decoder_steps=decoder_steps,
-            encoder_lr=encoder_lr,
-            decoder_lr=decoder_lr,
-            backend=backend,
-            random_state=random_state,
-            verbose=verbose,
-        )
-        self.classifier = classifier
+    _: KW_ONLY
+    classifier: str = parameters.choice(*CLASSIFIERS)
 
     def fit(self, X: Any, y: Any) -> Self:
         """Fit to rows X with labels y. If this fails, the estimator stays as it was.
@@ -240,8 +201,7 @@ class CTRLMSP(CodeClassifier, LinearEstimator):
         return f"Regime: {choice.get('regime', 'not recorded by an earlier release')}.\n\n{table}"
 
     def _map_codes(self, X: Any, function: Callable[..., Array], *arguments: Any) -> Array:
-        X = check_rows(self, X, reset=False, large=True)
-        return map_rows(_of_codes, X, self.encoder_, function, *arguments)
+        return map_rows(_of_codes, self._rows(X), self.encoder_, function, *arguments)
 
     def sample(self, n: int, label: Any = None, *, random_state: Any = None) -> Array:
         """Draw new rows, by decoding Gaussian codes with the second moment of a class.
@@ -282,10 +242,6 @@ class CTRLMSP(CodeClassifier, LinearEstimator):
             Z[rows] = draws[rows] @ factors[j]
         return Z @ decoder.T
 
-    def _check_params(self) -> None:
-        super()._check_params()
-        check_choice("classifier", self.classifier, CLASSIFIERS)
-
     def _check_classes(self, classes: np.ndarray) -> None:
         if len(classes) < 2:
             raise ValueError("y holds one class, and CTRLMSP needs two or more: use CTRLSSP")
@@ -303,8 +259,8 @@ class CTRLMSP(CodeClassifier, LinearEstimator):
         check_memory(size, "the encoder and decoder", "pass a smaller n_components", like)
         rank = np.asarray(self.rank)[seen] if np.ndim(self.rank) else self.rank
         kind = Fit if moments.sample else Format1Fit
-        parameters = objective, dtype, rank, self.ridge, self.classifier
-        return kind(moments.select(seen), moments.counts, *parameters)
+        settings = objective, dtype, rank, self.ridge, self.classifier
+        return kind(moments.select(seen), moments.counts, *settings)
 
     def _solve(self, moments: Moments, dtype: np.dtype) -> dict[str, Any]:
         fit = self._pose(moments, dtype)
@@ -319,8 +275,8 @@ class CTRLMSP(CodeClassifier, LinearEstimator):
         return fitted | {"history_": {"Q": history, "C": np.zeros_like(history)}}
 
     def _play(self, X: Array, labels: np.ndarray, moments: Moments) -> dict[str, Any]:
-        fit, settings = self._pose(moments, float_type(X)), gdmax.Settings.of(self)
-        F, G, history = gdmax.solve_msp(X, labels, len(moments.counts), fit.objective.d, settings)
+        fit = self._pose(moments, float_type(X))
+        F, G, history = gdmax.solve_msp(X, labels, len(moments.counts), fit.objective.d, self)
         fitted = fit.attributes(fit.game, Solution(F, len(F), 0.0, []))
         return fitted | {"decoder_": G, "history_": history}
 

@@ -2,23 +2,20 @@
 
 import warnings
 from collections.abc import Mapping
+from dataclasses import KW_ONLY
 from typing import Any, Self
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils.validation import check_is_fitted
 
 from ctrlfast._arrays import Array, namespace
+from ctrlfast._data import parameters
 from ctrlfast._data.rows import dense_blocks, local, map_rows
 from ctrlfast._data.transformer import RowTransformer
 from ctrlfast._data.validation import (
-    all_or_nothing,
     beside,
-    check_codes,
     check_finite,
-    check_integer,
     check_matrix,
-    check_positive,
     check_rows,
     float_type,
     make_generator,
@@ -106,6 +103,7 @@ class BestResponses:
         vars(self).update(state)
 
 
+@parameters.declared
 class PCAGame(RowTransformer):
     """Principal components as the equilibrium of a game: Pai et al., definition 8.
 
@@ -155,16 +153,12 @@ class PCAGame(RowTransformer):
 
     __module__ = "ctrlfast"
 
-    def __init__(
-        self,
-        n_components: int | None = None,
-        *,
-        max_iter: int = 2000,
-        tol: float = 1e-9,
-        random_state: Any = None,
-        verbose: bool = False,
-    ) -> None:
-        self._store_parameters(locals())
+    n_components: int | None = parameters.integer(None)
+    _: KW_ONLY
+    max_iter: int = parameters.integer(2000)
+    tol: float = parameters.positive(1e-9, zero=True)
+    random_state: Any = None
+    verbose: bool = False
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Play the game until it settles.
@@ -181,10 +175,7 @@ class PCAGame(RowTransformer):
         self
             The fitted estimator.
         """
-        with all_or_nothing(self):
-            check_integer("n_components", self.n_components, also=(None,))
-            check_integer("max_iter", self.max_iter)
-            check_positive("tol", self.tol, zero=True)
+        with self._fitting():
             X = local(check_rows(self, X, reset=True, large=True))
             (n, D), xp = X.shape, namespace(X)
             d = int(self.n_components or min(n, D))
@@ -219,10 +210,6 @@ class PCAGame(RowTransformer):
             self.explained_variance_ = variances.clip(0) * (scale**2 * n / max(n - 1, 1))
         return self
 
-    def _rows(self, X: Any) -> Array:
-        check_is_fitted(self)
-        return local(check_rows(self, X, reset=False, large=True))
-
     def _centred(self, block: Array) -> Array:
         block = check_matrix(block)
         return block - beside(self.mean_, block, block.dtype)
@@ -240,7 +227,7 @@ class PCAGame(RowTransformer):
         array of shape (n, d)
             The codes.
         """
-        X = self._rows(X)
+        X = local(self._rows(X))
         F = beside(self.encoder_, X, float_type(X))
         return map_rows(lambda block: self._centred(block) @ F.T, X, dense=True)
 
@@ -257,8 +244,7 @@ class PCAGame(RowTransformer):
         array of shape (n, D)
             The decoded rows.
         """
-        check_is_fitted(self)
-        Z = check_codes(self, Z)
+        Z = self._codes(Z)
         return Z @ beside(self.decoder_, Z, Z.dtype).T + beside(self.mean_, Z, Z.dtype)
 
     def score(self, X: Any, y: Any = None) -> float:
@@ -276,7 +262,7 @@ class PCAGame(RowTransformer):
         float
             At most 0. Higher is better.
         """
-        X = self._rows(X)
+        X = local(self._rows(X))
         F, G = (beside(weights, X, np.float64) for weights in (self.encoder_, self.decoder_))
         errors = (block - block @ F.T @ G.T for block in map(self._centred, dense_blocks(X)))
         return -sum(float((error**2).sum()) for error in errors) / X.shape[0]

@@ -5,14 +5,15 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import KW_ONLY
 from typing import Any, Self
 
 import numpy as np
-from sklearn.utils.validation import check_is_fitted
 
 from ctrlfast._arrays import Array, namespace, to_host
 from ctrlfast._classifier.mixin import CodeClassifier
 from ctrlfast._classifier.model import CLASSIFIERS, at_chance, fit_classifier
+from ctrlfast._data import parameters
 from ctrlfast._data.rows import (
     class_members,
     gather_rows,
@@ -24,12 +25,7 @@ from ctrlfast._data.rows import (
 )
 from ctrlfast._data.transformer import RowTransformer
 from ctrlfast._data.validation import (
-    all_or_nothing,
-    check_choice,
-    check_codes,
     check_finite,
-    check_integer,
-    check_positive,
     check_rows,
     encode_labels,
     float_type,
@@ -58,34 +54,30 @@ from ctrlfast._networks.warmup import WarmedUp  # noqa: E402
 _AUTO_GAME, _AUTO_WARMUP = (180, 50), (1500, 500)
 
 
+@parameters.declared
 class NetworkEstimator(CodeClassifier, RowTransformer):
     """An encoder and a decoder that are PyTorch modules. A subclass supplies their game."""
 
-    class_moments_: np.ndarray
-    image_shape_: tuple[int, ...] = ()  # for models of releases that took only rows
+    image_shape_ = tuple[int, ...]()  # for models of releases that took only rows
 
-    def __init__(
-        self,
-        n_components: int | None = None,
-        *,
-        encoder: nn.Module | None = None,
-        decoder: nn.Module | None = None,
-        hidden_size: int = 150,
-        eps_sq: float = 1.0,
-        batch_size: int = 1000,
-        epochs: int | str = "auto",
-        warmup_epochs: int | str = "auto",
-        encoder_lr: float = 3e-5,
-        decoder_lr: float = 1e-4,
-        warmup_lr: float = 1e-3,
-        device: Any = None,
-        checkpoint: str | os.PathLike[str] | None = None,
-        backend: str = "auto",
-        random_state: Any = None,
-        verbose: bool = False,
-        classifier: str = "auto",
-    ) -> None:
-        self._store_parameters(locals())
+    n_components: int | None = parameters.integer(None)
+    _: KW_ONLY
+    encoder: nn.Module | None = None
+    decoder: nn.Module | None = None
+    hidden_size: int = parameters.integer(150)
+    eps_sq: float = parameters.positive(1.0)
+    batch_size: int = parameters.integer(1000, 2)
+    epochs: int | str = parameters.integer("auto")
+    warmup_epochs: int | str = parameters.integer("auto", 0)
+    encoder_lr: float = parameters.positive(3e-5)
+    decoder_lr: float = parameters.positive(1e-4)
+    warmup_lr: float = parameters.positive(1e-3)
+    device: Any = None
+    checkpoint: str | os.PathLike[str] | None = None
+    backend: str = parameters.choice(*BACKENDS)
+    random_state: Any = None
+    verbose: bool = False
+    classifier: str = parameters.choice(*CLASSIFIERS)
 
     def _game(self, *arguments: Any, **options: Any) -> NetworkGame:
         """The game, from the arguments of `NetworkGame`."""
@@ -95,15 +87,7 @@ class NetworkEstimator(CodeClassifier, RowTransformer):
         return True
 
     def _check_params(self) -> None:
-        check_integer("n_components", self.n_components, also=(None,))
-        check_integer("hidden_size", self.hidden_size)
-        check_integer("batch_size", self.batch_size, 2)
-        check_integer("epochs", self.epochs, also=("auto",))
-        check_integer("warmup_epochs", self.warmup_epochs, 0, also=("auto",))
-        for name in ("eps_sq", "encoder_lr", "decoder_lr", "warmup_lr"):
-            check_positive(name, getattr(self, name))
-        check_choice("backend", self.backend, BACKENDS)
-        check_choice("classifier", self.classifier, CLASSIFIERS)
+        super()._check_params()
         for role in building.ROLES:
             if not isinstance(network := getattr(self, role), nn.Module | None):
                 raise TypeError(f"{role} must be a torch.nn.Module or None, not {network!r}")
@@ -125,8 +109,7 @@ class NetworkEstimator(CodeClassifier, RowTransformer):
         self
             The fitted estimator.
         """
-        with all_or_nothing(self):
-            self._check_params()
+        with self._fitting():
             device = building.choose_device(self.device, X, (self.encoder, self.decoder))
             shape, own = _shape(X), self.encoder is not None or self.decoder is not None
             self.image_shape_ = shape[1:] if own and len(shape) > 2 else ()
@@ -230,8 +213,7 @@ class NetworkEstimator(CodeClassifier, RowTransformer):
         return (X if hasattr(X, "reshape") else np.asarray(X)).reshape(-1, math.prod(shape))
 
     def _encode(self, X: Any) -> Array:
-        check_is_fitted(self)
-        X = check_rows(self, self._flattened(X), reset=False, large=True)
+        X = self._rows(self._flattened(X))
         return self._apply(self.encoder_, X, self.n_components_, "X")
 
     def transform(self, X: Any) -> Array:
@@ -262,8 +244,7 @@ class NetworkEstimator(CodeClassifier, RowTransformer):
         array of shape (n, D)
             The decoded rows, or images if those were fitted. A tensor if Z is one.
         """
-        check_is_fitted(self)
-        codes = check_codes(self, Z, large=True)
+        codes = self._codes(Z, large=True)
         rows = self._apply(self.decoder_, codes, self.n_features_in_, "Z")
         return _tensor_if(Z, rows.reshape(len(rows), *self.image_shape_ or [-1]))
 
@@ -292,10 +273,9 @@ class NetworkEstimator(CodeClassifier, RowTransformer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        # The first release had no `classifier`, and predicted from the class moments.
-        self.classifier = getattr(self, "classifier", "auto")
+        # The first release predicted from the class moments.
         if "class_moments_" in state and "classifier_" not in state:
-            factors = [moment_factor(moment) for moment in self.class_moments_]
+            factors = [moment_factor(moment) for moment in state["class_moments_"]]
             alpha, counts = self.n_components_ / self.eps_sq, np.ones(len(factors), int)
             self.__dict__.update(released_classifier(factors, alpha, counts))
 

@@ -1,13 +1,13 @@
 """CTRL-SG: the sequential game between any two networks, with any Q and C."""
 
-import os
+from dataclasses import KW_ONLY
 from typing import Any
 
 import numpy as np
 
-from ctrlfast._data.validation import check_integer
+from ctrlfast._data import parameters
 from ctrlfast._networks.estimator import NetworkEstimator
-from ctrlfast._networks.players import ClosedLoop, NetworkGame, Objective, Tensor, nn, training
+from ctrlfast._networks.players import ClosedLoop, NetworkGame, Objective, Tensor, training
 from ctrlfast._networks.replay import Step, capture
 
 
@@ -83,6 +83,7 @@ class SequentialGame(NetworkGame):
         return self.replay
 
 
+@parameters.declared
 class CTRLSG(NetworkEstimator):
     """Closed-loop transcription as a sequential game between two networks.
 
@@ -172,36 +173,14 @@ class CTRLSG(NetworkEstimator):
 
     __module__ = "ctrlfast"
 
-    def __init__(
-        self,
-        n_components: int | None = None,
-        *,
-        encoder: nn.Module | None = None,
-        decoder: nn.Module | None = None,
-        quality: Objective | None = None,
-        consistency: Objective | None = None,
-        hidden_size: int = 150,
-        eps_sq: float = 1.0,
-        batch_size: int = 1000,
-        epochs: int | str = "auto",
-        warmup_epochs: int | str = "auto",
-        decoder_steps: int = 10,
-        encoder_lr: float = 3e-5,
-        decoder_lr: float = 1e-4,
-        warmup_lr: float = 1e-3,
-        device: Any = None,
-        cuda_graph: bool = True,
-        checkpoint: str | os.PathLike[str] | None = None,
-        backend: str = "auto",
-        random_state: Any = None,
-        verbose: bool = False,
-        classifier: str = "auto",
-    ) -> None:
-        self._store_parameters(locals())
+    _: KW_ONLY
+    quality: Objective | None = None
+    consistency: Objective | None = None
+    decoder_steps: int = parameters.integer(10, 0)
+    cuda_graph: bool = True
 
     def _check_params(self) -> None:
         super()._check_params()
-        check_integer("decoder_steps", self.decoder_steps, 0)
         for name in ("quality", "consistency"):
             if (objective := getattr(self, name)) is not None and not callable(objective):
                 raise TypeError(f"{name} must be a function of a batch or None, not {objective!r}")

@@ -5,18 +5,11 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
-from sklearn.utils.validation import check_is_fitted
 
 from ctrlfast._arrays import Array, namespace
 from ctrlfast._data.rows import local, map_rows, row_blocks
 from ctrlfast._data.transformer import RowTransformer
-from ctrlfast._data.validation import (
-    all_or_nothing,
-    check_codes,
-    check_finite,
-    check_matrix,
-    check_rows,
-)
+from ctrlfast._data.validation import check_finite, check_matrix, check_rows
 from ctrlfast.compression._measures import reconstruction_loss
 
 # Rows that were normalised in half precision still count as unit rows.
@@ -29,7 +22,6 @@ class CompressionModel(RowTransformer):
     code_length_: int
     model_size_: int
     side_bits_: int
-    n_features_in_: int
     _score_loss, _fits_sparse = "squared", False
 
     def fit(self, X: Array, y: Any = None) -> Self:
@@ -47,7 +39,7 @@ class CompressionModel(RowTransformer):
         self
             The fitted estimator.
         """
-        with all_or_nothing(self):
+        with self._fitting():
             X = check_rows(self, X, reset=True)
             if 0 < max(float(X.max()), -float(X.min())) < sys.float_info.min:
                 raise ValueError("every entry of X is subnormal in float64: scale X up")
@@ -67,8 +59,7 @@ class CompressionModel(RowTransformer):
         array of shape (n, length)
             The codes, each of ``code_length_`` numbers.
         """
-        check_is_fitted(self)
-        X = local(check_rows(self, X, reset=False, large=True))
+        X = local(self._rows(X))
         return map_rows(lambda block: _apply(self._encode, check_matrix(block), "X"), X, dense=True)
 
     def inverse_transform(self, Z: Array) -> Array:
@@ -84,8 +75,7 @@ class CompressionModel(RowTransformer):
         array of shape (n, D)
             The rows that they stand for.
         """
-        check_is_fitted(self)
-        return _apply(self._decode, check_codes(self, Z), "Z")
+        return _apply(self._decode, self._codes(Z), "Z")
 
     def score(self, X: Array, y: Any = None) -> float:
         """Minus the reconstruction loss on X, so that higher is better.

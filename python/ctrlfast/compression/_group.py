@@ -2,19 +2,14 @@
 
 import math
 import warnings
+from dataclasses import KW_ONLY
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ctrlfast._arrays import Array, namespace, to_host
-from ctrlfast._data.validation import (
-    beside,
-    check_choice,
-    check_integer,
-    check_matrix,
-    check_positive,
-    make_generator,
-)
+from ctrlfast._data import parameters
+from ctrlfast._data.validation import beside, check_matrix, check_positive, make_generator
 from ctrlfast.compression import _conic, _max_norm
 from ctrlfast.compression._coder import CompressionModel, as_float64, by_blocks
 
@@ -45,6 +40,7 @@ class GroupCode(NamedTuple):
     radius: float
 
 
+@parameters.declared
 class GroupCoder(CompressionModel):
     """Code rows that are sparse in an unknown dictionary, without finding the dictionary.
 
@@ -104,20 +100,16 @@ class GroupCoder(CompressionModel):
 
     _score_loss = "absolute"
 
-    def __init__(
-        self,
-        radius: float | str = "auto",
-        sampling_rate: float = 0.3,
-        width: int = 30,
-        degree: int = 2,
-        solver: str = "auto",
-        random_state: Any = None,
-        *,
-        n_atoms: int | None = None,
-        sparsity: float | None = None,
-        smoothing: float = 0.03,
-    ) -> None:
-        self._store_parameters(locals())
+    radius: float | str = parameters.positive("auto")
+    sampling_rate: float = parameters.positive(0.3)
+    width: int = parameters.integer(30)
+    degree: int = parameters.integer(2, 2)
+    solver: str = parameters.choice("auto", "factored", "cvxpy")
+    random_state: Any = None
+    _: KW_ONLY
+    n_atoms: int | None = parameters.integer(None)
+    sparsity: float | None = parameters.positive(None)
+    smoothing: float = parameters.positive(0.03)
 
     def denoise(self, X: Array) -> Array:
         """The matrix of the convex set that is nearest to X in the ℓ₁ norm.
@@ -219,14 +211,8 @@ class GroupCoder(CompressionModel):
         )
 
     def _check(self, shape: tuple[int, int]) -> None:
-        check_positive("radius", self.radius, also=("auto",))
-        check_integer("width", self.width)
-        check_integer("degree", self.degree, 2)
-        check_choice("solver", self.solver, ("auto", "factored", "cvxpy"))
-        check_integer("n_atoms", self.n_atoms, also=(None,))
-        check_positive("sparsity", self.sparsity, also=(None,))
+        self._check_params()
         for name in ("sampling_rate", "smoothing"):
-            check_positive(name, getattr(self, name))
             if getattr(self, name) > 1:
                 raise ValueError(f"{name} must be at most 1, not {getattr(self, name)!r}")
         if self.degree % 2:

@@ -6,14 +6,8 @@ from typing import Any
 import numpy as np
 
 from ctrlfast._arrays import Array, namespace
-from ctrlfast._data.validation import (
-    beside,
-    check_choice,
-    check_finite,
-    check_integer,
-    check_positive,
-    make_generator,
-)
+from ctrlfast._data import parameters
+from ctrlfast._data.validation import beside, check_finite, make_generator
 from ctrlfast._stats.eigen import leading_eigenpairs, with_fixed_signs
 from ctrlfast.compression import _spectral_solvers as solvers
 from ctrlfast.compression._coder import (
@@ -35,6 +29,7 @@ START_ROWS = 4_000
 DEFAULT_STEPS = {"factored": 400, "frank-wolfe": 60}
 
 
+@parameters.declared
 class SpectralAutoencoder(CompressionModel):
     """Encode a unit row as y_j = xᵀA_j x, and decode it as the top eigenvector of Σ y_j B_j.
 
@@ -98,18 +93,14 @@ class SpectralAutoencoder(CompressionModel):
     True
     """
 
-    def __init__(
-        self,
-        n_components: int = 2,
-        loss: str = "softmax",
-        solver: str = "factored",
-        affine: bool = True,
-        pre_components: int | str | None = "auto",
-        tau: float = 2.0,
-        max_iter: int | None = None,
-        random_state: Any = None,
-    ) -> None:
-        self._store_parameters(locals())
+    n_components: int = parameters.integer(2)
+    loss: str = parameters.choice(*solvers.LOSSES)
+    solver: str = parameters.choice(*DEFAULT_STEPS)
+    affine: bool = True
+    pre_components: int | str | None = parameters.integer("auto", also=(None,))
+    tau: float = parameters.positive(2.0)
+    max_iter: int | None = parameters.integer(None)
+    random_state: Any = None
 
     def _fit(self, X: Array) -> None:
         dimension, steps = self._plan(*X.shape)
@@ -141,11 +132,6 @@ class SpectralAutoencoder(CompressionModel):
     def _plan(self, n_rows: int, n_features: int) -> tuple[int, int]:
         """Check the settings and the limits. Returns the working dimension and the steps."""
         check_components(self.n_components, min(n_rows, START_ROWS))
-        check_choice("loss", self.loss, tuple(solvers.LOSSES))
-        check_choice("solver", self.solver, tuple(DEFAULT_STEPS))
-        check_integer("pre_components", self.pre_components, also=("auto", None))
-        check_positive("tau", self.tau)
-        check_integer("max_iter", self.max_iter, also=(None,))
         if not isinstance(self.affine, bool | np.bool_):
             raise ValueError(f"affine must be True or False, not {self.affine!r}")
 

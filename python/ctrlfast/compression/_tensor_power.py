@@ -3,7 +3,8 @@
 import numpy as np
 
 from ctrlfast._arrays import Array, namespace
-from ctrlfast._data.validation import beside, check_finite, check_integer
+from ctrlfast._data import parameters
+from ctrlfast._data.validation import beside, check_finite
 from ctrlfast._stats.eigen import leading_eigenpairs, with_fixed_signs
 from ctrlfast.compression._coder import (
     CompressionModel,
@@ -20,6 +21,7 @@ MAX_ROWS = 10_000
 DECODING_STEPS = 50
 
 
+@parameters.declared
 class TensorPowerPCA(CompressionModel):
     """Uncentred PCA of the tensor powers of the rows.
 
@@ -62,11 +64,10 @@ class TensorPowerPCA(CompressionModel):
     True
     """
 
-    def __init__(self, n_components: int = 2, degree: int = 2) -> None:
-        self._store_parameters(locals())
+    n_components: int = parameters.integer(2)
+    degree: int = parameters.integer(2)
 
     def _fit(self, X: Array) -> None:
-        check_integer("degree", self.degree)
         check_components(self.n_components, len(X))
         if len(X) > MAX_ROWS:
             raise ValueError(
@@ -118,7 +119,6 @@ class TensorPowerPCA(CompressionModel):
 
 
 def check_components(n_components: int, n_rows: int) -> None:
-    check_integer("n_components", n_components)
     if n_components > n_rows:
         raise ValueError(f"n_components={n_components} cannot exceed n_samples={n_rows}")
 

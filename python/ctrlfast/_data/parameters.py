@@ -1,0 +1,67 @@
+"""An estimator's parameters, each declared once with its type, its default and its allowed values.
+
+    @parameters.declared
+    class Model(BaseEstimator):
+        epochs: int | str = parameters.integer("auto")
+
+As scikit-learn requires, the constructor only stores the values. `fit` calls `check`. A default of
+None or "auto" is always allowed.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar, dataclass_transform
+
+from ctrlfast._data.validation import check_choice, check_integer, check_positive
+
+T = TypeVar("T")
+
+
+@dataclass_transform(eq_default=False)
+def declared(estimator: type[T]) -> type[T]:
+    """Write the constructor of a class from its annotations, as `dataclass` does.
+
+    The estimator does not become a dataclass itself, since Dask would then hash and copy it by its
+    parameters alone, and lose what was fitted. The defaults stay on the class, where they serve the
+    pickles of releases that lacked a parameter.
+    """
+    cls: Any = estimator
+    own = {name: vars(cls)[name] for name in cls.__annotations__ if name != "_"}
+    bases = (getattr(cls, "_parameters", object),)
+    twin = type(cls.__name__, bases, own | {"__annotations__": cls.__annotations__})
+    cls._parameters = dataclasses.dataclass(twin)
+    cls.__init__ = cls._parameters.__init__
+    for field in dataclasses.fields(cls._parameters):
+        setattr(cls, field.name, field.default)
+    return cls
+
+
+def check(estimator: Any) -> None:
+    """Raise ValueError for the first parameter whose value is not allowed."""
+    for field in dataclasses.fields(estimator._parameters):
+        if "check" in field.metadata:
+            field.metadata["check"](field.name, getattr(estimator, field.name))
+
+
+def integer(default: Any, minimum: int = 1, *, also: tuple = ()) -> Any:
+    """An integer of at least `minimum`, or one of the values in `also`."""
+    return _field(default, partial(check_integer, minimum=minimum, also=_special(default, also)))
+
+
+def positive(default: Any, *, zero: bool = False) -> Any:
+    """A finite number above 0, or with `zero` also 0."""
+    return _field(default, partial(check_positive, zero=zero, also=_special(default, ())))
+
+
+def choice(*choices: str) -> Any:
+    """One of some names. The first is the default."""
+    return _field(choices[0], partial(check_choice, choices=choices))
+
+
+def _special(default: Any, also: tuple) -> tuple:
+    return (default, *also) if isinstance(default, str | None) else also
+
+
+def _field(default: Any, check: Callable[[str, Any], None]) -> Any:
+    return dataclasses.field(default=default, metadata={"check": check})
