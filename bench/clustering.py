@@ -1,20 +1,27 @@
-"""SubspaceClustering beside KMeans, spectral clustering and SSC-OMP: accuracy, "auto" and scale.
+"""SubspaceClustering beside KMeans, spectral clustering, SSC-OMP and Leiden, and its speed.
 
     python -m bench.clustering --data FOLDER --embeddings FOLDER [--only NAME] [--publish]
 
-The folders are those of `bench.real_sets`. Without them, digits is the only real set.
+The folders are those of `bench.real_sets`. Without them, digits is the only real set. Leiden needs
+`pip install igraph`.
 """
 
 import argparse
+import random
 import time
 import tracemalloc
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+import igraph
 import numpy as np
-from scipy import linalg
+from scipy import linalg, sparse
 from sklearn.cluster import KMeans, SpectralClustering
+from sklearn.decomposition import PCA
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.metrics import adjusted_rand_score
+from sklearn.neighbors import kneighbors_graph
 from sklearn.preprocessing import normalize
 
 import ctrlfast as cf
@@ -26,6 +33,7 @@ from ctrlfast.metrics import clustering_accuracy
 
 AUTO_DRAWS = 38
 OMP_TERMS = (5, 10)
+FURTHER = ("iris", "wine", "cancer", "Epileptic")
 
 
 def omp_affinities(X: np.ndarray) -> Iterator[np.ndarray]:
@@ -59,54 +67,83 @@ def ssc_omp(X: np.ndarray, k: int) -> Iterator[np.ndarray]:
         yield KMeans(k, n_init=10, random_state=0).fit_predict(normalize(vectors))
 
 
+def leiden(X: np.ndarray) -> np.ndarray:
+    """Leiden's modularity on 15 neighbours among 50 principal directions, as is usual for cells."""
+    points = PCA(min(50, *X.shape), random_state=0).fit_transform(X)
+    edges = np.transpose(kneighbors_graph(points, 15).nonzero())
+    random.seed(0)
+    graph = igraph.Graph(len(X), edges.tolist()).simplify()
+    return np.array(graph.community_leiden("modularity", n_iterations=-1).membership)
+
+
+def peers(X: np.ndarray, y: np.ndarray) -> list[float]:
+    """The accuracy of KMeans, spectral clustering and SSC-OMP, and Leiden's adjusted Rand index."""
+    k, dense = len(np.unique(y)), X.toarray() if sparse.issparse(X) else X
+    nearest = SpectralClustering(k, affinity="nearest_neighbors", random_state=0)
+    with warnings.catch_warnings(action="ignore"):
+        told = (
+            [KMeans(k, n_init=10, random_state=0).fit_predict(X)],
+            [nearest.fit_predict(X)],
+            list(ssc_omp(dense, k)),
+        )
+    best = [max(clustering_accuracy(y, each) for each in tries) for tries in told]
+    return [*best, adjusted_rand_score(y, leiden(dense))]
+
+
+def not_told(X: np.ndarray) -> tuple[cf.SubspaceClustering, bool]:
+    """The fit with "auto", and whether it warned."""
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        model = cf.SubspaceClustering(random_state=0).fit(X)
+    return model, any(each.category is ConvergenceWarning for each in seen)
+
+
 def compare(sets: Sequence[Labelled]) -> np.ndarray:
-    """Mean accuracy in percent of the three rivals, of ours, and of ours with "auto"; and its k."""
+    """For each set: four accuracies, two adjusted Rand indices, the true and found k, a warning."""
     scores = []
     for X, y in sets:
-        k = len(np.unique(y))
-        auto = cf.SubspaceClustering(random_state=0).fit(X)
-        nearest = SpectralClustering(k, affinity="nearest_neighbors", random_state=0)
-        with warnings.catch_warnings(action="ignore"):
-            rivals = [
-                [KMeans(k, n_init=10, random_state=0).fit_predict(X)],
-                [nearest.fit_predict(X)],
-                list(ssc_omp(X, k)),
-            ]
-        ours = [cf.SubspaceClustering(k, random_state=0).fit_predict(X)], [auto.labels_]
-        best = [max(clustering_accuracy(y, each) for each in tries) for tries in (*rivals, *ours)]
-        scores.append([*(100 * np.array(best)), k, auto.n_clusters_])
+        k, (*rivals, communities), (auto, warned) = len(np.unique(y)), peers(X, y), not_told(X)
+        ours = clustering_accuracy(y, cf.SubspaceClustering(k, random_state=0).fit_predict(X))
+        found = adjusted_rand_score(y, auto.labels_)
+        scores.append([*rivals, ours, communities, found, k, auto.n_clusters_, warned])
     return np.array(scores)
 
 
+def best_in_bold(cells: list[str]) -> list[str]:
+    return [f"**{cell}**" if cell == max(cells, key=float) else cell for cell in cells]
+
+
 def accuracy_row(name: str, scores: np.ndarray) -> list[str]:
-    *accuracies, auto, k, found = scores.mean(axis=0)
-    cells = [f"{value:.1f}" for value in accuracies]
-    top = max(cells, key=float)
-    right = (scores[:, -2] == scores[:, -1]).sum()
-    count = f"{found:.0f} for {k:.0f}" if len(scores) == 1 else f"right on {right} of {len(scores)}"
-    return [name, *(f"**{cell}**" if cell == top else cell for cell in cells), f"{auto:.1f}", count]
+    means, (k, found, warned) = scores.mean(axis=0), scores[:, 6:].T
+    told = best_in_bold([f"{100 * value:.1f}" for value in means[:4]])
+    indices = best_in_bold([f"{value:.2f}" for value in means[4:6]])
+    if len(scores) > 1:
+        return [name, *told, *indices, f"{(k == found).sum()} right"]
+    return [name, *told, *indices, f"{found[0]:.0f}/{k[0]:.0f}{'?' * int(warned[0])}"]
 
 
 def accuracy(args: argparse.Namespace) -> str:
-    names = real_sets.CLUSTERED if args.data else ("digits",)
-    results = {
-        name: compare([real_sets.shuffled(*real_sets.load(name, args.data))]) for name in names
-    }
+    def each(names: Sequence[str]) -> dict[str, np.ndarray]:
+        return {n: compare([real_sets.shuffled(*real_sets.load(n, args.data))]) for n in names}
+
+    results = each(real_sets.CLUSTERED if args.data else ("digits",))
     if args.data:
-        results["Mean of these"] = np.concatenate(list(results.values()))
-        results["Hopkins, 52 sequences"] = compare(real_sets.hopkins(args.data))
+        results["*First eight*"] = np.concatenate(list(results.values()))
+        results |= (more := each(real_sets.MORE))
+        results["*Ten more*"] = np.concatenate(list(more.values()))
+        results["*Hopkins, first 52*"] = compare(real_sets.hopkins(args.data))
+        results["*Hopkins, 53 more*"] = compare(real_sets.hopkins(args.data, "more/hopkins"))
+        results |= each(FURTHER)
     if args.embeddings:
         for name, labelled in real_sets.embeddings(args.embeddings).items():
             results[name] = compare([real_sets.shuffled(*labelled)])
-    sizes, ranks = [40, 400, 100, 200, 60], [2, 12, 5, 8, 3]
-    results["Ranks 2 to 12 in R⁵⁰, noise 0.1"] = compare(
-        [make_subspaces(sizes, 50, ranks, noise=0.1, random_state=seed) for seed in range(3)]
+    header = "Set", "KMeans", "Spectral", "SSC-OMP", "ctrlfast", "Leiden", '"auto"', "k"
+    k, found, warned = np.concatenate([s for s in results.values() if len(s) == 1])[:, 6:].T
+    off = np.maximum(k / found, found / k) > 1.5
+    return (
+        table(header, [accuracy_row(name, scores) for name, scores in results.items()])
+        + f"\n\nOutside Hopkins, the count is off by over 1.5× on {off.sum()} sets, of which "
+        f"{warned[off].sum():.0f} warn. Of the other {(~off).sum()}, {warned[~off].sum():.0f} warn."
     )
-    results["Five of rank 6 in R⁹"] = compare(
-        [make_subspaces(200, 9, [6] * 5, random_state=seed) for seed in range(3)]
-    )
-    header = "Set", "KMeans", "Spectral", "SSC-OMP", "ctrlfast", 'With "auto"', 'k by "auto"'
-    return table(header, [accuracy_row(name, scores) for name, scores in results.items()])
 
 
 def auto(_: argparse.Namespace) -> str:
@@ -115,19 +152,20 @@ def auto(_: argparse.Namespace) -> str:
         k, noise = 2 + draw % 19, list(results)[draw % 3]
         shape = rng.integers(40, 200, k), rng.choice([30, 50, 100, 200]), rng.integers(2, 11, k)
         X, y = make_subspaces(*shape, noise=noise, random_state=rng)
-        model = cf.SubspaceClustering(random_state=0).fit(X)
-        results[noise].append((model.n_clusters_ == k, clustering_accuracy(y, model.labels_)))
+        model, warned = not_told(X)
+        share = clustering_accuracy(y, model.labels_)
+        results[noise].append((model.n_clusters_ == k, warned, 100 * share))
     rows = [
-        (noise, len(found), sum(right for right, _ in found), f"{100 * np.mean(found, 0)[1]:.1f}")
+        (noise, len(found), *np.sum(found, 0)[:2].astype(int), f"{np.mean(found, 0)[2]:.1f}")
         for noise, found in results.items()
     ]
-    return table(("Noise", "Draws", "k right", "Mean accuracy"), rows)
+    return table(("Noise", "Draws", "k right", "Warnings", "Mean accuracy"), rows)
 
 
 def timed(function: Callable[..., object], *args: object) -> float:
-    start = time.perf_counter()
+    start = time.process_time()
     function(*args)
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 def scale_row(n: int, width: int, k: int) -> list[str]:
@@ -160,11 +198,22 @@ def scale_row(n: int, width: int, k: int) -> list[str]:
 
 def scale(_: argparse.Namespace) -> str:
     header = "Rows", "Seconds", "Peak MB", "Accuracy", "Smallest cluster", "KMeans seconds"
-    cases = (10**4, 128, 17), (10**5, 128, 17), (10**6, 128, 17), (1000, 10**5, 5)
+    cases = (10**4, 128, 17), (10**6, 128, 17), (1000, 10**5, 5)
     return table((*header, "KMeans accuracy"), [scale_row(*case) for case in cases])
 
 
-TABLES = {"clustering": accuracy, "clustering-auto": auto, "clustering-scale": scale}
+def many(_: argparse.Namespace) -> str:
+    X, _y = make_subspaces(20, 128, [3] * 300, noise=0.1, random_state=0)
+    few, most = (timed(cf.SubspaceClustering(k, random_state=0).fit, X) for k in (30, 300))
+    return f"On the same 6,000 × 128 rows, k = 30 takes {few:.1f} s and k = 300 takes {most:.1f} s."
+
+
+TABLES = {
+    "clustering": accuracy,
+    "clustering-auto": auto,
+    "clustering-scale": scale,
+    "clustering-many": many,
+}
 
 
 def main() -> None:

@@ -58,6 +58,7 @@ def clusters(model: Any) -> "Figure":
     """Draw a clustering's affinity matrix, sorted by cluster, and each cluster's spectrum.
 
     Well separated clusters show as blocks on the diagonal, and a subspace as a spectrum that drops.
+    If the model chose the number of clusters, a third panel shows the score of each number.
 
     Parameters
     ----------
@@ -77,7 +78,13 @@ def clusters(model: Any) -> "Figure":
     cells = np.argsort(np.argsort(labels, kind="stable")) * side // n
     sums = np.zeros((side, side))
     np.add.at(sums, (cells[edges.row], cells[edges.col]), edges.data)
-    [axes] = _panels(1, 2)
+    scores = getattr(model, "count_scores_", {}) if model.n_clusters == "auto" else {}
+    [axes] = _panels(1, 2 + bool(scores))
+    if scores:
+        ax = _axes(axes[2], f"Number of clusters: {model.n_clusters_} chosen")
+        ax.plot(list(scores), list(scores.values()), ".-", linewidth=1)
+        ax.axvline(model.n_clusters_, color="grey", linestyle=":")
+        ax.set(xlabel="k", ylabel=model.criterion_)
     ax = _axes(axes[0], "Affinity, sorted by cluster")
     top = np.quantile(sums[sums > 0], 0.9) if sums.any() else 1
     ax.imshow(sums, vmin=0, vmax=top, cmap="Blues", extent=(-0.5, n - 0.5, n - 0.5, -0.5))

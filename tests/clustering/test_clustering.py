@@ -25,6 +25,7 @@ def planted():
     return X, y, fit(X[::2], 3)
 
 
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 @parametrize_with_checks([cf.SubspaceClustering()])
 def test_estimator_checks(estimator, check):
     check(estimator)
@@ -141,9 +142,9 @@ def test_coding_length_is_its_formula(planted):
     X, y, _ = planted
     rows, expected = sample.unit_rows(X), 0
     for j, share in enumerate(np.bincount(y) / len(y)):
-        scaled = np.eye(30) + 30 / 0.2 * np.cov(rows[y == j].T, bias=True)
+        scaled = np.eye(30) + 30 / 0.2 * rows[y == j].T @ rows[y == j] / (y == j).sum()
         expected += share * (np.linalg.slogdet(scaled)[1] / 2 - np.log(share))
-    assert coding.Coder(sample.coordinates(rows), "native").length(y, 0.2) == pytest.approx(
+    assert coding.CodingLength(sample.coordinates(rows), "native").length(y, 0.2) == pytest.approx(
         expected
     )
 
@@ -153,7 +154,7 @@ def test_the_eigensolver_finds_every_piece_of_a_graph():
     pieces = sparse.block_diag([sparse.random_array((60, 60), density=0.1, rng=rng)] * 7).tocsr()
     A = pieces + pieces.T
     expected = np.linalg.eigvalsh(sparse.csgraph.laplacian(A.toarray(), normed=True))
-    values = spectral.least_eigenpairs(A - sparse.diags_array(A.diagonal()), 10, rng).values
+    values = spectral.least_eigenpairs(A - sparse.diags_array(A.diagonal()), 10, 0).values
     assert values == pytest.approx(expected[:10], rel=0.02, abs=1e-5)
 
 

@@ -14,6 +14,7 @@ from saved_models import LABELS, SETTINGS, X, make_model
 FREE = [
     "moments_/rows/*[0]",
     "labels_[0]",
+    "typical_indices_/*[0]",
     "spectra_[1]",
     "factor_[1]",
     "history_[0]",

@@ -75,7 +75,8 @@ def cluster(args: argparse.Namespace) -> None:
             raise ValueError(f"--plot must end in one of {', '.join(_PICTURES)}, not {args.plot}")
         require("matplotlib.figure", "plot", "--plot")
     data = inputs.read(args, "optional")
-    lines = [_fit(model, data, args, None), "", model.summary(), ""]
+    fitted = _fit(model, data, args, None)
+    lines = [model.summary(), "", fitted]
     if data.y is not None:
         accuracy = metrics.clustering_accuracy(data.y, model.labels_)
         lines.append(f"Accuracy against the given labels: {accuracy:.4f}")

@@ -18,30 +18,26 @@ _PARTNERS = 6
 _CLUSTER_NATS = 30
 
 
-class Coder:
+class CodingLength:
     """Codes rows by their leading principal coordinates, with a Gaussian for each cluster."""
 
     def __init__(self, Z: Coordinates, backend: str) -> None:
-        self.Z, self.backend = Z, backend
-        self.rows = unit_rows(Z.rows[:, :_MOST_DIRECTIONS])
+        self.Z, self.backend = Z._replace(rows=Z.rows[:, :_MOST_DIRECTIONS]), backend
+        self.rows = unit_rows(self.Z.rows)
         self.width = self.rows.shape[1]
 
-    def on(self, kept: np.ndarray) -> "Coder":
-        """The coder of some of the rows."""
-        return Coder(self.Z._replace(rows=self.Z.rows[kept]), self.backend)
+    def on(self, kept: np.ndarray) -> "CodingLength":
+        """The same for some of the rows."""
+        return CodingLength(self.Z._replace(rows=self.Z.rows[kept]), self.backend)
 
     def precision(self, noise: float) -> float:
         """The ε² that ignores noise of this variance in each direction."""
         return _ABOVE_NOISE * self.width * noise
 
     def length(self, labels: np.ndarray, eps_sq: float) -> float:
-        """Nats per row, Σⱼ πⱼ(R(Zⱼ) - log πⱼ), with each cluster taken about its mean."""
+        """Nats per row, Σⱼ πⱼ(R(Zⱼ) - log πⱼ), where cluster j holds the share πⱼ of the rows."""
         shares = np.bincount(labels) / len(labels)
-        centred = np.empty_like(self.rows)
-        for _, members in class_members(labels):
-            own = self.rows[members]
-            centred[members] = own - own.mean(axis=0)
-        rates = class_rates(centred, labels, eps_sq=eps_sq, backend=self.backend)
+        rates = class_rates(self.rows, labels, eps_sq=eps_sq, backend=self.backend)
         return float(shares @ rates - xlogy(shares, shares).sum())
 
     def refine(self, labels: np.ndarray) -> np.ndarray:
@@ -51,24 +47,20 @@ class Coder:
         rows than there are directions: in a smaller one every row explains itself.
         """
         k = labels.max() + 1
-        if self.width < self.Z.rows.shape[1] or len(labels) <= k * self.width:
+        if self.width < len(self.Z.variances) or len(labels) <= k * self.width:
             return labels
         for _ in range(_MOST_MOVES):
-            moved = self._row_costs(labels, self.Z.noise * _LEAST_VARIANCE).argmin(axis=1)
+            moved = self._row_costs(labels).argmin(axis=1)
             if (moved == labels).all() or len(np.unique(moved)) < k:
                 break
             labels = moved
         return labels
 
-    def regroup(self, labels: np.ndarray, eps_sq: float) -> np.ndarray:
-        """Move rows once, at this precision. A cluster of other clusters' strays may vanish."""
-        costs = self._row_costs(labels, eps_sq / self.width) - np.log(np.bincount(labels))
-        return np.unique_inverse(costs.argmin(axis=1)).inverse_indices
-
-    def _row_costs(self, labels: np.ndarray, ridge: float) -> np.ndarray:
+    def _row_costs(self, labels: np.ndarray) -> np.ndarray:
         """(n, k): each row's nats, but for a constant, under a heavy-tailed law per cluster."""
         clusters = [self.rows[members] for _, members in class_members(labels)]
-        moments = [np.cov(own.T, bias=True) + ridge * np.eye(self.width) for own in clusters]
+        ridge = _LEAST_VARIANCE * self.Z.noise * np.eye(self.width)
+        moments = [np.cov(own.T, bias=True) + ridge for own in clusters]
         volumes, inverses = logdet(np.stack(moments), return_grad=True, backend=self.backend)
         distances = np.empty((len(labels), len(clusters)))
         for j, own in enumerate(clusters):
@@ -122,7 +114,7 @@ class Coder:
     def _costs(
         self, grams: np.ndarray, counts: np.ndarray, eps_sq: float
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Each cluster's nats, for its rows about the origin and its directions; its inverse."""
+        """Each cluster's nats, for its rows and its directions; its inverse."""
         scaled = np.eye(self.width) + grams * (self.width / eps_sq / counts)[:, None, None]
         volumes, inverses = logdet(scaled, return_grad=True, backend=self.backend)
         directions = self.width - np.trace(inverses, axis1=1, axis2=2)

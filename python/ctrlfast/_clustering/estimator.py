@@ -1,9 +1,8 @@
-"""The estimator: draw a sample, search its graphs, fit a density, and label every row."""
+"""The estimator: cluster a sample, fit a density to its clusters, and label every row."""
 
 import warnings
-from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClusterMixin
@@ -12,10 +11,9 @@ from sklearn.utils.validation import check_is_fitted
 from tqdm.auto import tqdm
 
 from ctrlfast._arrays import Array, to_host
-from ctrlfast._clustering import mixture, pieces, sample, search, spectral
-from ctrlfast._clustering.coding import Coder
+from ctrlfast._clustering import mixture, sample, stages
 from ctrlfast._clustering.mixture import Mixture
-from ctrlfast._clustering.sample import Sample
+from ctrlfast._clustering.stages import Clustering, Options
 from ctrlfast._data.rows import local, map_rows
 from ctrlfast._data.validation import (
     all_or_nothing,
@@ -32,64 +30,105 @@ from ctrlfast._util.table import format_table
 _SEARCH_ROWS = 2000
 _SAMPLE_ROWS = 6000
 _ROWS_PER_CLUSTER = 20
-_FINALISTS = 3
 # Past this many features the Gram is of the rows, which keeps the sample small.
 _WIDE = 2048
 # The sample gains the worst-fitting of ten times as many rows, up to a tenth of those searched.
 _SCREENED_PER_ROW = 10
 _MISFIT_SHARE = 0.1
-_QUIET_SECONDS = 2
-
-
-class _Found(NamedTuple):
-    """A sample, its best graph, the settings that came closest, and its clusters' density."""
-
-    sample: Sample
-    graph: search.Graph
-    finalists: list[search.Setting]
-    mixture: Mixture
-    eps_sq: float
+_TYPICAL_ROWS = 10
+_ALTERNATIVES = 3
+_SECONDS_BEFORE_PROGRESS = 2
 
 
 class SubspaceClustering(ClusterMixin, BaseEstimator):
     """Find the subspaces that unlabelled rows lie near.
 
     Ridge regression writes each row as a sum of the others, and the largest weights make a graph.
-    Spectral clustering cuts several such graphs, and the eigengap and the coding length pick one
-    cut. A density fitted to its clusters then labels every row. Only a row's direction counts.
+    Spectral clustering cuts several such graphs, and the shortest coding length picks one cut. If
+    the round clusters of k-means code held-out rows better, they are taken instead. A density
+    fitted to the clusters then labels every row.
 
     X may be an array, a DataFrame, a memory map, a SciPy sparse matrix, or a CuPy or Dask array.
 
     Parameters
     ----------
-    n_clusters : the number of subspaces. "auto" finds it, up to `max_clusters`.
-    max_clusters : the most that "auto" considers.
-    ridge : what the regression adds to the second moment of the unit rows, whose trace is 1.
-    n_neighbors : the weights that each row keeps.
-    signed : keep only positive weights, so that x and -x may fall in different clusters.
-    eps_sq : ε², the squared precision of the coding length. "auto" puts it above the noise.
-    rank : the principal directions that each cluster's density keeps.
-    sample_size : the rows that the graph is built on. "auto" is 6,000, or 2,000 past 2,048
-        features, and at least 20 per cluster. Some badly fitting rows are added to these.
-    backend : "auto", "native" or "reference", as for the rates.
-    random_state : seeds the sample, the eigensolver and k-means.
-    verbose : show progress. Otherwise it shows only on a terminal, once a fit proves long.
+    n_clusters : int or "auto", default="auto"
+        The number of clusters. "auto" finds it, and warns if no number stands out.
+    max_clusters : int, default=50
+        The most that "auto" considers.
+    ridge : float or "auto", default="auto"
+        What the regression adds to the second moment of the unit rows, whose trace is 1.
+    n_neighbors : int or "auto", default="auto"
+        The weights that each row keeps.
+    signed : bool or "auto", default="auto"
+        Keep only positive weights, so that the graph does not join x and -x.
+    normalize : bool or "auto", default="auto"
+        True clusters the rows' directions by the graph, and ignores their lengths. False clusters
+        the rows as they are, by k-means. "auto" takes whichever codes held-out rows better.
+    eps_sq : float or "auto", default="auto"
+        ε², the squared precision of the coding length. "auto" puts it above the noise.
+    rank : int or "auto", default="auto"
+        The principal directions that each cluster's density keeps.
+    sample_size : int or "auto", default="auto"
+        The rows that the graph is built on. "auto" is 6,000, or 2,000 past 2,048 features, and at
+        least 20 per cluster. Some badly fitting rows are added to these.
+    backend : {"auto", "native", "reference"}, default="auto"
+        As for the rates.
+    random_state : int, Generator, RandomState or None, default=None
+        Seeds the sample, the eigensolver and k-means.
+    verbose : bool, default=False
+        Show progress. Otherwise it shows only on a terminal, once a fit proves long.
 
     Attributes
     ----------
-    labels_ : each row's cluster, numbered from the largest, as `predict` gives it. A zero row has
-        no direction, and gets -1.
-    n_clusters_, ridge_, n_neighbors_, signed_, eps_sq_, ranks_ : what was chosen or given.
-    eigengap_ : the graph's gap after `n_clusters_` eigenvalues, relative to their mean. Above 5
-        the clusters are well apart, and near 1 they blend.
-    affinity_matrix_ : the graph, as a symmetric CSR array over the rows `sample_indices_`.
-    sample_indices_ : sorted positions in X. Zero rows and repeats of a row are left out.
-    spectra_ : (k, at most 128). Each cluster's deviations along its principal directions.
-    weights_, means_, components_, variances_, noise_variances_ : the density. Cluster j owns
-        `ranks_[j]` rows of `components_` and of `variances_`, in turn.
+    labels_ : ndarray of shape (n_samples,)
+        Each row's cluster, numbered from the largest, as ``predict`` gives it. A zero row gets -1.
+    verdict_ : str
+        What was found and how far to trust it, in a sentence or two.
+    n_clusters_, ridge_, n_neighbors_, signed_, normalize_, eps_sq_
+        What was chosen or given.
+    count_scores_ : dict of int to float
+        The score of each number of clusters that was considered. Higher is better.
+    criterion_ : {"eigenvalue jump", "modularity"}
+        What those scores measure.
+    alternatives_ : dict of int to float
+        Up to three other numbers of clusters at which the score peaks, best first.
+    eigengap_ : float
+        The graph's gap after ``n_clusters_`` eigenvalues, relative to their mean. Above 5 the
+        clusters are well apart, and near 1 they blend.
+    typical_indices_ : list of ndarray
+        For each cluster, the positions in X of its ten likeliest sampled rows, likeliest first.
+    held_out_scores_ : ndarray of shape (n_held_out,)
+        ``score_samples`` of a few hundred training rows, each under a density fitted without it.
+        Take an outlier threshold from these, since the training rows' own scores are too high.
+    sample_indices_ : ndarray of shape (n_sampled,)
+        Sorted positions in X. Zero rows, copies of a row and stray rows are left out.
+    affinity_matrix_ : csr_array of shape (n_sampled, n_sampled)
+        The symmetric graph over those rows.
+    ranks_ : ndarray of shape (n_clusters,)
+        The principal directions that each cluster keeps. A round cluster keeps none.
+    spectra_ : ndarray of shape (n_clusters, at most 128)
+        Each cluster's standard deviations along its principal directions.
+    weights_, means_, components_, variances_, noise_variances_ : ndarray
+        The density. Cluster j owns ``ranks_[j]`` rows of ``components_`` and of ``variances_``, in
+        turn. For very wide sparse X, ``means_`` and ``components_`` are CSR arrays.
+    scale_ : float or None
+        The density is that of the rows divided by this. None divides each by its own length.
+
+    Examples
+    --------
+    >>> import ctrlfast as cf
+    >>> X, y = cf.datasets.make_subspaces([60, 40], 20, [3, 2], random_state=0)
+    >>> model = cf.SubspaceClustering(random_state=0).fit(X)
+    >>> model.n_clusters_, model.ranks_.tolist()
+    (2, [3, 2])
+    >>> cf.metrics.clustering_accuracy(y, model.labels_)
+    1.0
     """
 
     __module__ = "ctrlfast"
+    # Models from earlier releases lack this parameter.
+    normalize: bool | str = "auto"
 
     def __init__(
         self,
@@ -99,6 +138,7 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
         ridge: float | str = "auto",
         n_neighbors: int | str = "auto",
         signed: bool | str = "auto",
+        normalize: bool | str = "auto",
         eps_sq: float | str = "auto",
         rank: int | str = "auto",
         sample_size: int | str = "auto",
@@ -111,6 +151,7 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
         self.ridge = ridge
         self.n_neighbors = n_neighbors
         self.signed = signed
+        self.normalize = normalize
         self.eps_sq = eps_sq
         self.rank = rank
         self.sample_size = sample_size
@@ -119,29 +160,91 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
         self.verbose = verbose
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Cluster the rows of X. If this fails, the estimator stays as it was. y is ignored."""
+        """Cluster the rows of X. If this fails, the estimator stays as it was.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features)
+            The rows.
+        y : None
+            Ignored.
+
+        Returns
+        -------
+        SubspaceClustering
+            The fitted estimator.
+        """
         self._check_parameters()
         with all_or_nothing(self):
             X = local(check_rows(self, X, reset=True, large=True))
             shown = {"disable": False} if self.verbose else {"disable": None, "leave": False}
-            delay = 0 if self.verbose else _QUIET_SECONDS
+            delay = 0 if self.verbose else _SECONDS_BEFORE_PROGRESS
             with tqdm(total=1, desc="clustering", unit="step", delay=delay, **shown) as bar:
-                found = self._find(X, bar)
-                labels = to_host(map_rows(mixture.assign, X, found.mixture))
+                found, at_random = self._cluster_sample(X, bar)
+                density = self._fit_density(found, found.labels)
+                labels = to_host(map_rows(mixture.assign, X, density))
                 bar.update()
-            self._keep(found, labels)
+            self._score_held_out(found, at_random)
+            self._keep_clusters(found, density, labels)
+            self._keep_choices(found)
         return self
 
     def predict(self, X: Any) -> Array:
-        """Each row's likeliest cluster, or -1 for a zero row."""
+        """Each row's likeliest cluster.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features)
+            The rows.
+
+        Returns
+        -------
+        array of shape (n_samples,)
+            The cluster, or -1 for a zero row.
+        """
         return self._apply(mixture.assign, X)
 
     def score_samples(self, X: Any) -> Array:
-        """The log-density of each row's direction: low far from every subspace, -inf for zero."""
+        """Each row's log-density: that of its direction, or of the row over ``scale_``.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features)
+            The rows.
+
+        Returns
+        -------
+        array of shape (n_samples,)
+            Low for a row far from every cluster, and -inf for a zero row.
+        """
         return self._apply(mixture.score, X)
 
+    def score(self, X: Any, y: Any = None) -> float:
+        """The mean of ``score_samples``, for choosing parameters on held-out rows.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features)
+            The rows.
+        y : None
+            Ignored.
+
+        Returns
+        -------
+        float
+            The mean over the rows that are not zero. Higher is better.
+        """
+        scores = to_host(self.score_samples(X))
+        return float(scores[scores > -np.inf].mean())
+
     def summary(self) -> str:
-        """What the fit chose, and a Markdown table of the clusters."""
+        """The verdict, what the fit chose, and a table of the clusters.
+
+        Returns
+        -------
+        str
+            Markdown.
+        """
         check_is_fitted(self)
         sizes = np.bincount(self.labels_ + 1)
         names = "n_clusters", "ridge", "n_neighbors", "signed", "eps_sq"
@@ -152,6 +255,7 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
         clusters = zip(range(self.n_clusters_), sizes[1:], self.ranks_, strict=True)
         zeros = f" {sizes[0]:,} rows are zero, and have the label -1." if sizes[0] else ""
         return "\n\n".join([
+            getattr(self, "verdict_", f"{self.n_clusters_} clusters."),
             f"{len(self.labels_):,} rows, of which {len(self.sample_indices_):,} are in the graph. "
             f"Its eigengap is {self.eigengap_:.3g}: above 5, clusters are well apart.{zeros}",
             format_table(("choice", "value", "source"), choices),
@@ -169,15 +273,18 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
         check_integer("max_clusters", self.max_clusters, 2)
         for name in ("ridge", "eps_sq"):
             check_positive(name, getattr(self, name), also=("auto",))
-        if not isinstance(self.signed, bool | np.bool_) and str(self.signed) != "auto":
-            raise ValueError(f"signed must be True, False or 'auto', not {self.signed!r}")
+        for name in ("signed", "normalize"):
+            value = getattr(self, name)
+            if not isinstance(value, bool | np.bool_) and str(value) != "auto":
+                raise ValueError(f"{name} must be True, False or 'auto', not {value!r}")
         check_choice("backend", self.backend, ("auto", "native", "reference"))
 
     def _sizes(self, X: Array) -> tuple[int, int]:
         """The rows to search on, and those of the whole sample."""
         (n_rows, width), k = X.shape, self._given("n_clusters") or 1
-        if k > n_rows:
-            raise ValueError(f"n_clusters={k} is more than the rows of X (n_samples={n_rows})")
+        if max(k, 2) > n_rows:
+            asked = f"n_clusters={self.n_clusters!r}"
+            raise ValueError(f"{asked} needs more than the rows of X (n_samples={n_rows})")
         searched = max(_SEARCH_ROWS, _ROWS_PER_CLUSTER * k)
         size = self._given("sample_size") or max(searched, _SAMPLE_ROWS * (width <= _WIDE))
         if size < max(k, 2):
@@ -190,83 +297,95 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
         check_memory(8 * size * entries, f"a graph of {size} rows of {width} features", remedy)
         return min(searched, size), size
 
-    def _find(self, X: Array, bar: tqdm) -> _Found:
+    def _cluster_sample(self, X: Array, bar: tqdm) -> tuple[Clustering, np.ndarray]:
+        """The clusters of a sample, and the positions in X of the rows drawn at random."""
         n_rows, (searched, size) = X.shape[0], self._sizes(X)
         rng = make_generator(self.random_state)
-        order = rng.permutation(n_rows)
-        drawn = sample.draw(X, order, size)
-        distinct, needed = len(drawn.indices), max(2, self._given("n_clusters") or 0)
-        if distinct < needed:
-            raise ValueError(
-                f"n_clusters={self.n_clusters!r} needs {needed} distinct rows that are not zero, "
-                f"and X has {distinct} (n_samples={n_rows})"
-            )
-        found = self._search(drawn.pick(slice(searched)), (), rng, bar)
-        if distinct == size < n_rows:
+        order, seed = rng.permutation(n_rows), int(rng.integers(2**31))
+        given = ("n_clusters", "ridge", "signed", "n_neighbors", "eps_sq", "normalize")
+        options = Options._make(
+            [*map(self._given, given), self.max_clusters, self.backend, seed, bar, ()]
+        )
+        drawn = whole = sample.draw(X, order, size)
+        if not len(drawn.indices):
+            raise ValueError("every row of X is zero, so there is nothing to cluster")
+        found = first = stages.cluster(drawn.pick(slice(searched)), options)
+        if len(drawn.indices) == size < n_rows:
             # A small cluster has few rows in the sample, and shows by fitting none of the others.
             screened = order[~np.isin(order, drawn.indices)][: size * _SCREENED_PER_ROW]
-            worst = sample.lowest_first(X, screened, partial(mixture.score, mixture=found.mixture))
-            drawn = sample.draw(X, worst, int(_MISFIT_SHARE * searched), drawn)
-        if len(drawn.indices) > searched:
-            found = self._search(drawn, found.finalists, rng, bar)
-        return found
+            score = partial(mixture.score, mixture=self._fit_density(first, first.labels))
+            worst = sample.lowest_first(X, screened, score)
+            whole = drawn.join([drawn, sample.draw(X, worst, int(_MISFIT_SHARE * searched) or 1)])
+        if len(whole.indices) > searched:
+            options = options._replace(finalists=first.finalists, normalize=not first.scale)
+            if first.counts.criterion == "modularity":
+                # It takes all the graphs to score counts in that way, so the first choice stands.
+                options = options._replace(n_clusters=first.labels.max() + 1)
+                return stages.cluster(whole, options)._replace(counts=first.counts), drawn.indices
+            found = stages.cluster(whole, options)
+        return found, drawn.indices
 
-    def _search(
-        self,
-        drawn: Sample,
-        finalists: Sequence[search.Setting],
-        rng: np.random.Generator,
-        bar: tqdm,
-    ) -> _Found:
-        """Try the settings of `finalists` on a sample or, with none, all that are open."""
-        Z, k = sample.coordinates(drawn.rows), self._given("n_clusters")
-        tried = sorted(finalists) or search.settings(
-            Z, k, *map(self._given, ("ridge", "signed", "n_neighbors"))
-        )
-        bar.total += 2 * len(tried)
-        graphs = []
-        for graph in search.graphs(Z, tried, 2 * k if k else self.max_clusters + 1, rng):
-            graphs.append(graph)
-            bar.update()
-        count = k or spectral.count_clusters([each.spectrum for each in graphs], self.max_clusters)
-        coder = Coder(Z, self.backend)
-        eps_sq = float(self._given("eps_sq") or coder.precision(Z.noise))
-        judged = []
-        for graph in graphs:
-            judged.append(search.judge(graph, count, coder, eps_sq, rng))
-            bar.update()
-        ranked = [partition for _, partition in sorted(judged, key=lambda pair: -pair[0])]
-        best = ranked[0]._replace(labels=coder.refine(search.steadied(ranked[0], rng)))
-        best = pieces.reassemble(best, graphs, coder, k, self._given("eps_sq"))
-        closest = dict.fromkeys(partition.graph.setting for partition in [best, *ranked])
-        density = mixture.fit(drawn.rows, Z, best.labels, self._given("rank"))
-        return _Found(drawn, best.graph, list(closest)[:_FINALISTS], density, eps_sq)
+    def _fit_density(self, found: Clustering, labels: np.ndarray) -> Mixture:
+        return mixture.fit(found.drawn, found.Z, labels, found.scale, self._given("rank"))
 
-    def _keep(self, found: _Found, labels: np.ndarray) -> None:
-        """Set the attributes, with the clusters that hold rows numbered from the largest."""
-        best, sizes = found.graph, np.bincount(labels + 1)[1:]
+    def _score_held_out(self, found: Clustering, among: np.ndarray) -> None:
+        refit = partial(self._fit_density, found)
+        self.held_out_scores_ = mixture.held_out_scores(found.drawn, found.labels, refit, among)
+
+    def _keep_clusters(self, found: Clustering, density: Mixture, labels: np.ndarray) -> None:
+        """Set the clusters' attributes. Those that hold rows are numbered from the largest."""
+        drawn, sizes = found.drawn, np.bincount(labels + 1)[1:]
         order = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]
-        if len(order) < (self._given("n_clusters") or 0):
-            warnings.warn(
-                f"only {len(order)} of n_clusters={self.n_clusters} clusters hold rows: X has "
-                "fewer subspaces than that, and multiples of a row count as one",
-                ConvergenceWarning,
-                stacklevel=3,
-            )
         names = np.full(len(sizes) + 1, -1)
         names[order] = np.arange(len(order))
         self.labels_, self.n_clusters_ = names[labels], len(order)
-        self.ridge_, self.signed_, self.n_neighbors_ = best.setting
-        self.eigengap_, self.eps_sq_ = best.spectrum.gap(len(order)), found.eps_sq
-        place = np.argsort(found.sample.indices)
-        self.sample_indices_ = found.sample.indices[place]
-        self.affinity_matrix_ = best.affinity[place][:, place].sorted_indices()
-        for name, value in found.mixture.select(order)._asdict().items():
+        for name, value in density.select(order)._asdict().items():
             setattr(self, f"{name}_", value)
+        ranked = drawn.indices[np.argsort(-mixture.score(drawn.rows, density, drawn.lengths))]
+        owners = self.labels_[ranked]
+        self.typical_indices_ = [ranked[owners == j][:_TYPICAL_ROWS] for j in range(len(order))]
+        place = np.argsort(drawn.indices)
+        self.sample_indices_ = drawn.indices[place]
+        self.affinity_matrix_ = found.graph.affinity[place][:, place].sorted_indices()
+
+    def _keep_choices(self, found: Clustering) -> None:
+        """Set the attributes that say what was chosen and how surely, and warn of doubts."""
+        k, asked = self.n_clusters_, self._given("n_clusters")
+        self.criterion_, scores, clear = found.counts
+        self.ridge_, self.signed_, self.n_neighbors_ = found.graph.setting
+        self.eigengap_, self.eps_sq_ = found.graph.spectrum.gap(k), found.eps_sq
+        self.normalize_, self.count_scores_ = not found.scale, scores
+        peaks = [j for j in scores if scores[j] >= max(scores.get(j - 1, 0), scores.get(j + 1, 0))]
+        others = sorted(set(peaks) - {k}, key=lambda j: -scores[j])[:_ALTERNATIVES]
+        self.alternatives_ = {j: scores[j] for j in others}
+        self.verdict_ = self._verdict(clear)
+        if k < (asked or 0):
+            message = f"only {k} of n_clusters={asked} clusters hold rows: X has fewer than that"
+            warnings.warn(message, ConvergenceWarning, stacklevel=3)
+        elif not asked and not clear:
+            warnings.warn(self.verdict_, ConvergenceWarning, stacklevel=3)
+
+    def _verdict(self, clear: bool) -> str:
+        k, gap = self.n_clusters_, f"eigengap {self.eigengap_:.3g}"
+        verdict = f"{k} {'subspace' if self.normalize_ else 'round'} cluster{'s' * (k > 1)}"
+        if clear:
+            return f"{verdict}, clearly marked ({gap})."
+        if self._given("n_clusters"):
+            reason = (
+                f"they may blend ({gap})" if self.normalize_ else "subspaces fit the rows worse"
+            )
+            return f"{verdict}, as asked: {reason}."
+        others = ", ".join(map(str, self.alternatives_)) or "none"
+        return (
+            f"{verdict}, but that number is a guess: no count stands out ({gap}), and X may have "
+            f"no clusters. Other good counts: {others}. Give n_clusters if you know it, or try "
+            "those and judge each by its clusters' typical rows."
+        )
 
     def _apply(self, function: Any, X: Any) -> Array:
         check_is_fitted(self)
-        density = Mixture(*(getattr(self, f"{name}_") for name in Mixture._fields))
+        # Models from earlier releases have no scale_, and see only directions.
+        density = Mixture._make(getattr(self, f"{name}_", None) for name in Mixture._fields)
         X = check_rows(self, X, reset=False, large=True)
         return map_rows(function, X, density)
 

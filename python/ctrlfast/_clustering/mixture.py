@@ -1,39 +1,46 @@
-"""A density for unit rows: per cluster a mean, a few principal directions, and even noise.
+"""The density that labels rows: per cluster a mean, a few principal directions, and even noise.
 
 Each cluster is a Student t, because scaling a row to length 1 scales its noise too: short rows lie
 further from their subspace than any Gaussian would allow.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from ctrlfast._arrays import Array, namespace
+from ctrlfast._arrays import Array, namespace, on_device
 from ctrlfast._clustering import shape
-from ctrlfast._clustering.sample import Coordinates, row_entries, unit_rows
-from ctrlfast._data.rows import spans, stack_rows
+from ctrlfast._clustering.sample import Coordinates, DistinctRows, polar, row_entries
+from ctrlfast._data.rows import class_members, spans, stack_rows
 from ctrlfast._data.validation import beside
 
 _DEGREES = 4
 _SPECTRUM_KEPT = 128
-_MOST_RANK_WITHOUT_EDGE = 48
+_MOST_RANK_WITHOUT_GAP = 48
 _THINNEST = 1e-4
 _ENTRIES_AT_ONCE = 2**19
 _LEAST_ROWS_AT_ONCE = 64
+# For sparse rows, the means and components stay sparse past this many entries.
+_MOST_DENSE_ENTRIES = 2**23
+_FOLDS = 5
+_HELD_OUT_ROWS = 400
 
 
 class Mixture(NamedTuple):
     """Cluster j owns `ranks[j]` rows of `components` and of `variances`, in turn."""
 
     weights: np.ndarray
-    means: np.ndarray
+    means: Any
     ranks: np.ndarray
-    components: np.ndarray
+    components: Any
     variances: np.ndarray
     noise_variances: np.ndarray
     spectra: np.ndarray
+    # What every row is divided by. None divides each by its own length.
+    scale: float | None
 
     def select(self, order: np.ndarray) -> "Mixture":
         """The clusters in `order`."""
@@ -47,79 +54,121 @@ class Mixture(NamedTuple):
             self.variances[rows],
             self.noise_variances[order],
             self.spectra[order],
+            self.scale,
         )
 
 
-def fit(rows: Any, Z: Coordinates, labels: np.ndarray, rank: int | None) -> Mixture:
-    """Fit to unit `rows`, whose principal coordinates are Z. The label -1 is left out."""
-    width, spanned = rows.shape[1], Z.rows.shape[1]
-    parts = []
-    for j, weight in enumerate(np.bincount(labels[labels >= 0]) / (labels >= 0).sum()):
-        members, variances, left, edge = shape.describe(Z, np.flatnonzero(labels == j))
-        above = int(np.clip((variances > Z.noise).sum(), 1, _MOST_RANK_WITHOUT_EDGE))
-        kept, count = min(rank or edge or above, len(variances)), len(members)
-        # The same sums of the rows themselves give the directions among the features.
-        sums = np.column_stack([np.full(count, 1 / count), left[:, :kept]]).astype(np.float32)
-        mean, *directions = (sums.T @ rows[members]).astype(np.float64)
-        components = np.linalg.qr(np.transpose(directions))[0].T
-        beyond = variances[kept:].sum() + max(1 - (Z.rows[members] ** 2).sum() / count, 0)
-        # Only a subspace with a clear edge is trusted to be thinner than the noise of all rows.
-        floor = Z.noise * spanned / width * (_THINNEST if edge else 1)
+def fit(
+    drawn: DistinctRows, Z: Coordinates, labels: np.ndarray, scale: float | None, rank: int | None
+) -> Mixture:
+    """Fit to rows that have the coordinates Z once they are scaled. The label -1 is left out."""
+    width, spanned = drawn.rows.shape[1], Z.rows.shape[1]
+    parts, placed = [], np.flatnonzero(labels >= 0)
+    for _, all_members in class_members(labels[placed]):
+        members, variances, left, found = shape.describe(Z, placed[all_members])
+        above = int(np.clip((variances > Z.noise).sum(), 1, _MOST_RANK_WITHOUT_GAP))
+        own = drawn.rows[members].astype(np.float64)
+        if scale:
+            own = sparse.diags_array(drawn.lengths[members] / scale) @ own
+        mean, basis = _mean_and_basis(own, left[:, : rank or (0 if scale else found or above)])
+        kept = basis.shape[0]
+        beyond = (own**2).sum() / len(members) - (mean**2).sum() - variances[:kept].sum()
+        # Only a subspace with a clear rank is trusted to be thinner than the noise of all rows.
+        floor = Z.noise * spanned / width * (_THINNEST if found or scale else 1)
         level = max(beyond / max(width - kept, 1), floor)
         spectrum = np.pad(variances, (0, spanned))[: min(_SPECTRUM_KEPT, width, spanned + 1)] ** 0.5
         along = np.maximum(variances[:kept], level)
-        parts.append((weight, mean, kept, components, along, level, spectrum))
+        parts.append((len(all_members) / len(placed), mean, kept, basis, along, level, spectrum))
     weights, means, ranks, bases, alongs, levels, spectra = zip(*parts, strict=True)
-    return Mixture(
-        *map(np.array, (weights, means, ranks)),
-        *map(np.concatenate, (bases, alongs)),
-        *map(np.array, (levels, spectra)),
+    stays_sparse = (
+        sparse.issparse(drawn.rows) and (len(ranks) + sum(ranks)) * width > _MOST_DENSE_ENTRIES
     )
+    stack: Any = sparse.vstack if stays_sparse else lambda each: np.vstack(list(map(_dense, each)))
+    shapes = np.array(ranks), stack(bases), np.concatenate(alongs), np.array(levels)
+    return Mixture(np.array(weights), stack(means), *shapes, np.array(spectra), scale)
+
+
+def _mean_and_basis(rows: Any, left: np.ndarray) -> tuple[Any, Any]:
+    """The mean row, and orthonormal rows that span leftᵀ·rows. Sparse rows give sparse results."""
+    if not sparse.issparse(rows):
+        return rows.mean(axis=0, keepdims=True), np.linalg.qr((left.T @ rows).T)[0].T
+    used, width = np.unique(rows.indices), rows.shape[1]
+    own = rows[:, used]
+    both = sparse.csr_array(np.vstack([own.mean(axis=0), np.linalg.qr(own.T @ left)[0].T]))
+    both = sparse.csr_array((both.data, used[both.indices], both.indptr), (both.shape[0], width))
+    return both[:1], both[1:]
+
+
+def _dense(array: Any) -> Array:
+    return array.toarray() if sparse.issparse(array) else array
+
+
+def held_out_scores(
+    drawn: DistinctRows, labels: np.ndarray, refit: Callable[..., Mixture], among: np.ndarray
+) -> np.ndarray:
+    """`score` of a few hundred rows, each under a mixture that `refit` makes without it.
+
+    Only the positions in X that are `among` count, since other rows were drawn for fitting badly.
+    """
+    scores: list[float] = []
+    for fold in range(_FOLDS):
+        held = np.isin(drawn.indices, among[fold::_FOLDS])
+        if len(scores) < _HELD_OUT_ROWS and held.any() and (labels[~held] >= 0).any():
+            model = refit(np.where(held, -1, labels))
+            scores.extend(score(drawn.rows[held], model, drawn.lengths[held]))
+    return np.array(scores)
 
 
 class Scorer:
     """A mixture's terms that do not depend on the row, beside the rows that it is to score."""
 
     def __init__(self, mixture: Mixture, like: Array) -> None:
-        weights, means, ranks, components, variances, levels, _ = mixture
+        weights, means, ranks, components, variances, levels, _, self.scale = mixture
         owners, width = np.repeat(np.arange(len(ranks)), ranks), means.shape[1]
         members = owners[:, None] == np.arange(len(ranks))
         volumes = np.log(variances) @ members + (width - ranks) * np.log(levels)
         self.power = (_DEGREES + width) / 2
-        scale = math.lgamma(self.power) - math.lgamma(_DEGREES / 2)
-        scale -= width / 2 * math.log(_DEGREES * math.pi)
+        constant = math.lgamma(self.power) - math.lgamma(_DEGREES / 2)
+        constant -= width / 2 * math.log(_DEGREES * math.pi)
+        if sparse.issparse(means) and not on_device(like):
+            self.axes = sparse.vstack([components, means]).T.tocsr()
+        else:
+            self.axes = beside(np.vstack([_dense(components), _dense(means)]).T.copy(), like)
         terms = (
-            np.ascontiguousarray(np.concatenate([components, means]).T),
-            np.array([row @ means[j] for row, j in zip(components, owners, strict=True)]),
+            _dense(components @ means.T)[members],
             members * (1 - levels[owners] / variances)[:, None],
-            1 + np.einsum("ij,ij->i", means, means),
+            (means**2).sum(axis=1),
             _DEGREES * levels,
-            np.log(weights) + scale - volumes / 2,
+            np.log(weights) + constant - volumes / 2,
         )
         self.terms = [beside(term, like) for term in terms]
 
-    def log_densities(self, X: Array) -> Array:
+    def log_densities(self, X: Array, factors: Array | float) -> Array:
         """(n, k): the logarithm of each cluster's weight times its density. -inf for a zero row."""
-        axes, centres, shares, lengths, spreads, constants = self.terms
-        rows: Any = unit_rows(X)
-        xp, products = namespace(axes), rows @ axes
+        centres, shares, energies, spreads, constants = self.terms
+        rows, lengths = polar(X)
+        xp, products, sizes = namespace(lengths), _dense(rows @ self.axes), 1
+        if self.scale:
+            # The cap keeps the square of an absurdly long row finite.
+            sizes = xp.minimum(lengths * factors / self.scale, 1e100)[:, None]
+            products *= sizes
         along = products[:, : len(centres)] - centres
         along *= along
         # The Mahalanobis distance, squared and times the noise variance.
-        distances = lengths - 2 * products[:, len(centres) :] - along @ shares
+        distances = sizes**2 + energies - 2 * products[:, len(centres) :] - along @ shares
         densities = constants - self.power * xp.log1p(xp.maximum(distances, 0) / spreads)
-        empty = np.diff(rows.indptr) == 0 if sparse.issparse(rows) else ~rows.any(axis=1)
-        densities[empty] = -np.inf
+        densities[lengths == 0] = -np.inf
         return densities
 
 
-def _map(X: Array, mixture: Mixture, reduce: Any) -> Array:
+def _map(X: Array, mixture: Mixture, reduce: Any, lengths: np.ndarray | None = None) -> Array:
     if X.shape[0] == 0:
         return reduce(beside(np.zeros((0, 1)), X))
     scorer = Scorer(mixture, X)
     width = len(mixture.variances) + row_entries(X)
     blocks = spans(X.shape[0], max(_LEAST_ROWS_AT_ONCE, _ENTRIES_AT_ONCE // width))
-    return stack_rows((reduce(scorer.log_densities(X[rows])) for rows in blocks), X.shape[0])
+    densities = (scorer.log_densities(X[s], 1 if lengths is None else lengths[s]) for s in blocks)
+    return stack_rows(map(reduce, densities), X.shape[0])
 
 
 def assign(X: Array, mixture: Mixture) -> Array:
@@ -131,12 +180,12 @@ def assign(X: Array, mixture: Mixture) -> Array:
     return _map(X, mixture, likeliest)
 
 
-def score(X: Array, mixture: Mixture) -> Array:
-    """Each row's log-density."""
+def score(X: Array, mixture: Mixture, lengths: np.ndarray | None = None) -> Array:
+    """Each row's log-density. With `lengths`, X holds only the rows' directions."""
 
     def total(densities: Array) -> Array:
         xp, largest = namespace(densities), densities.max(axis=1)
         shifted = densities - xp.where(largest > -np.inf, largest, 0)[:, None]
         return largest + xp.log(xp.maximum(xp.exp(shifted).sum(axis=1), 1))
 
-    return _map(X, mixture, total)
+    return _map(X, mixture, total, lengths)

@@ -1,11 +1,9 @@
 """Cutting a graph into more pieces than there are clusters, and putting them together again."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from ctrlfast._clustering import shape, spectral
-from ctrlfast._clustering.coding import Coder
+from ctrlfast._clustering.coding import CodingLength
 from ctrlfast._clustering.sample import Coordinates
 from ctrlfast._clustering.search import Graph, Partition
 from ctrlfast._data.rows import class_members
@@ -22,7 +20,7 @@ _NATS_TO_OVERRULE = 100
 
 
 def reassemble(
-    best: Partition, built: Sequence[Graph], coder: Coder, k: int | None, eps_sq: float | None
+    best: Partition, built: list[Graph], coder: CodingLength, k: int | None, eps_sq: float | None
 ) -> Partition:
     """`best`, unless cutting a graph finely and merging the pieces gives better subspaces.
 
@@ -34,18 +32,17 @@ def reassemble(
     count = min(len(best.graph.spectrum.values) - (not k), n // _ROWS_PER_PIECE)
     if count <= best.labels.max() + 1:
         return best
+    # Noise is measured where it is coded, since the leading directions hold more than the rest.
     Z, noise = coder.Z, coder.Z.noise
-    kept = _typical(Z, best.labels, noise)
-    coder = coder.on(kept)
-    cuts = [spectral.cut(each.spectrum, count) for each in built]
-    finest = int(
-        np.argmin([coder.length(cut[kept], coder.precision(_FINE * noise)) for cut in cuts])
-    )
+    # Outliers are so dear to code that they would win a cluster.
+    kept = np.concatenate([shape.typical(Z, own) for _, own in class_members(best.labels)])
+    cuts, typical = [spectral.cut(each.spectrum, count) for each in built], coder.on(kept)
+    finest = np.argmin([typical.length(cut[kept], coder.precision(_FINE * noise)) for cut in cuts])
     # A small subspace that `best` has missed looks like outliers, but makes a clear piece.
     for _, members in class_members(cuts[finest]):
         if np.isin(members, kept).mean() < 0.5 and shape.describe(Z, members).clear:
             kept = np.union1d(kept, members)
-    coder, pieces = Coder(Z, coder.backend).on(kept), np.unique_inverse(cuts[finest][kept])[1]
+    coder, pieces = coder.on(kept), np.unique_inverse(cuts[finest][kept])[1]
     share, levels = _noise_levels(coder.Z, pieces)
     if share < _CLEAR_PIECES:
         return best
@@ -56,19 +53,16 @@ def reassemble(
     if share >= _CLEAR_CLUSTERS:
         level = min(level, np.quantile(levels, 0.9))
     eps_sq = eps_sq or coder.precision(max(level, _FINEST * noise))
-    within = _typical(coder.Z, pieces, max(eps_sq / coder.width, _FINE * noise))
-    coder, kept, merged = coder.on(within), kept[within], pieces[within]
-    merged = coder.regroup(coder.merge(merged, eps_sq, k or 1, count), eps_sq)
-    merged = coder.refine(coder.merge(merged, eps_sq, k or 1, k or count))
-    source, held = built[finest], np.unique_inverse(best.labels[kept])[1]
+    merged = coder.merge(pieces, eps_sq, k or 1, k or count)
+    source, coarse = built[int(finest)], np.unique_inverse(best.labels[kept])[1]
     if not k:
-        held = coder.merge(held, eps_sq, 1, count)
-        margin = _NATS_TO_OVERRULE * max(merged.max() - held.max(), 0)
-        if coder.cost(held, eps_sq) <= coder.cost(merged, eps_sq) + margin:
-            source, merged = best.graph, held
+        coarse = coder.merge(coarse, eps_sq, 1, count)
+        margin = _NATS_TO_OVERRULE * max(merged.max() - coarse.max(), 0)
+        if coder.cost(coarse, eps_sq) <= coder.cost(merged, eps_sq) + margin:
+            source, merged = best.graph, coarse
     share, levels = _noise_levels(coder.Z, merged)
     if k:
-        shorter = coder.length(merged, eps_sq) < coder.length(held, eps_sq)
+        shorter = coder.length(merged, eps_sq) < coder.length(coarse, eps_sq)
         better = shorter and len(levels) == k == merged.max() + 1
     else:
         better = share >= _CLEAR_CLUSTERS
@@ -77,17 +71,17 @@ def reassemble(
     return Partition(source, labels) if better else best
 
 
-def _typical(Z: Coordinates, labels: np.ndarray, noise: float) -> np.ndarray:
-    """The rows that are no outliers. Those are so dear to code that they would win a cluster."""
-    return np.concatenate([shape.typical(Z, own, noise) for _, own in class_members(labels)])
-
-
 def _noise_levels(Z: Coordinates, labels: np.ndarray) -> tuple[float, list[float]]:
     """The share of rows in clusters with a clear rank, and the noise variance of each of those."""
     rows, levels = 0, []
     for _, members in class_members(labels):
         own = shape.describe(Z, members)
-        if own.edge and own.clear:
+        if own.rank and own.clear:
             rows += len(members)
-            levels.append(own.variances[own.edge :].sum() / max(Z.rows.shape[1] - own.edge, 1))
+            levels.append(own.variances[own.rank :].sum() / max(Z.rows.shape[1] - own.rank, 1))
     return rows / len(labels), levels
+
+
+def are_subspaces(coder: CodingLength, labels: np.ndarray) -> bool:
+    """Whether most rows lie in clusters with a clear rank. The label -1 is left out."""
+    return _noise_levels(coder.on(labels >= 0).Z, labels[labels >= 0])[0] >= _CLEAR_CLUSTERS

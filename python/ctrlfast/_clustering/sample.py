@@ -1,31 +1,46 @@
 """The rows that the graph is built on: distinct, of unit length, and on the host."""
 
-import hashlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy import sparse
+from sklearn.metrics import pairwise_distances_chunked
 
 from ctrlfast._arrays import Array, namespace, to_host
-from ctrlfast._data.rows import gather_rows, row_blocks
+from ctrlfast._data.rows import gather_rows
 from ctrlfast._data.validation import check_finite
+from ctrlfast._stats.eigen import principal_rows, squares
 
 _MOST_DIRECTIONS = 1024
 _ENTRIES_AT_ONCE = 2**23
 # Principal variances below this share of the largest are the rounding of float32 rows.
 _LEAST_VARIANCE = 1e-12
+# Two rows are copies if they are closer than this share of the usual distance to the nearest row,
+_CLOSE = 0.03
+# or than this share of the spread of all rows, which still works when most rows have a copy.
+_ROUNDING = 3e-4
+_COMPARED_DIRECTIONS = 256
+_INSPECTED_ROWS = 50
 
 
-class Sample(NamedTuple):
-    """Positions in X, their unit rows in float32 (sparse if X is), and a hash of each row."""
+class DistinctRows(NamedTuple):
+    """Rows of X that are not zero, each split into its direction and its length."""
 
-    indices: np.ndarray
-    rows: Any
-    keys: list[bytes]
+    indices: np.ndarray  # positions in X
+    rows: Any  # of length 1, in float32, and sparse if X is
+    lengths: np.ndarray
+    copies: np.ndarray  # how many of the rows that were read each stands for
 
-    def pick(self, span: slice) -> "Sample":
-        return Sample(self.indices[span], self.rows[span], self.keys[span])
+    def pick(self, chosen: slice | np.ndarray) -> Self:
+        return self._make(field[chosen] for field in self)
+
+    @classmethod
+    def join(cls, parts: list[Self]) -> Self:
+        return cls._make(
+            sparse.vstack(each) if sparse.issparse(each[0]) else np.concatenate(each)
+            for each in zip(*parts, strict=True)
+        )
 
 
 class Coordinates(NamedTuple):
@@ -42,51 +57,92 @@ class Coordinates(NamedTuple):
         return float(np.median(self.variances))
 
 
-def unit_rows(X: Array) -> Array:
-    """X in float64, with rows of length 1. Zero rows stay zero, and no scale overflows."""
-    rows = X.astype(np.float64)
+def polar(X: Array) -> tuple[Array, Array]:
+    """X in float64 with rows of length 1, and their lengths. Zero rows stay zero.
+
+    Where squares would overflow or vanish, rows are first divided by their largest entries.
+    """
+    rows, largest = X.astype(np.float64), 1
     if sparse.issparse(X):
         rows = sparse.csr_array(rows)
         rows.sum_duplicates()
         rows.eliminate_zeros()
         check_finite(rows, rows)
-        counts = np.diff(rows.indptr)
-        rows.data /= np.repeat(abs(rows).max(axis=1).toarray(), counts)
-        rows.data /= np.repeat(rows.power(2).sum(axis=1) ** 0.5, counts)
-        return rows
+        counts, largest = np.diff(rows.indptr), abs(rows).max(axis=1).toarray()
+        rows.data /= np.repeat(largest, counts)
+        lengths = rows.power(2).sum(axis=1) ** 0.5
+        rows.data /= np.repeat(lengths, counts)
+        return rows, lengths * largest
     xp = namespace(rows)
-    squares = xp.einsum("ij,ij->i", rows, rows)
-    if not ((squares > 1e-200) & (squares < 1e200)).all():
+    energies = xp.einsum("ij,ij->i", rows, rows)
+    if not ((energies > 1e-200) & (energies < 1e200)).all():
         check_finite(rows, rows)
-        largest = abs(rows).max(axis=1, keepdims=True)
-        rows /= xp.where(largest > 0, largest, 1)
-        squares = xp.einsum("ij,ij->i", rows, rows)
-    rows *= xp.where(squares > 0, squares, 1)[:, None] ** -0.5
-    return rows
+        largest = abs(rows).max(axis=1)
+        rows /= xp.where(largest, largest, 1)[:, None]
+        energies = xp.einsum("ij,ij->i", rows, rows)
+    rows *= xp.where(energies > 0, energies, 1)[:, None] ** -0.5
+    return rows, energies**0.5 * largest
 
 
-def draw(X: Array, order: np.ndarray, count: int, held: Sample | None = None) -> Sample:
-    """`held`, and the first `count` rows in `order` that are not zero and repeat no other."""
-    indices, parts = ([held.indices], [held.rows]) if held else ([], [])
-    seen = dict.fromkeys(held.keys if held else ())
-    size = len(seen) + count
+def unit_rows(X: Array) -> Array:
+    """The first half of `polar`."""
+    return polar(X)[0]
+
+
+def draw(X: Array, order: np.ndarray, count: int) -> DistinctRows:
+    """The first `count` rows in `order` that are not zero and equal no earlier one."""
+    parts, copies = [], dict[int, int]()
     for chosen in _rounds(order, count, X):
         block = gather_rows(X, chosen)
-        block = block if sparse.issparse(block) else to_host(block)
+        rows, lengths = polar(block if sparse.issparse(block) else to_host(block))
         fresh = []
-        for position, key in _fingerprints(block):
-            if key not in seen and len(seen) < size:
-                seen[key] = None
-                fresh.append(position)
-        if fresh:
-            indices.append(chosen[fresh])
-            parts.append(unit_rows(block[fresh]).astype(np.float32))
-        if len(seen) == size:
+        for i in np.flatnonzero(lengths).tolist():
+            key = hash((lengths[i], _content(rows, i)))
+            copies[key] = copies.get(key, 0) + 1
+            fresh += [i] * (copies[key] == 1)
+            if len(copies) == count:
+                break
+        part = DistinctRows(chosen, rows.astype(np.float32), lengths, lengths)
+        parts.append(part.pick(np.array(fresh, int)))
+        if len(copies) == count:
             break
-    if not parts:
-        raise ValueError("every row of X is zero, so there is nothing to cluster")
-    join = sparse.vstack if sparse.issparse(parts[0]) else np.concatenate
-    return Sample(np.concatenate(indices), join(parts), list(seen))
+    return DistinctRows.join(parts)._replace(copies=np.array(list(copies.values())))
+
+
+def _content(rows: Any, i: int) -> bytes:
+    if not sparse.issparse(rows):
+        return rows[i].tobytes()
+    own = slice(*rows.indptr[i : i + 2])
+    return rows.indices[own].astype(np.int64).tobytes() + rows.data[own].tobytes()
+
+
+def without_near_copies(drawn: DistinctRows) -> tuple[DistinctRows, Coordinates]:
+    """The first of each group of nearly equal rows, and the coordinates of those.
+
+    Copies would be each other's only neighbours, and so a cluster of their own.
+    """
+    Z = coordinates(drawn.rows)
+    # Among these points a distance is relative to the rows' lengths, whatever those are.
+    points = np.column_stack([Z.rows[:, :_COMPARED_DIRECTIONS], np.log(drawn.lengths)])
+    points -= points.mean(axis=0)
+
+    def each_row(reduce: Callable[[np.ndarray, int], np.ndarray]) -> np.ndarray:
+        chunks = pairwise_distances_chunked(points, reduce_func=reduce, working_memory=4)
+        return np.concatenate(list(chunks))
+
+    nearest = each_row(lambda gaps, _: np.partition(gaps, min(1, len(points) - 1))[:, :2].max(1))
+    radius = max(_CLOSE * np.median(nearest), _ROUNDING * min(squares(points).mean(), 1) ** 0.5)
+    originals = each_row(lambda gaps, _: (gaps <= radius).argmax(axis=1))
+    kept = originals == np.arange(len(points))
+    drawn = drawn._replace(copies=np.bincount(originals, drawn.copies, len(points))).pick(kept)
+    return drawn, Z if kept.all() else coordinates(drawn.rows)
+
+
+def binary_step(drawn: DistinctRows) -> float:
+    """The value of all entries that are not zero, as in one-hot rows. Otherwise 0."""
+    rows = sparse.csr_array(drawn.rows[:_INSPECTED_ROWS])
+    values = rows.data * np.repeat(drawn.lengths[:_INSPECTED_ROWS], np.diff(rows.indptr))
+    return float(values[0]) if np.allclose(values, abs(values[0]), atol=0) else 0.0
 
 
 def lowest_first(X: Array, indices: np.ndarray, score: Callable[[Array], Array]) -> np.ndarray:
@@ -110,45 +166,8 @@ def _rounds(order: np.ndarray, size: int, X: Array) -> Iterator[np.ndarray]:
         start += step
 
 
-def _fingerprints(block: Any) -> Iterator[tuple[int, bytes]]:
-    """The position and a hash of each row that is not zero."""
-    if sparse.issparse(block):
-        block = sparse.csr_array(block, copy=True)
-        block.sum_duplicates()
-        block.eliminate_zeros()
-        for i in np.flatnonzero(np.diff(block.indptr)).tolist():
-            own = slice(*block.indptr[i : i + 2])
-            yield (
-                i,
-                _hash(block.indices[own].astype(np.int64).tobytes() + block.data[own].tobytes()),
-            )
-    else:
-        for i in np.flatnonzero(block.any(axis=1)).tolist():
-            # Adding zero turns -0.0 into 0.0.
-            yield i, _hash((block[i] + 0).tobytes())
-
-
-def _hash(content: bytes) -> bytes:
-    return hashlib.sha256(content).digest()
-
-
-def gram(rows: Any) -> np.ndarray:
-    """`rows @ rows.T` in float64, with no float64 copy of all the rows."""
-    if sparse.issparse(rows):
-        rows = rows.astype(np.float64)
-        return (rows @ rows.T).toarray()
-    total = np.zeros((len(rows),) * 2)
-    for columns in row_blocks(rows.shape[1], len(rows)):
-        block = rows[:, columns].astype(np.float64)
-        total += block @ block.T
-    return total
-
-
-def coordinates(rows: Any) -> Coordinates:
-    """The leading principal coordinates about the origin, from the Gram on the smaller side."""
-    n, width = rows.shape
-    squares, vectors = np.linalg.eigh(gram(rows if n < width else rows.T))
-    kept = np.flatnonzero(squares > _LEAST_VARIANCE * squares[-1])[::-1][:_MOST_DIRECTIONS]
-    thin = len(kept) < min(n, width, _MOST_DIRECTIONS)
-    squares, vectors = squares[kept], vectors[:, kept]
-    return Coordinates(vectors * squares**0.5 if n < width else rows @ vectors, squares / n, thin)
+def coordinates(rows: Any, count: int = _MOST_DIRECTIONS) -> Coordinates:
+    """The leading principal coordinates about the origin."""
+    along = principal_rows(rows.T, count, _LEAST_VARIANCE)
+    thin = len(along) < min(*rows.shape, count)
+    return Coordinates(along.T.copy(), squares(along) / rows.shape[0], thin)

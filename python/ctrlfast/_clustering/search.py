@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
+from sklearn.metrics import adjusted_rand_score
 
 from ctrlfast._clustering import graph, spectral
-from ctrlfast._clustering.coding import Coder
+from ctrlfast._clustering.coding import CodingLength
 from ctrlfast._clustering.sample import Coordinates
 
 _NEIGHBOURS = (6, 14, 32)
@@ -21,12 +22,13 @@ _FIRST_RIDGE = 0.1
 _BELOW_NOISE = 30
 # What the ridges are laid out for when the number of clusters is not known.
 _GUESSED_CLUSTERS = 8
-# A nat per row of coding length counts as much as this many e-folds of the eigengap.
-_LENGTH_WEIGHT = 0.5
-_MORE_CUTS = 5
+# The nats per row that a graph may spend on each e-fold of its eigengap.
+_GAP_WEIGHT = 0.1
+# Past this many clusters a graph is so dear that few are tried, and each is cut once.
+MANY_CLUSTERS = 100
 
 
-class Setting(NamedTuple):
+class GraphSetting(NamedTuple):
     """What makes a graph."""
 
     ridge: float
@@ -35,9 +37,9 @@ class Setting(NamedTuple):
 
 
 class Graph(NamedTuple):
-    setting: Setting
+    setting: GraphSetting
     affinity: sparse.csr_array
-    spectrum: spectral.Spectrum
+    spectrum: spectral.Eigenpairs
 
 
 class Partition(NamedTuple):
@@ -49,7 +51,7 @@ class Partition(NamedTuple):
 
 def settings(
     Z: Coordinates, k: int | None, ridge: float | None, signed: bool | None, count: int | None
-) -> list[Setting]:
+) -> list[GraphSetting]:
     """The graphs to try. None leaves a choice open."""
     n, clusters = len(Z.rows), k or _GUESSED_CLUSTERS
     ridges = [_FIRST_RIDGE / clusters / 10**step for step in range(_MOST_RIDGES)]
@@ -57,10 +59,12 @@ def settings(
     ridges = [ridge] if ridge else [value for value in ridges if value >= least]
     most = max(2, n // (2 * (k or 2)))
 
-    def kinds(value: float, sign: bool, usual: Sequence[int]) -> list[Setting]:
+    def kinds(value: float, sign: bool, usual: Sequence[int]) -> list[GraphSetting]:
         counts = sorted({int(min(count or min(each, most), n - 1)) for each in usual})
-        return [Setting(float(value), sign, each) for each in counts]
+        return [GraphSetting(float(value), sign, each) for each in counts]
 
+    if clusters > MANY_CLUSTERS:
+        return [kinds(value, bool(signed), _NEIGHBOURS[:1])[0] for value in ridges[:3]]
     tried = [setting for value in ridges for setting in kinds(value, bool(signed), _NEIGHBOURS)]
     # Rows that spread around the origin may form blobs, which plain cosines show best. Two of
     # them may lie on opposite sides, and only k tells those from one line.
@@ -71,7 +75,7 @@ def settings(
 
 
 def graphs(
-    Z: Coordinates, tried: Sequence[Setting], n_vectors: int, rng: np.random.Generator
+    Z: Coordinates, tried: Sequence[GraphSetting], n_vectors: int, seed: int
 ) -> Iterator[Graph]:
     """The graph of each setting. Those with one ridge should come together."""
     longest = max(setting.n_neighbors for setting in tried)
@@ -82,28 +86,50 @@ def graphs(
 
     for setting in tried:
         affinity = neighbours(setting.ridge, setting.signed).affinity(setting.n_neighbors)
-        yield Graph(setting, affinity, spectral.least_eigenpairs(affinity, n_vectors, rng))
+        yield Graph(setting, affinity, spectral.least_eigenpairs(affinity, n_vectors, seed))
 
 
-def judge(
-    built: Graph, k: int, coder: Coder, eps_sq: float, rng: np.random.Generator
-) -> tuple[float, Partition]:
-    """A graph's better cut into k, and its merit: a wide eigengap and a short coding length."""
-    cuts = [spectral.cut(built.spectrum, k), spectral.commute_cut(built.spectrum, k, rng)]
-    lengths = [coder.length(labels, eps_sq) for labels in cuts]
-    merit = math.log(built.spectrum.gap(k) + 1e-12) - _LENGTH_WEIGHT * min(lengths)
-    return merit, Partition(built, cuts[np.argmin(lengths)])
+def ranked_cuts(
+    built: Sequence[Graph], k: int, coder: CodingLength, eps_sq: float, seed: int
+) -> list[Partition]:
+    """The graphs' cuts into k, best first: by coding length, less a little for a wide eigengap."""
+
+    def cost(cut: Partition) -> float:
+        gap = cut.graph.spectrum.gap(k)
+        return coder.length(cut.labels, eps_sq) - _GAP_WEIGHT * math.log(gap + 1e-12)
+
+    cuts = [Partition(each, spectral.cut(each.spectrum, k)) for each in built]
+    if k <= MANY_CLUSTERS:
+        cuts += [Partition(each, spectral.commute_cut(each.spectrum, k, seed)) for each in built]
+    return sorted(cuts, key=cost)
 
 
-def steadied(best: Partition, rng: np.random.Generator) -> np.ndarray:
-    """The labels of `best` or, for blobs that blend, what several cuts of its graph agree on.
+def eigenvalue_scores(built: Sequence[Graph], most: int) -> dict[int, float]:
+    """For each k from 2 to `most`, the furthest that any graph's eigenvalues jump after k.
 
-    There k-means has many minima of nearly one depth, and the deepest is no truer than the rest.
+    The early eigenvalues of any graph lie far apart in ratio, so a jump is weighted by √k.
     """
-    spectrum, k = best.graph.spectrum, best.labels.max() + 1
-    if not best.graph.setting.signed or spectrum.gap(k) > 1:
-        return best.labels
-    cuts = [best.labels, spectral.cut(spectrum, k)]
-    cuts += [spectral.commute_cut(spectrum, k, rng) for _ in range(_MORE_CUTS)]
-    votes = np.hstack([np.eye(cut.max() + 1)[cut] / np.sqrt(np.bincount(cut)) for cut in cuts])
-    return spectral.cut(spectrum._replace(vectors=np.linalg.svd(votes, full_matrices=False)[0]), k)
+    jumps = np.max([each.spectrum.jumps() for each in built], axis=0)[2 : most + 1]
+    return {k: float(jump * k**0.5) for k, jump in enumerate(jumps, 2)}
+
+
+def modularity_scores(built: Sequence[Graph], most: int) -> dict[int, float]:
+    """For each k from 2 to `most`, how good a cut into k is, and how well the graphs agree on it.
+
+    The three graphs with the widest eigengap at k are cut. The score is the first cut's modularity
+    on the sum of all graphs, times its mean adjusted Rand index with the others.
+    """
+    total, scores = sum(each.affinity for each in built), {}
+    for k in range(2, most + 1):
+        widest = sorted(built, key=lambda each: -each.spectrum.gap(k))[:3]
+        first, *others = (spectral.cut(each.spectrum, k) for each in widest)
+        agreement = np.mean([adjusted_rand_score(first, each) for each in others] or 1)
+        scores[k] = float(modularity(total, first) * agreement)
+    return scores
+
+
+def modularity(affinity: Any, labels: np.ndarray) -> float:
+    """The share of a graph's weight within clusters, less the share that chance would put there."""
+    edges = (affinity / affinity.sum()).tocoo()
+    within = edges.data @ (labels[edges.row] == labels[edges.col])
+    return within - (np.bincount(labels[edges.row], edges.data) ** 2).sum()

@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +24,7 @@ _ROUNDING = 1e-6
 _GAP_FLOOR = 1e-3
 
 
-class Spectrum(NamedTuple):
+class Eigenpairs(NamedTuple):
     """Eigenvalues of I - D^-½ A D^-½, least first, and their eigenvectors as columns."""
 
     values: np.ndarray
@@ -38,18 +37,12 @@ class Spectrum(NamedTuple):
         mean = self.values[:k].mean()
         return float((self.values[k] - mean) / (mean + _GAP_FLOOR))
 
-
-def count_clusters(spectra: Sequence[Spectrum], most: int) -> int:
-    """The k from 2 to `most` after which some graph's eigenvalues jump furthest.
-
-    The early eigenvalues of any graph lie far apart in ratio, so a jump is weighted by √k.
-    """
-    values = np.array([spectrum.values[1 : most + 1] for spectrum in spectra])
-    jumps = (np.diff(values) / (values[:, :-1] + 3 * _GAP_FLOOR)).max(axis=0)
-    return int((jumps * np.sqrt(np.arange(len(jumps)) + 2)).argmax()) + 2 if len(jumps) else 2
+    def jumps(self) -> np.ndarray:
+        """Entry k: how far eigenvalue k + 1 stands above eigenvalue k, relative to that."""
+        return np.append(0, np.diff(self.values) / (self.values[:-1] + 3 * _GAP_FLOOR))
 
 
-def least_eigenpairs(affinity: sparse.csr_array, count: int, rng: np.random.Generator) -> Spectrum:
+def least_eigenpairs(affinity: sparse.csr_array, count: int, seed: int) -> Eigenpairs:
     """The first `count` eigenpairs, by subspace iteration with a Chebyshev filter.
 
     A graph in pieces has a repeated eigenvalue. A block of vectors finds every copy of it, where
@@ -61,9 +54,9 @@ def least_eigenpairs(affinity: sparse.csr_array, count: int, rng: np.random.Gene
     width = count + max(_SPARE_VECTORS, count // 3)
     if n <= max(_DENSE_ROWS, 5 * width):
         values, vectors = np.linalg.eigh(np.eye(n) - walk.toarray())
-        return Spectrum(np.maximum(values[:count], 0), vectors[:, :count])
+        return Eigenpairs(np.maximum(values[:count], 0), vectors[:, :count])
 
-    block = rng.standard_normal((n, width))
+    block = np.random.default_rng(seed).standard_normal((n, width))
     values = np.full(width, 0.5)
     for _ in range(_MOST_ROUNDS):
         block = linalg.qr(_filter(walk, block, values[-1]), mode="economic", check_finite=False)[0]
@@ -71,7 +64,7 @@ def least_eigenpairs(affinity: sparse.csr_array, count: int, rng: np.random.Gene
         block = block @ rotation
         if (abs(before - values) <= _TOLERANCE * values + _GAP_FLOOR / 100)[:count].all():
             break
-    return Spectrum(np.maximum(values[:count], 0), block[:, :count])
+    return Eigenpairs(np.maximum(values[:count], 0), block[:, :count])
 
 
 def _filter(walk: sparse.csr_array, block: np.ndarray, edge: float) -> np.ndarray:
@@ -90,7 +83,7 @@ def _filter(walk: sparse.csr_array, block: np.ndarray, edge: float) -> np.ndarra
     return current.astype(np.float64)
 
 
-def cut(spectrum: Spectrum, k: int) -> np.ndarray:
+def cut(spectrum: Eigenpairs, k: int) -> np.ndarray:
     """k-means on the rows' directions among k eigenvectors.
 
     It starts from the rows that a pivoted QR picks (Damle, Minden and Ying, 2019), which finds
@@ -99,20 +92,20 @@ def cut(spectrum: Spectrum, k: int) -> np.ndarray:
     vectors = spectrum.vectors[:, :k]
     pivots = linalg.qr(vectors.T, mode="r", pivoting=True, check_finite=False)[1][:k]
     points = unit_rows(vectors)
-    return _clusters(KMeans(k, init=points[pivots], random_state=0), points)
+    return k_means(KMeans(k, init=points[pivots], random_state=0), points)
 
 
-def commute_cut(spectrum: Spectrum, k: int, rng: np.random.Generator) -> np.ndarray:
+def commute_cut(spectrum: Eigenpairs, k: int, seed: int) -> np.ndarray:
     """k-means among 2k eigenvectors, scaled as for commute times.
 
     Where the gap is narrow, the later ones still tell clusters apart.
     """
     values, vectors = spectrum.values[: 2 * k], spectrum.vectors[:, : 2 * k]
     points = unit_rows(vectors / np.sqrt(values + values[:k].mean() / 2 + _ROUNDING))
-    return _clusters(KMeans(k, n_init=_RESTARTS, random_state=rng.integers(2**31)), points)
+    return k_means(KMeans(k, n_init=_RESTARTS, random_state=seed), points)
 
 
-def _clusters(model: KMeans, points: np.ndarray) -> np.ndarray:
-    # k-means may find too few clusters, in a graph that is then passed over.
+def k_means(model: KMeans, points: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
+    """Labels from 0 up with none missing. They may be too few, and then lose to others."""
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        return np.unique_inverse(model.fit_predict(points)).inverse_indices
+        return np.unique_inverse(model.fit_predict(points, sample_weight=weights)).inverse_indices

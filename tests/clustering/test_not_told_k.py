@@ -1,0 +1,76 @@
+"""Not told k, SubspaceClustering finds a useful number, and says when it is a guess."""
+
+import numpy as np
+import pytest
+from sklearn.datasets import load_digits, make_blobs
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.metrics import adjusted_rand_score
+
+import ctrlfast as cf
+from ctrlfast.datasets import make_subspaces
+from ctrlfast.metrics import clustering_accuracy
+
+pytestmark = pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
+
+
+def fit(X, **parameters):
+    return cf.SubspaceClustering(random_state=0, **parameters).fit(X)
+
+
+def guess(X, **parameters):
+    with pytest.warns(ConvergenceWarning, match="no count stands out.*Give n_clusters"):
+        return fit(X, **parameters)
+
+
+def test_clean_subspaces_give_a_plain_verdict_and_no_warning():
+    m = fit(make_subspaces(40, 30, [2, 3, 4], noise=0.01, random_state=0)[0])
+    assert m.summary().startswith("3 subspace clusters, clearly marked")
+    assert m.criterion_ == "eigenvalue jump"
+    assert max(m.count_scores_, key=m.count_scores_.get) == 3
+
+
+def test_blobs_that_are_far_apart_give_no_warning():
+    X, y = make_blobs(160, 30, centers=4, random_state=0)
+    assert clustering_accuracy(y, fit(X).labels_) == 1
+
+
+@pytest.mark.parametrize("width", [2, 3, 30])
+def test_noise_gives_one_cluster_or_a_warning(width, recwarn):
+    m = fit(np.random.default_rng(0).standard_normal((150, width)))
+    assert m.n_clusters_ == 1 or recwarn.pop(ConvergenceWarning)
+    assert max(m.count_scores_) <= 50
+
+
+@pytest.fixture(scope="module")
+def digits():
+    X, y = load_digits(return_X_y=True)
+    return y[:600], guess(X[:600], max_clusters=20, sample_size=500)
+
+
+def test_where_clusters_blend_modularity_gives_the_count(digits):
+    y, m = digits
+    assert m.criterion_ == "modularity"
+    assert m.n_clusters_ == max(m.count_scores_, key=m.count_scores_.get)
+    assert adjusted_rand_score(y, m.labels_) > 0.7
+
+
+def test_other_good_counts_are_listed_and_drawn(digits):
+    m = digits[1]
+    scores = list(m.alternatives_.values())
+    assert scores == [m.count_scores_[k] for k in m.alternatives_] == sorted(scores)[::-1]
+    assert m.n_clusters_ not in m.alternatives_
+    assert f"Other good counts: {next(iter(m.alternatives_))}" in m.summary().splitlines()[0]
+    pytest.importorskip("matplotlib")
+    curve, chosen = cf.plots.clusters(m).axes[2].lines
+    assert dict(zip(*curve.get_data(), strict=True)) == m.count_scores_
+    assert chosen.get_xdata()[0] == m.n_clusters_
+
+
+def test_a_guess_leaves_each_cluster_eight_rows():
+    m = guess(np.random.default_rng(0).standard_normal((40, 60)))
+    assert max(m.count_scores_) == 5
+
+
+def test_noisy_subspaces_in_many_columns_are_not_split():
+    X, y = make_subspaces(150, 400, [3, 4, 5, 6], alpha=0.04, noise=0.05, random_state=0)
+    assert clustering_accuracy(y, fit(X).labels_) > 0.99
