@@ -15,6 +15,6 @@ def test_speed(benchmark, case, name):
         pytest.skip("the decoder's loop takes NumPy arrays")
     workload, library = cases.Workload(case), frameworks.framework(name, "cpu")
     ours = implementations.ours(workload, library)
-    errors = ours.errors(workload, library)
+    errors = ours.errors(workload)
     assert errors.within(cases.LIMITS[case.dtype])
     benchmark(library.eager_timer(ours.call))

@@ -36,7 +36,7 @@ def test_every_pytorch_baseline_computes_the_same_thing(case):
     for group in implementations.groups(case, "PyTorch"):
         for name in group:
             for one in implementations.variants(workload, library, name):
-                errors = one.errors(workload, library)
+                errors = one.errors(workload)
                 assert errors.worst < 1e-4, (name, one.method)
 
 
@@ -47,9 +47,8 @@ def test_every_jax_baseline_computes_the_same_thing(case):
 
     @jax.jit
     def every(Z):
-        options = {"sizes": case.sizes, "eps_sq": 0.5, "normalize": case.normalize}
-        tuned = [jax_baselines.tuned(Z, method=m, **options) for m in jax_baselines.METHODS]
-        return [*tuned, jax_baselines.usual(Z, **options)]
+        tuned = [jax_baselines.tuned(Z, case, method) for method in jax_baselines.METHODS]
+        return [*tuned, jax_baselines.usual(Z, case)]
 
     workload = Workload(case)
     with jax.default_matmul_precision("highest"):

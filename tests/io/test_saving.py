@@ -121,7 +121,7 @@ def test_trees_come_back_with_their_types(path):
     write_tree(path, tree, kind="test")
     assert_same(read_tree(path, kind="test"), tree)
     with np.load(path) as archive:
-        assert json.loads(archive["header.json"])["version"] == 2
+        assert json.loads(archive["header.json"])["version"] == 3
     generator = np.random.default_rng(0)
     write_tree(path, generator, kind="test")
     assert read_tree(path, kind="test").random() == generator.random()
@@ -148,7 +148,7 @@ def test_no_damaged_byte_goes_unnoticed(path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 2', '"version": 3', "file format 3.*upgrade"),
+        ('"version": 3', '"version": 4', "file format 4.*upgrade"),
         ('"CTRLSSP"', '"Later"', "Later.*upgrade"),
         ('"epochs"', '"later"', "later.*upgrade"),
         ('"model"', '"checkpoint"', "holds a checkpoint"),

@@ -4,13 +4,9 @@ import argparse
 from collections.abc import Callable
 
 
-def _three_sizes(text: str) -> tuple[int, ...]:
-    sizes = text.split(",")
-    if len(sizes) != 3 or not all(size.strip().isdecimal() for size in sizes):
-        raise argparse.ArgumentTypeError(
-            f"give three whole numbers, as in 1,1000,128, not {text!r}"
-        )
-    return tuple(map(int, sizes))
+def shape(text: str) -> tuple[int, ...]:
+    """Sizes with commas between them. argparse names this function when it refuses a value."""
+    return tuple(map(int, text.split(",")))
 
 
 def add_commands(command: Callable[[str, str, str, str], argparse.ArgumentParser]) -> None:
@@ -27,7 +23,7 @@ def add_commands(command: Callable[[str, str, str, str], argparse.ArgumentParser
 
     bench = command("bench", "time a shape beside PyTorch and JAX", "_diagnostics.bench", "run")
     bench.add_argument(
-        "--shape", type=_three_sizes, metavar="BATCH,N,D", help="default: the standard shapes"
+        "--shape", type=shape, metavar="BATCH,N,D", help="default: the standard shapes"
     )
     bench.add_argument("--classes", type=int, metavar="K", help="time the rate reduction")
     bench.add_argument(

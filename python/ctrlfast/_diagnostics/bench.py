@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from ctrlfast._diagnostics import cases, frameworks, timing
 from ctrlfast._diagnostics.cases import Case, Errors, Workload
 from ctrlfast._diagnostics.frameworks import Framework, framework
-from ctrlfast._diagnostics.implementations import Implementation, groups, variants
+from ctrlfast._diagnostics.implementations import Implementation, check_size, groups, variants
 from ctrlfast._diagnostics.isolation import Failure, Unavailable, Worker, describe
 from ctrlfast._diagnostics.reports import ResultTable, error_cell, machine, microseconds
 
@@ -62,7 +62,7 @@ class _Candidate:
         start = time.perf_counter()
         outputs = (one.checked_call or one.call)()
         self.seconds, self.eager_seconds = time.perf_counter() - start, None
-        self.errors: Errors = workload.errors([library.get(x) for x in outputs], one.shuffled)
+        self.errors: Errors = workload.errors(outputs, one.shuffled)
         del outputs
         self.timer = library.eager_timer(one.call)
         needs_warm_up = library.device != "cpu" or library.module == "jax" or one.checked_call
@@ -139,7 +139,7 @@ def measure(
         ours = None
         for names in groups(case, library)[: 1 if quick else None]:
             try:
-                case.check_memory()
+                check_size(case, device, names[0])
                 own_turns = turns if names[0] == "ctrlfast" else min(turns, 3)
                 rows = worker.run(benchmark, case, library, device, names, budget, own_turns)
             except (Failure, Unavailable, ValueError) as error:

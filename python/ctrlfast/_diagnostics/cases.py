@@ -8,14 +8,12 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ctrlfast._arrays import Array
+from ctrlfast._arrays import Array, to_host
 from ctrlfast._games import decoder
 from ctrlfast._rates.api import coding_rate, rate_reduction
 from ctrlfast._util.memory import check_memory
 
 DECODER_RATE, CHECKED_STEPS = 1e-3, 5
-
-Answer = tuple[np.ndarray, ...]
 
 
 class Errors(NamedTuple):
@@ -36,13 +34,13 @@ class Errors(NamedTuple):
 LIMITS = {"float32": Errors(1e-4, 1e-3), "float64": Errors(1e-8, 1e-7)}
 
 
-def relative_error(actual: np.ndarray, exact: np.ndarray) -> float:
+def relative_error(actual: Array, exact: np.ndarray) -> float:
     if actual.shape != exact.shape:
-        raise ValueError(f"a result has shape {actual.shape} in place of {exact.shape}")
-    return float(np.linalg.norm(actual - exact) / np.linalg.norm(exact))
+        raise ValueError(f"a result has shape {tuple(actual.shape)} in place of {exact.shape}")
+    return float(np.linalg.norm(to_host(actual) - exact) / np.linalg.norm(exact))
 
 
-def errors_of(actual: Sequence[np.ndarray], exact: Answer) -> Errors:
+def errors_of(actual: Sequence[Array], exact: Sequence[np.ndarray]) -> Errors:
     """Compare a value and its gradients."""
     errors = [relative_error(*pair) for pair in zip(actual, exact, strict=True)]
     return Errors(errors[0], float(np.max(errors[1:])))
@@ -83,14 +81,10 @@ class Case:
 
     @property
     def name(self) -> str:
-        shape = {
-            "rate": [self.batch, self.n, self.d],
-            "reduction": [self.batch] * (self.batch > 1) + [self.n, self.d, len(self.sizes)],
-            "decoder": [self.n, self.features, self.d, len(self.sizes)],
-        }
-        return (
-            f"{'normalized ' * self.normalize}{self.kind} {', '.join(map(str, shape[self.kind]))}"
-        )
+        """The kind, and the sizes that it has of: batch, n, features, d and classes."""
+        batch = self.batch if self.batch > 1 or not self.sizes else 0
+        sizes = filter(None, [batch, self.n, self.features, self.d, len(self.sizes)])
+        return f"{'normalized ' * self.normalize}{self.kind} {', '.join(map(str, sizes))}"
 
     @property
     def options(self) -> dict[str, Any]:
@@ -203,18 +197,18 @@ class Workload:
         return take
 
     @functools.cached_property
-    def exact(self) -> Answer:
+    def exact(self) -> tuple[np.ndarray, ...]:
         """By the float64 reference: value and gradient, or the decoder after the checked steps."""
         if self.case.features:
             return (self.phase(decoder.decoder_phase, as_float64)(CHECKED_STEPS),)
         value, gradient = self.rate(*self.inputs(as_float64), "reference")
         return value, gradient.astype(self.case.dtype, copy=False)
 
-    def errors(self, outputs: Sequence[np.ndarray], shuffled: bool = False) -> Errors:
+    def errors(self, outputs: Sequence[Array], shuffled: bool = False) -> Errors:
         if self.case.features:
             # The distance travelled is a sum of scaled gradients.
             start = self.players[1]
-            return Errors(0.0, relative_error(outputs[0] - start, self.exact[0] - start))
+            return Errors(0.0, relative_error(to_host(outputs[0]) - start, self.exact[0] - start))
         value, gradient = self.exact
         return errors_of(outputs, (value, gradient[:, self.shuffle] if shuffled else gradient))
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import cho_solve, solve_triangular
 
-from ctrlfast._diagnostics.cases import equal_runs
+from ctrlfast._diagnostics.cases import Case, equal_runs
 
 METHODS = ("triangular_solves", "triangular_inverse")
 
@@ -33,15 +33,16 @@ def _row_dots(A: Array, B: Array) -> Array:
     return jnp.einsum("bnd,bnd->bn", A, B)[..., None]
 
 
-def usual(Z: Array, sizes: Sequence[int], eps_sq: float, normalize: bool) -> tuple[Array, Array]:
+def usual(Z: Array, case: Case) -> tuple[Array, Array]:
     def rate(Z: Array) -> Array:
         n, d = Z.shape[-2:]
-        return jnp.linalg.slogdet(jnp.eye(d, dtype=Z.dtype) + d / (n * eps_sq) * Z.mT @ Z)[1] / 2
+        shifted = jnp.eye(d, dtype=Z.dtype) + d / (n * case.eps_sq) * Z.mT @ Z
+        return jnp.linalg.slogdet(shifted)[1] / 2
 
     def loss(Z: Array) -> tuple[Array, Array]:
-        Z = Z * _inverse_lengths(_row_dots(Z, Z)) if normalize else Z
+        Z = Z * _inverse_lengths(_row_dots(Z, Z)) if case.normalize else Z
         value = rate(Z)
-        for block in _blocks(Z, sizes):
+        for block in _blocks(Z, case.sizes):
             value -= block.shape[2] / Z.shape[1] * jax.lax.map(rate, block.swapaxes(0, 1)).sum(0)
         return value.sum(), value
 
@@ -91,9 +92,8 @@ def _normalized_rate(Z: Array, eps_sq: float, method: str) -> tuple[Array, Array
     return value, gradient - _row_dots(Z, gradient) * W
 
 
-def tuned(
-    Z: Array, sizes: Sequence[int], eps_sq: float, method: str, normalize: bool
-) -> tuple[Array, Array]:
+def tuned(Z: Array, case: Case, method: str) -> tuple[Array, Array]:
+    sizes, eps_sq, normalize = case.sizes, case.eps_sq, case.normalize
     if not sizes:
         return (_normalized_rate if normalize else _rate)(Z, eps_sq, method)
     if not normalize:

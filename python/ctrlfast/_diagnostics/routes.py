@@ -1,9 +1,9 @@
 """What `ctrlfast check` runs: inputs for each route through the kernels and the frameworks."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,49 +17,45 @@ from ctrlfast._diagnostics.isolation import Unavailable
 from ctrlfast._rates import api, execute, native, terms, tuning
 from ctrlfast._rates.moments import ClassMoments
 
+# Runs a workload on a library's arrays, and compares the result with the exact one.
+Comparison = Callable[[Workload, Framework], Errors]
+
 
 def main_job(workload: Workload, library: Framework) -> Errors:
-    return implementations.ours(workload, library).errors(workload, library)
+    return implementations.ours(workload, library).errors(workload)
 
 
-def _compare(library: Framework, function: Callable[..., Any], *inputs: Any) -> Errors:
-    """`function(*inputs, backend)` on the kernels, against itself on the reference."""
-    actual = function(*cases.each(library.put, inputs), "native")
-    exact = function(*cases.each(as_float64, inputs), "reference")
-    return errors_of([library.get(x) for x in actual], exact)
+def _against_reference(outputs: Callable[[Workload, Any, str], tuple[Array, ...]]) -> Comparison:
+    """Compares `outputs(workload, put, backend)` on the kernels and on the float64 reference."""
+    return lambda workload, library: errors_of(
+        outputs(workload, library.put, "native"), outputs(workload, as_float64, "reference")
+    )
 
 
-def _soft(workload: Workload, library: Framework) -> Errors:
-    def run(Z: Array, weights: Array, mask: Array, backend: str) -> tuple[Array, ...]:
-        value, gradients = api.rate_reduction(
-            Z, membership=weights, mask=mask, return_grad=True, backend=backend, **case.options
-        )
-        return value, *gradients
-
-    case = workload.case
-    weights = cases.unit_rows(case.n, len(case.sizes), dtype=case.dtype) ** 2
-    return _compare(library, run, workload.rows, weights, workload.mask)
+@_against_reference
+def _soft(workload: Workload, put: Any, backend: str) -> tuple[Array, ...]:
+    case, (Z, _, mask) = workload.case, workload.inputs(put)
+    weights = put(cases.unit_rows(case.n, len(case.sizes), dtype=case.dtype) ** 2)
+    value, gradients = api.rate_reduction(
+        Z, membership=weights, mask=mask, return_grad=True, backend=backend, **case.options
+    )
+    return value, *gradients
 
 
-def _two_inputs(workload: Workload, library: Framework) -> Errors:
-    def run(Z: Array, Z_hat: Array, y: Array, backend: str) -> tuple[Array, ...]:
-        value, gradients = api.ctrl_objective(
-            Z, Z_hat, y, eps_sq=0.5, return_grad=True, backend=backend
-        )
-        return value, *gradients
-
-    Z = workload.rows[0]
-    return _compare(library, run, Z, Z[workload.shuffle], workload.labels)
+@_against_reference
+def _two_inputs(workload: Workload, put: Any, backend: str) -> tuple[Array, ...]:
+    inputs = map(put, (workload.rows[0], workload.rows[0, workload.shuffle], workload.labels))
+    value, gradients = api.ctrl_objective(*inputs, eps_sq=0.5, return_grad=True, backend=backend)
+    return value, *gradients
 
 
-def _moments(workload: Workload, library: Framework) -> Errors:
-    def run(Z: Array, y: Array, A: Array, backend: str) -> tuple[Array, ...]:
-        sums = ClassMoments(len(workload.case.sizes), backend=backend).update(Z, y)
-        value, gradient = api.rate_from_moment(A, eps_sq=0.5, return_grad=True, backend=backend)
-        return value, gradient, sums.moments, *api.logdet(A, return_grad=True, backend=backend)
-
-    Z = workload.rows[0]
-    return _compare(library, run, Z, workload.labels, Z.T @ Z / len(Z))
+@_against_reference
+def _moments(workload: Workload, put: Any, backend: str) -> tuple[Array, ...]:
+    rows = workload.rows[0]
+    Z, y, A = map(put, (rows, workload.labels, rows.T @ rows / len(rows)))
+    sums = ClassMoments(len(workload.case.sizes), backend=backend).update(Z, y)
+    value, gradient = api.rate_from_moment(A, eps_sq=0.5, return_grad=True, backend=backend)
+    return value, gradient, sums.moments, *api.logdet(A, return_grad=True, backend=backend)
 
 
 def _reference(workload: Workload, library: Framework) -> Errors:
@@ -69,13 +65,13 @@ def _reference(workload: Workload, library: Framework) -> Errors:
     A = np.eye(d) + alpha * Z.mT @ Z
     actual = workload.rate(*workload.inputs(library.put), "reference")
     exact = np.linalg.slogdet(A)[1] / 2, alpha * Z @ np.linalg.inv(A)
-    return errors_of([library.get(x) for x in actual], exact)
+    return errors_of(actual, exact)
 
 
 def _replayed(workload: Workload, library: Framework) -> Errors:
     """Capture on other rows. Arrays made after the capture must come through a replay untouched."""
     Z, (_, y, mask) = library.put(workload.rows[:, workload.shuffle]), workload.inputs(library.put)
-    replay, outputs = library.capture(functools.partial(workload.rate, Z, y, mask, "native"))
+    replay, outputs = library.capture(partial(workload.rate, Z, y, mask, "native"))
     Z[...] = library.put(workload.rows)
     with library.side_stream():
         others = [library.put(np.ones(1 << size, np.float32)) for size in range(21, 5, -1)]
@@ -85,7 +81,7 @@ def _replayed(workload: Workload, library: Framework) -> Errors:
     library.wait()
     if not all((library.get(x) == 1).all() for x in others):
         raise RuntimeError("a replay wrote into an array that is not its own")
-    return workload.errors([library.get(x) for x in outputs])
+    return workload.errors(outputs)
 
 
 def _hessian_product(workload: Workload, library: Framework) -> Errors:
@@ -98,7 +94,7 @@ def _hessian_product(workload: Workload, library: Framework) -> Errors:
         return execute.rates(library_of(Z), request, terms.Wanted(gradient1=True)).gradient1
 
     def total(Z: Array) -> Array:
-        rate: Any = api.coding_rate if y is None else functools.partial(api.rate_reduction, y=y)
+        rate: Any = api.coding_rate if y is None else partial(api.rate_reduction, y=y)
         return rate(Z, mask=mask, backend="native", **options).sum()
 
     options, xp = workload.case.options, library.xp
@@ -111,7 +107,7 @@ def _hessian_product(workload: Workload, library: Framework) -> Errors:
     else:
         product = directly(Z, y, mask, V, "native")
     exact = directly(*workload.inputs(as_float64), as_float64(direction), "reference")
-    return Errors(0.0, cases.relative_error(library.get(product), exact))
+    return Errors(0.0, cases.relative_error(product, exact))
 
 
 def _torch_loss(workload: Workload, library: Framework, compiled: bool = False) -> Errors:
@@ -124,7 +120,7 @@ def _torch_loss(workload: Workload, library: Framework, compiled: bool = False) 
     Z, y, mask = workload.inputs(library.put)
     value = -loss(Z.requires_grad_(), y, mask=mask)
     value.backward()
-    return workload.errors([library.get(value[None]), library.get(Z.grad)])
+    return workload.errors([value[None], Z.grad])
 
 
 def _jax_loss(workload: Workload, library: Framework, compiled: bool = False) -> Errors:
@@ -135,14 +131,13 @@ def _jax_loss(workload: Workload, library: Framework, compiled: bool = False) ->
 
     run = library.xp.vmap(library.xp.value_and_grad(loss), (0, None, 0))
     outputs = (library.compile(run) if compiled else run)(*workload.inputs(library.put))
-    return workload.errors([-library.get(x) for x in outputs])
+    return workload.errors([-x for x in outputs])
 
 
 class Route(NamedTuple):
     name: str
     cases: tuple[Case, ...]
-    # Runs a workload on a library's arrays, and compares the result with the exact one.
-    job: Callable[[Workload, Framework], Errors] = main_job
+    job: Comparison = main_job
     settings: Mapping[str, int] = {}  # of the CUDA kernels, which make small inputs take the route
 
 
@@ -234,14 +229,14 @@ FRAMEWORK_ROUTES = {
         Route("loss and backward", _TYPICAL[1:], _torch_loss),
         Route("loss, normalized and masked", _PADDED, _torch_loss),
         Route("gradient of a gradient", _TYPICAL + _PADDED, _hessian_product),
-        Route("loss under compile", _TYPICAL[1:], functools.partial(_torch_loss, compiled=True)),
+        Route("loss under compile", _TYPICAL[1:], partial(_torch_loss, compiled=True)),
     ),
     "JAX": (
         Route("rates under jit", _TYPICAL),
         Route("loss, grad and vmap", _CLASSES[1:], _jax_loss),
         Route("loss, normalized and masked", _PADDED, _jax_loss),
         Route("jvp of grad", _TYPICAL + _PADDED, _hessian_product),
-        Route("loss under jit", _CLASSES[1:], functools.partial(_jax_loss, compiled=True)),
+        Route("loss under jit", _CLASSES[1:], partial(_jax_loss, compiled=True)),
     ),
 }
 
@@ -263,7 +258,7 @@ def _forced(route: Route, device: str, isa: str | None) -> Iterator[None]:
         _native.set_cpu_isa(before)
 
 
-_workload = functools.lru_cache(maxsize=128)(Workload)
+_workload = lru_cache(maxsize=128)(Workload)
 
 
 def worst_errors(

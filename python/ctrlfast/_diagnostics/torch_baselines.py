@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ctrlfast._arrays.torch_private import adam_step
-from ctrlfast._diagnostics.cases import equal_runs
+from ctrlfast._diagnostics.cases import Case, equal_runs
 
 METHODS = ("cholesky_solve", "triangular_solves", "cholesky_inverse", "triangular_inverse")
 # On a GPU the other two may wait for the device, which a graph cannot hold.
@@ -38,15 +38,6 @@ def usual_reduction(Z: Tensor, y: Tensor, n_classes: int, eps_sq: float) -> Tens
         if rows.shape[-2]:
             value = value - rows.shape[-2] / len(y) * usual_rate(rows, eps_sq)
     return value
-
-
-def with_autograd(
-    loss: Callable[[Tensor], Tensor], Z: Tensor, normalize: bool = False
-) -> tuple[Tensor, Tensor]:
-    """A loss's value and gradient."""
-    Z = Z.detach().requires_grad_()
-    value = loss(torch.nn.functional.normalize(Z, dim=-1) if normalize else Z)
-    return value.detach(), torch.autograd.grad(value.sum(), Z)[0]
 
 
 class _Factor:
@@ -229,17 +220,13 @@ def _lengths(Z: Tensor) -> Tensor:
     return torch.linalg.vector_norm(Z, dim=-1, keepdim=True).clamp_min_(_TINY)
 
 
-def tuned(
-    Z: Tensor, sizes: Sequence[int], eps_sq: float, method: str, normalize: bool = False
-) -> ValueAndGradient:
-    """The rate, or with `sizes` the rate reduction, for inputs shaped like Z (batch, n, d)."""
-    if sizes:
-        step = tuned_reduction(Z, sizes, eps_sq, method)
-        return _normalized(step, Z) if normalize else step
-    if not normalize:
-        return tuned_rate(Z, eps_sq, method)
-    wide = Z.shape[1] < Z.shape[2]
-    return (_normalized_wide_rate if wide else _normalized_tall_rate)(Z, eps_sq, method)
+def tuned(Z: Tensor, case: Case, method: str) -> ValueAndGradient:
+    """The rate or the rate reduction of this case, for inputs like Z."""
+    if case.sizes:
+        step = tuned_reduction(Z, case.sizes, case.eps_sq, method)
+        return _normalized(step, Z) if case.normalize else step
+    normalized = _normalized_wide_rate if case.n < case.d else _normalized_tall_rate
+    return (normalized if case.normalize else tuned_rate)(Z, case.eps_sq, method)
 
 
 def tuned_decoder_step(
@@ -262,8 +249,8 @@ def tuned_decoder_step(
 
     def step() -> None:
         loop = (codes @ (encoder @ decoder).T).view(k, -1, d)
-        pull = joint(torch.cat([blocks, loop], 1))[1][:, n // k :].sub(alone(loop)[1], alpha=0.5)
-        gradient = encoder.T @ (pull.reshape(n, d).T @ codes)
+        slope = joint(torch.cat([blocks, loop], 1))[1][:, n // k :].sub(alone(loop)[1], alpha=0.5)
+        gradient = encoder.T @ (slope.reshape(n, d).T @ codes)
         adam_step(decoder, gradient, first, second, count, rate=rate)
 
     return step

@@ -75,7 +75,7 @@ def trials(case: Case, library_name: str, tried: Sequence[Settings]) -> list[tup
     errors = []
     for settings in tried:
         with tuning.overridden(settings):
-            errors.append(ours.errors(workload, library))
+            errors.append(ours.errors(workload))
     seconds = timing.best_turns([*map(timer_under, tried)], budget=0.005, turns=3, at_least=5)
     return list(zip(errors, seconds, strict=True))
 

@@ -21,8 +21,9 @@ from ctrlfast._util.atomic import FilePath, atomic_write
 from ctrlfast._version import __version__
 
 FORMAT = "ctrlfast"
-# Version 2 added sparse matrices, pipelines, and the classifiers' state.
-VERSION = 2
+# Version 2 added sparse matrices, pipelines, and the classifiers' state. Version 3 added image
+# shapes, and more state to the validation sample, the classifiers and the clusterings.
+VERSION = 3
 HEADER = "header.json"
 
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")

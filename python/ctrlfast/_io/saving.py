@@ -16,18 +16,17 @@ from ctrlfast._io.pipelines import pack_step, unpack_step
 from ctrlfast._io.shapes import check_shapes
 from ctrlfast._util.atomic import FilePath
 
-# A file can name these classes and no others. The values are their public paths under ctrlfast.
-ESTIMATORS = {
-    "CTRL": "CTRL",
-    "CTRLMSP": "CTRLMSP",
-    "CTRLSG": "CTRLSG",
-    "CTRLSSP": "CTRLSSP",
-    "PCAGame": "PCAGame",
-    "SubspaceClustering": "SubspaceClustering",
-    "GroupCoder": "compression.GroupCoder",
-    "SpectralAutoencoder": "compression.SpectralAutoencoder",
-    "TensorPowerPCA": "compression.TensorPowerPCA",
-}
+_COMPRESSION = ("GroupCoder", "SpectralAutoencoder", "TensorPowerPCA")
+# A file can name these classes and no others.
+ESTIMATORS = (
+    "CTRL",
+    "CTRLMSP",
+    "CTRLSG",
+    "CTRLSSP",
+    "PCAGame",
+    "SubspaceClustering",
+    *_COMPRESSION,
+)
 _PIPELINE = "Pipeline"
 _SECTIONS = {"class": str, "params": dict, "code_params": list, "state": dict, "output": dict}
 
@@ -187,9 +186,8 @@ def _build_step(name: str, saved: Any, path: FilePath, into: Any) -> Any:
 
 def estimator_class(name: str) -> Any:
     """The class that a file or the command line calls `name`."""
-    return pkgutil.resolve_name(
-        "sklearn.pipeline:Pipeline" if name == _PIPELINE else f"ctrlfast:{ESTIMATORS[name]}"
-    )
+    module = "ctrlfast.compression" if name in _COMPRESSION else "ctrlfast"
+    return pkgutil.resolve_name(f"{'sklearn.pipeline' if name == _PIPELINE else module}:{name}")
 
 
 def fitted_attributes(m: Any) -> dict[str, Any]:

@@ -1,24 +1,30 @@
 """The shapes that the arrays of a saved model must have, so that `load` can refuse a bad file.
 
-A table gives, for the names of some axes, the paths of the entries that have those axes. Axes with
-one name must have one size, and `_` may have any. A list has one axis, and a number is itself the
-size that it names. `path:sum` stands for the sum of an array of integers, and `path:nonzero` for
-how many are not 0. An entry that a file lacks is passed over, so one table serves every format.
+The table gives, for the names of some axes, the paths of the entries that have those axes. Axes
+with one name must have one size, and `_` may have any. A list has one axis, and a number is itself
+the size that it names. `path:sum` stands for the sum of an array of integers, and `path:nonzero`
+for how many are not 0. What a file lacks is passed over, so one table serves all models.
 """
 
+import itertools
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
 
-_EVERY_MODEL = {
-    "D": "n_features_in_ feature_names_in_ mean_",
-    "k": "classes_ class_count_ ranks_ classifier_/counts",
+_AXES = {
+    # D features, codes of d numbers, and k classes or clusters.
+    "D": "n_features_in_ feature_names_in_ mean_ */totals/*",
+    "d": "n_components_ code_length_ explained_variance_ eigenvalues_ indices_",
+    "k": "classes_ class_count_ ranks_ n_clusters_ weights_ noise_variances_ typical_indices_ "
+    "classifier_/counts moments_/counts moments_/energies moments_/rows */sums */cores */totals",
+    "d D": "encoder_",
+    "D d": "decoder_",
+    "k _ d": "class_factors_",
+    "k d d": "class_moments_",
     "steps": "history_/*",
-}
-# The rules are for the classes that have rows, and read the first m numbers of a code.
-_CLASSIFIER = {
+    # The classifier has rules for the classes with rows, and reads the first m numbers of a code.
     "seen": "classifier_/counts:nonzero */ranks */gaussians/counts */gaussians/excess",
     "r m": "*/subspaces/factors",
     "r": "*/subspaces/ranks:sum",
@@ -27,77 +33,49 @@ _CLASSIFIER = {
     "seen p": "*/gaussians/means",
     "s p": "*/gaussians/axes",
     "s": "*/gaussians/ranks:sum",
-}
-_LINEAR = {
-    "d D": "encoder_",
-    "D d": "decoder_",
-    "d": "explained_variance_",
-    "k _ d": "class_factors_",
-}
-_MOMENTS = {
-    "k": "moments_/counts moments_/energies */sums */cores moments_/rows */totals",
+    # A stream has sums or sketches of width w, and a sample of v rows.
     "w": "*/width",
     "w D": "*/sums/*",
     "w w": "*/cores/*",
     "_ D": "moments_/rows/*",
-    "D": "*/totals/*",
-    "v D": "*/sample/rows",
-    "v": "*/sample/labels */sample/keys */sample/hashes */sample/counts",
-}
-_NETWORKS = {"d": "n_components_", "k d d": "class_moments_"}
-_CLUSTERS = {
-    "k": "n_clusters_ weights_ noise_variances_ typical_indices_",
+    "v D": "*/sample/rows rows_",
+    "v": "*/sample/labels */sample/keys */sample/hashes */sample/counts sample_indices_",
+    # Clustering, and compression.
     "k D": "means_",
     "k _": "spectra_",
-    "r D": "components_",
-    "r": "variances_ ranks_:sum",
-    "v": "sample_indices_",
+    "R D": "components_",
+    "R": "variances_ ranks_:sum",
     "v v": "affinity_matrix_",
-}
-_TABLES = {
-    "CTRL": [_NETWORKS, _CLASSIFIER],
-    "CTRLMSP": [_LINEAR, _MOMENTS, _CLASSIFIER],
-    "CTRLSG": [_NETWORKS, _CLASSIFIER],
-    "CTRLSSP": [_LINEAR, _MOMENTS],
-    "PCAGame": [_LINEAR],
-    "SubspaceClustering": [_CLUSTERS],
-    "GroupCoder": [{"D _": "factor_", "d": "indices_ code_length_"}],
-    "SpectralAutoencoder": [{"D p": "projection_", "q e e": "encoder_ decoder_"}],
-    "TensorPowerPCA": [{"N D": "rows_", "N d": "coefficients_", "d": "eigenvalues_ code_length_"}],
+    "D p": "factor_ projection_",
+    "v d": "coefficients_",
 }
 
 
 def check_shapes(name: str, state: dict[str, Any]) -> None:
     """Raise ValueError if two entries of the state of a model of this class disagree."""
     # The weights of a network may have any name. PyTorch checks those against the network.
-    skipped = ("encoder_/", "decoder_/")
-    entries = [entry for entry in _entries(state, "") if not entry[0].startswith(skipped)]
+    entries = [e for e in _entries(state, "") if not e[0].startswith(("encoder_/", "decoder_/"))]
+    quadratic = name == "SpectralAutoencoder"
+    table = _AXES | {"d D": "", "D d": "", "q e e": "encoder_ decoder_"} if quadratic else _AXES
     sizes: dict[str, int] = {}
     first: dict[str, str] = {}
-    for axes, patterns in (
-        row for table in [_EVERY_MODEL, *_TABLES[name]] for row in table.items()
-    ):
-        for path, shape in entries:
-            if not any(fnmatchcase(path, pattern) for pattern in patterns.split()):
-                continue
-            if len(shape) != len(axes.split()):
-                raise ValueError(f"{path} has {len(shape)} axes in place of {len(axes.split())}")
-            for axis, size in zip(axes.split(), shape, strict=True):
-                first.setdefault(axis, path)
-                if axis != "_" and sizes.setdefault(axis, size) != size:
-                    raise ValueError(
-                        f"{path} has size {size} where {first[axis]} has {sizes[axis]}"
-                    )
+    for (axes, patterns), (path, shape) in itertools.product(table.items(), entries):
+        if not any(fnmatchcase(path, pattern) for pattern in patterns.split()):
+            continue
+        if len(shape) != len(axes.split()):
+            raise ValueError(f"{path} has {len(shape)} axes in place of {len(axes.split())}")
+        for axis, size in zip(axes.split(), shape, strict=True):
+            first.setdefault(axis, path)
+            if axis != "_" and sizes.setdefault(axis, size) != size:
+                raise ValueError(f"{path} has size {size} where {first[axis]} has {sizes[axis]}")
     if sizes.get("m", 0) > sizes.get("d", 0):
-        raise ValueError(
-            f"the classifier reads {sizes['m']} numbers, which is more than a code has"
-        )
+        raise ValueError(f"the classifier reads {sizes['m']} numbers, and a code has fewer")
     if "w" in sizes and state["moments_"]["width"] is None and sizes["w"] != sizes["D"]:
         raise ValueError("the sums of moments_ are not square, and there is no sketch")
-    if name == "SpectralAutoencoder":
-        # The sign of a row, and its norm, each take one more dimension if the code keeps them.
+    if quadratic:
+        # A code may end with the row's norm, and keeping a row's sign takes one more dimension.
         order = sizes.get("p", sizes["D"]) + 1 - state["side_bits_"]
-        if (sizes["q"], sizes["e"]) != (state["code_length_"] - 1 + state["unit_rows_"], order):
+        if (sizes["q"], sizes["e"]) != (sizes["d"] - 1 + state["unit_rows_"], order):
             raise ValueError("the shape of encoder_ does not suit code_length_ or the rows")
 
 
