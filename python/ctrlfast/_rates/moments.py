@@ -39,6 +39,13 @@ class ClassMoments:
     backend : {"auto", "native", "reference"}, default="auto"
         As in ``coding_rate``.
 
+    Attributes
+    ----------
+    counts : array of shape (k,)
+        The number of rows in each class.
+    moments : array of shape (k, d, d)
+        Each class's second moment ZⱼᵀZⱼ/nⱼ. That of an absent class is 0.
+
     Examples
     --------
     >>> import ctrlfast as cf
@@ -121,7 +128,18 @@ class ClassMoments:
         return self._add(grams, counts, None)
 
     def merge(self, other: "ClassMoments") -> Self:
-        """Add the rows that another accumulator has seen, such as one from another process."""
+        """Add the rows that another accumulator has seen, such as one from another process.
+
+        Parameters
+        ----------
+        other : ClassMoments
+            One with the same ``n_classes``, ``center`` and ``normalize``. It is not changed.
+
+        Returns
+        -------
+        ClassMoments
+            This accumulator.
+        """
         if not isinstance(other, ClassMoments):
             raise TypeError(f"other must be a ClassMoments, not a {type(other).__name__}")
         settings = attrgetter("_n_classes", "_center", "_normalize")
@@ -146,16 +164,49 @@ class ClassMoments:
         return grams / divisors[:, None, None]
 
     def coding_rate(self, *, eps_sq: float | Array) -> Any:
-        """``ctrlfast.coding_rate`` of all rows seen."""
+        """``ctrlfast.coding_rate`` of all rows seen.
+
+        Parameters
+        ----------
+        eps_sq : float or array
+            The squared distortion ε².
+
+        Returns
+        -------
+        scalar
+            R(Z), in float64.
+        """
         pooled = self._final_grams().sum(0) / self._counts.sum().clip(1)
         return rate_from_moment(pooled, eps_sq=eps_sq, backend=self._backend)
 
     def class_rates(self, *, eps_sq: float | Array) -> Any:
-        """``ctrlfast.class_rates`` of all rows seen."""
+        """``ctrlfast.class_rates`` of all rows seen.
+
+        Parameters
+        ----------
+        eps_sq : float or array
+            The squared distortion ε².
+
+        Returns
+        -------
+        array of shape (k,)
+            Each R(Zⱼ), in float64. An absent class gives 0.
+        """
         return rate_from_moment(self.moments, eps_sq=eps_sq, backend=self._backend)
 
     def rate_reduction(self, *, eps_sq: float | Array) -> Any:
-        """``ctrlfast.rate_reduction`` of all rows seen."""
+        """``ctrlfast.rate_reduction`` of all rows seen.
+
+        Parameters
+        ----------
+        eps_sq : float or array
+            The squared distortion ε².
+
+        Returns
+        -------
+        scalar
+            ΔR, in float64.
+        """
         within = (self.class_rates(eps_sq=eps_sq) * self._counts).sum() / self._counts.sum().clip(1)
         return self.coding_rate(eps_sq=eps_sq) - within
 
