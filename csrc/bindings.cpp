@@ -108,18 +108,16 @@ std::size_t rates(py::handle library, py::handle launch, py::handle request, py:
 }
 
 std::size_t hessian_products(py::handle library, py::handle launch, py::handle request,
-                             py::handle direction1, py::handle direction2, py::handle product1,
-                             py::handle product2, py::handle slopes) {
+                             py::handle result) {
   Gate gate(library);
   HessianProducts job;
   job.rates = rates_of(gate, request);
   if (job.rates.source[0].membership.data)
     throw py::value_error("hessian_products needs hard labels");
-  job.direction[0] = gate.input(direction1).strided(job.rates.batch, 2);
-  job.direction[1] = gate.input(direction2).strided(job.rates.batch, 2);
-  job.product[0] = gate.output(product1);
-  job.product[1] = gate.output(product2);
-  job.slopes = gate.output(slopes);
+  job.direction[0] = gate.input(CF_FIELD(request, direction1)).strided(job.rates.batch, 2);
+  job.direction[1] = gate.input(CF_FIELD(request, direction2)).strided(job.rates.batch, 2);
+  job.product[0] = gate.output(CF_FIELD(result, gradient1));
+  job.product[1] = gate.output(CF_FIELD(result, gradient2));
   return job.rates.batch.size ? submit(job, gate, launch) : 0;
 }
 
@@ -235,8 +233,7 @@ PYBIND11_MODULE(CTRLFAST_MODULE, module) {
       "after_in_child"_a = py::cpp_function([] { main_thread = PyThread_get_thread_ident(); }));
 
   module.def("rates", rates, "gate"_a, "launch"_a, "request"_a, "result"_a);
-  module.def("hessian_products", hessian_products, "gate"_a, "launch"_a, "request"_a,
-             "direction1"_a, "direction2"_a, "product1"_a, "product2"_a, "slopes"_a);
+  module.def("hessian_products", hessian_products, "gate"_a, "launch"_a, "request"_a, "result"_a);
   module.def("grams", grams, "gate"_a, "launch"_a, "rows"_a, "labels"_a, "membership"_a, "mask"_a,
              "normalize"_a, "n_classes"_a, "grams"_a, "masses"_a);
   module.def("factors", factors, "gate"_a, "launch"_a, "matrices"_a, "eps_sq"_a, "precision"_a,

@@ -142,8 +142,6 @@ struct HessianProducts {
   Strided direction[2];  // n × d, any float type. One that is left out is zero.
 
   void* product[2] = {};  // batch × n × d, result type
-  void* slopes =
-      nullptr;  // batch × terms(), result type: each term's derivative along V, unweighted
 };
 
 // The Gram stage alone, always in double.

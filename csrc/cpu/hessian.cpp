@@ -7,7 +7,7 @@
 // scratch, and the gradient at U is summed beside its derivative. `to_raw_rows` then applies the
 // chain rule.
 //
-// An entry is tried in float, and done again in double unless a bound on its rounding error is
+// An entry is tried in float, and done again in double unless an estimate of its worst error is
 // small beside the product that came out.
 #include <atomic>
 #include <cmath>
@@ -17,9 +17,6 @@
 
 namespace ctrlfast::cpu {
 namespace {
-
-// The relative error that a product in float may have.
-constexpr double kTolerance = 1e-3;
 
 // Sizes between this and its inverse can be multiplied in float without underflow or overflow.
 constexpr double kLeastSize = 1e-18;
@@ -43,7 +40,6 @@ class Entry {
         d_(job_.source[0].rows.cols),
         terms_(job_.terms()),
         dtype_(job_.source[0].rows.dtype),
-        slopes_(job.slopes, dtype_, entry * terms_),
         errors_(scratch_.zeros<double>(terms_)) {
     for (int s = 0; s < 2 && job_.source[s].rows.data; ++s) {
       Side& side = sources_[s];
@@ -76,11 +72,11 @@ class Entry {
     double size = 0, error = 0;
     for (Side& side : sources_) size += finish(side);
     for (Index t = 0; t < terms_; ++t) error += errors_[t];
-    return !checks_error_ || (error <= kTolerance * kTolerance * size && std::isfinite(size));
+    return !checks_error_ ||
+           (error <= kGradientTolerance * kGradientTolerance * size && std::isfinite(size));
   }
 
   void make_nan() const {
-    slopes_.fill(0, terms_, NAN);
     for (const Side& side : sources_) {
       side.product.fill_rows(side.buckets.all(), d_, NAN);
       side.product.fill_rows(side.buckets.dropped(), d_, 0);
@@ -158,7 +154,6 @@ class Entry {
     const Term term(parts[0], parts[1], d_);
     const Term direction(same_rows(sources_[0].direction, parts[0]),
                          same_rows(sources_[1].direction, parts[1]), d_);
-    slopes_.set(t, 0);
     if (term.size() == 0 || failed_) return;
     const Index m = term.order();
     const double alpha = family.alpha_scale * d_ / (term.size() * eps_sq_);
@@ -184,9 +179,6 @@ class Entry {
     };
     times_inverse(moved, term.by_rows, half);
     times_inverse(half, !term.by_rows, moved);
-    double trace = 0;
-    for (Index i = 0; i < m; ++i) trace -= half.row(i)[i];
-    slopes_.set(t, trace / 2);
 
     const Operator first{inverse.data, inverse.ld, sizeof(T) == 8, -alpha * weight};
     const Operator second{moved.data, moved.ld, sizeof(T) == 8, -alpha * weight};
@@ -200,7 +192,7 @@ class Entry {
     }
   }
 
-  // Whether to go on with a term. In float this also records the square of its error's bound: the
+  // Whether to go on with a term. In float this also records the square of its estimated error: the
   // relative error of X, times the most that the term can add to the product, which is α‖X‖‖V‖.
   bool stands(Index t, const Term& term, const Swept& swept, double alpha, double weight) {
     const Conditioning& c = swept.conditioning;
@@ -216,8 +208,10 @@ class Entry {
     }
     const double relative = kWorstRounding * condition(c);
     errors_[t] = std::pow(relative * weight * alpha * c.inverse_diagonal, 2) * squares;
-    return relative <= kTolerance && is_moderate(alpha) && is_moderate(c.trace) &&
-           (is_moderate(squares) || !has_direction);
+    // The diagonal of X can hide one direction in which X is large, and `inverse_norm` cannot.
+    const Float32Term found(c, alpha, swept.logdet, term.order(), kSumBlock, Use::rows);
+    return relative / c.inverse_diagonal * found.inverse_norm <= kGradientTolerance &&
+           is_moderate(alpha) && is_moderate(c.trace) && (is_moderate(squares) || !has_direction);
   }
 
   // Completes a source's product, and returns its sum of squares at the scale of the terms' rows.
@@ -290,7 +284,6 @@ class Entry {
   const Dtype dtype_;
   const double eps_sq_ = job_.eps_sq.get();
   const bool checks_error_ = sizeof(T) == 4 && job_.precision == Precision::automatic;
-  const Output slopes_;
   double* const errors_;  // by term
   Side sources_[2];
   std::atomic<bool> failed_{false};

@@ -179,21 +179,6 @@ __global__ void __launch_bounds__(kBlock, 1)
   });
 }
 
-// A warp per term.
-__global__ void __launch_bounds__(kBlock)
-    slopes_kernel(const __grid_constant__ Plan plan, const __grid_constant__ Problem problem,
-                  double* halves, void* slopes) {
-  for (Index task = grid_thread() / kWarp; task < plan.batch * plan.terms;
-       task += grid_threads() / kWarp) {
-    const Planned& term = plan.planned[task];
-    double trace = 0;
-    for (int i = threadIdx.x % kWarp; i < term.order; i += kWarp)
-      trace -= matrix_in(halves, term)(i, i);
-    trace = warp_reduce(trace);
-    if (threadIdx.x % kWarp == 0) problem.store_result(slopes, task, trace / 2);
-  }
-}
-
 // Where one kind of term adds its part of the product, or of h and g.
 struct Sums {
   void* product[2];
@@ -282,7 +267,6 @@ class Hessian {
     arrays_.rows = workspace.take<Rows>(plan_.batch * plan_.terms);
     arrays_.crosses = workspace.take<double>(plan_.batch * plan_.matrix_cells);
     arrays_.halves = workspace.take<double>(plan_.batch * plan_.matrix_cells);
-    outputs_.array[2] = {job.slopes, plan_.terms, problem_.float64_results()};
     for (int s = 0; s < 2; ++s) {
       const Index n = problem_.rows(s);
       const bool in_terms = problem_.has_terms(kPooled, s) || problem_.has_terms(kWithin, s) ||
@@ -308,11 +292,6 @@ class Hessian {
     queue_.launch(direction_kernel, plan_.blocks(std::max(term_blocks, row_blocks()), queue_),
                   kBlock, 0, plan_, problem_, arrays_);
     with_tile<double>(plan_, queue_, [&](auto shape) { multiply<decltype(shape)>(); });
-    if (void* slopes = outputs_.array[2].data) {
-      queue_.launch(slopes_kernel,
-                    plan_.blocks(ceil_div(plan_.batch * plan_.terms, kWarps), queue_), kBlock, 0,
-                    plan_, problem_, arrays_.halves, slopes);
-    }
     if (arrays_.h[0] || arrays_.h[1]) {
       queue_.launch(chain_rule_kernel, plan_.blocks(row_blocks(), queue_), kBlock, 0, problem_,
                     arrays_, outputs_);

@@ -14,14 +14,7 @@ _Launch: TypeAlias = tuple[int, int, Callable[[int], A | None]] | None
 
 def rates(gate: _Gate[A], launch: _Launch[A], request: Request[A], result: Result[A]) -> int: ...
 def hessian_products(
-    gate: _Gate[A],
-    launch: _Launch[A],
-    request: Request[A],
-    direction1: A | None,
-    direction2: A | None,
-    product1: A | None,
-    product2: A | None,
-    slopes: A | None,
+    gate: _Gate[A], launch: _Launch[A], request: Request[A], result: Result[A]
 ) -> int: ...
 def grams(
     gate: _Gate[A],

@@ -131,8 +131,7 @@ def rates(library: Library[A], request: Request[A], wanted: Wanted) -> Result[A]
 def hessian_products(library: Library[A], request: Request[A], wanted: Wanted) -> Result[A]:
     Z, shapes = request.rows1, request.result_shapes(wanted)
     outputs: Any = [None if shape is None else library.empty(shape, Z) for shape in shapes]
-    directions = request.direction1, request.direction2
-    _native.hessian_products(*_place(library, Z), request, *directions, *outputs[2:4], outputs[1])
+    _native.hessian_products(*_place(library, Z), request, Result(*outputs))
     return Result(*outputs)
 
 

@@ -12,6 +12,7 @@ from ctrlfast._rates.terms import (
     RATE_REDUCTION,
     Family,
     Request,
+    Result,
     Terms,
 )
 from cuda_devices import GPU, both_types, everywhere, on, padded, raw_rows, request_of, seeded_rows
@@ -21,17 +22,17 @@ STEP = 1e-40
 either_way = pytest.mark.parametrize("normalize", [False, True])
 
 
-def products(device, request, V1, V2=None, wanted=(True, True, True)):
-    """The two products and the slopes."""
+def products(device, request, V1, V2=None, wanted=(True, True)):
+    """The two products."""
     request, library = Request(*map(device.put, request)), device.library
     Z1, Z2 = request.rows1, request.rows2
-    slopes = (*Z1.shape[:-2], request.terms.size(request.n_classes))
     outputs = [
         library.empty(shape, Z1) if keep and shape else None
-        for shape, keep in zip((Z1.shape, Z2 is not None and Z2.shape, slopes), wanted, strict=True)
+        for shape, keep in zip((Z1.shape, Z2 is not None and Z2.shape), wanted, strict=True)
     ]
-    directions = device.put(V1), device.put(V2)
-    device.module.hessian_products(*native._place(library, Z1), request, *directions, *outputs)
+    request = request._replace(direction1=device.put(V1), direction2=device.put(V2))
+    result = Result(None, None, *outputs)
+    device.module.hessian_products(*native._place(library, Z1), request, result)
     return [None if x is None else to_host(x) for x in outputs]
 
 
@@ -51,7 +52,7 @@ def expected_entry(request, V1, V2, entry):
     norms = np.sqrt((Z * Z).sum(1, keepdims=True))
     on_sphere = request.normalize & (norms.real >= 1e-12)
     divisors = np.where(on_sphere, norms, 1e-12 if request.normalize else 1)
-    U, G, slopes = Z / divisors, np.zeros_like(Z), []
+    U, G, term = Z / divisors, np.zeros_like(Z), -1
     for number, family in enumerate(request.terms):
         of_source = kept & (True if number == 4 else source == number % 2 + 1)
         for j in ([None] if number < 2 else range(request.n_classes)) if family.alpha_scale else []:
@@ -59,17 +60,17 @@ def expected_entry(request, V1, V2, entry):
             X, n, d = U[rows], rows.sum(), U.shape[1]
             alpha = family.alpha_scale * d / (max(n, 1) * request.eps_sq)
             gradient = alpha * np.linalg.solve(np.eye(d) + alpha * X.T @ X, X.T).T
-            slopes.append((gradient.real * X.imag).sum() / STEP)
+            term += 1
             weight = family.constant + family.per_source * n / max(of_source.sum(), 1)
             weight += family.per_pair * n / max((kept & (y == j)).sum(), 1)
             if request.term_weights is not None:
-                weight *= request.term_weights[entry][len(slopes) - 1]
+                weight *= request.term_weights[entry][term]
             G[rows] += weight * gradient
     H = ((G - on_sphere * (U * G).sum(1, keepdims=True) * U) / divisors).imag / STEP
-    return H[source == 1], H[source == 2], slopes
+    return H[source == 1], H[source == 2]
 
 
-def check(device, request, V1, V2=None, wanted=(True, True, True), tolerance=None):
+def check(device, request, V1, V2=None, wanted=(True, True), tolerance=None):
     tolerance = tolerance or (1e-11 if request.rows1.dtype == np.float64 else 1e-6)
     actual = products(device, request, V1, V2, wanted)
     for entry in np.ndindex(request.rows1.shape[:-2]):
@@ -125,7 +126,7 @@ def five_families(dtype, normalize):
 @both_types
 def test_five_families_with_masks(device, normalize, dtype):
     request = five_families(dtype, normalize)
-    first, second, _ = check(device, request, direction(request.rows1), direction(request.rows2))
+    first, second = check(device, request, direction(request.rows1), direction(request.rows2))
     assert not first[~request.mask1].any()
     assert not second[~request.mask2].any()
 
@@ -147,8 +148,8 @@ def test_rows_in_no_term_get_zeros(device, normalize):
     Z1, Z2 = raw_rows(2, 9, 5), raw_rows(2, 12, 5)
     mask = np.array([[False], [True]]).repeat(12, 1)
     request = request_of(Terms(pooled2=Family(1.0)), Z1, None, Z2, mask2=mask, normalize=normalize)
-    first, second, slopes = check(device, request, direction(Z1), direction(Z2))
-    assert not any(x.any() for x in (first, second[0], slopes[0]))
+    first, second = check(device, request, direction(Z1), direction(Z2))
+    assert not any(x.any() for x in (first, second[0]))
 
 
 @on("h100", GPU)
@@ -169,7 +170,7 @@ def test_rows_of_any_norm(device, shape):
 def test_collapsed_features(device, normalize, shape, rank, eps_sq):
     Z = seeded_rows(*shape, rank=rank)
     request = request_of(CODING_RATE, Z, eps_sq=eps_sq, normalize=normalize)
-    check(device, request, direction(Z), wanted=(True, False, False), tolerance=1e-4)
+    check(device, request, direction(Z), wanted=(True, False), tolerance=1e-4)
 
 
 @on("h100", GPU)
@@ -193,8 +194,7 @@ def test_an_entry_that_fails_is_nan_but_for_its_masked_rows(device, normalize, f
     V, mask = direction(Z), np.tile(np.arange(20) % 4 // 2, (2, 1))
     {"label": y, "mask": mask, "row": Z}[fault][0, 3] = np.inf if fault == "row" else 2
     request = request_of(CLASS_RATES, Z, y, k=2, mask1=mask, normalize=normalize)
-    product, _, slopes = products(device, request, V)
-    assert np.isnan(slopes[0]).all()
+    product, _ = products(device, request, V)
     assert np.isnan(product[0, mask[0] != 0]).all()
     assert not product[0, mask[0] == 0].any()
     assert_close(product[1], expected_entry(request, V, None, 1)[0], 1e-6)
@@ -207,5 +207,5 @@ def test_the_number_of_launches(device, monkeypatch, normalize, count):
     Z, y = np.zeros((1000, 128), np.float32), np.zeros(1000, int)
     request = request_of(RATE_REDUCTION, Z, y, k=10, mask1=y == 0, normalize=normalize)
     with device.recording() as launches:
-        products(device, request, Z, wanted=(True, False, False))
+        products(device, request, Z, wanted=(True, False))
     assert len(launches) == count
