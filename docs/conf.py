@@ -18,6 +18,8 @@ release = ctrlfast.__version__
 extensions = ["myst_parser", "numpydoc", "sphinx.ext.autosummary", "sphinxarg.ext"]
 templates_path = ["_templates"]
 nitpicky = True
+# numpydoc links an attribute that is a property, though the list of attributes is its only entry.
+nitpick_ignore_regex = [("py:obj", r"[a-z_]+")]
 
 myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 4
