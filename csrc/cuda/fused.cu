@@ -218,9 +218,10 @@ __device__ __forceinline__ void finish_gradient(const Problem& problem, Index en
   finish(static_cast<float*>(problem.job.gradient[0]));
 }
 
-// Float kernels of small orders are held to 128 registers, so that 16 warps fit a multiprocessor.
+// Kernels of small orders are held to 128 registers, so that 16 warps fit a multiprocessor.
 template <class T, class S>
-constexpr int kResidentBlocks = sizeof(T) == 4 && S::kOrder <= 64 ? 16 * kWarp / S::kThreads : 1;
+constexpr int kResidentBlocks =
+    S::kOrder <= (sizeof(T) == 4 ? 64 : 16) ? 16 * kWarp / S::kThreads : 1;
 
 template <bool Options, class T, class S>
 __global__ void __launch_bounds__(S::kThreads, kResidentBlocks<T, S>)

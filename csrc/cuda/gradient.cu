@@ -8,11 +8,11 @@ __global__ void __launch_bounds__(kBlock) fold_kernel(const __grid_constant__ Pl
   fold_operators<T>(plan, this_block());
 }
 
-template <bool Normalized, class T, class S>
+template <class T, class S>
 __global__ void __launch_bounds__(kBlock, Tile<T, S>::kResidentBlocks)
     gradient_kernel(const __grid_constant__ Plan plan, const __grid_constant__ Rounds rounds,
                     int round) {
-  multiply_gradient_tiles<T, S>(plan, rounds, round, Normalized, this_block());
+  multiply_gradient_tiles<T, S>(plan, rounds, round, this_block());
 }
 
 // For `Factors`, whose gradient is the operator itself.
@@ -40,9 +40,8 @@ void launch_gradients(const Plan& plan, const Rounds& rounds, const Queue& queue
     if (!rounds.runs[round]) continue;
     with_tile<T>(plan, queue, [&](auto shape) {
       using S = decltype(shape);
-      queue.launch(plan.normalized ? gradient_kernel<true, T, S> : gradient_kernel<false, T, S>,
-                   plan.blocks_for(kRounds + round, queue), kBlock, Tile<T, S>::kSharedBytes, plan,
-                   rounds, round);
+      queue.launch(gradient_kernel<T, S>, plan.blocks_for(kRounds + round, queue), kBlock,
+                   Tile<T, S>::kSharedBytes, plan, rounds, round);
     });
   }
 }

@@ -99,7 +99,7 @@ __device__ __forceinline__ void add_applied(const Team<S>& team, Tile<T, S>& til
 
 template <class T, class S>
 __device__ __forceinline__ void multiply_gradient_tiles(const Plan& plan, const Rounds& rounds,
-                                                        int round, bool normalized, Worker worker) {
+                                                        int round, Worker worker) {
   using Product = Tile<T, S>;
   const Team<S> team;
   plan.for_each_item(kRounds + round, worker, [&](Index task, Index item) {
@@ -116,7 +116,7 @@ __device__ __forceinline__ void multiply_gradient_tiles(const Plan& plan, const 
                      [&](Range rows, Range cols) {
                        if (!any_wanted(rounds.targets.gradient[term.kind], term.rows, rows)) return;
                        Product tile;
-                       add_applied(team, tile, matrix, term.rows, normalized, term.row_side,
+                       add_applied(team, tile, matrix, term.rows, plan.normalized, term.row_side,
                                    live ? term.order : 0, rows, cols);
                        const Destination to{
                            rounds.targets.gradient[term.kind],

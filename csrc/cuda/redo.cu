@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kBlock, 1)
 #pragma unroll 1
   for (int round = 0; round < kKinds; ++round) {
     relay.stage(turns(rounds.runs[round] ? plan.width[kRounds + round] : 0), [&](Worker worker) {
-      multiply_gradient_tiles<double, SmallTile>(plan, rounds, round, plan.normalized, worker);
+      multiply_gradient_tiles<double, SmallTile>(plan, rounds, round, worker);
     });
   }
 }
