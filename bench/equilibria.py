@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from bench import report
-from ctrlfast._cli.reproduce.experiments import Experiments
-from ctrlfast._cli.reproduce.figures import msp_numbers, ssp_numbers
+from ctrlfast._cli.experiments import Experiments
 from ctrlfast._util.table import format_table
 
 SEEDS = range(5)
@@ -25,9 +24,8 @@ def over_seeds(
     game: str, solver: str, noise: float = 0.0, **schedule: int
 ) -> dict[str, np.ndarray]:
     """Each number of the game's table in `ctrlfast reproduce`, as an array over the seeds."""
-    numbers = msp_numbers if game == "msp" else ssp_numbers
     fits = (getattr(Experiments(solver, seed, schedule=schedule), game) for seed in SEEDS)
-    rows = [numbers(fit(noise=noise)) for fit in fits]
+    rows = [fit(noise=noise)[1] for fit in fits]
     return {name: np.array([row[name] for row in rows], float) for name in rows[0]}
 
 

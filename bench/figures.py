@@ -11,8 +11,8 @@ from PIL import Image
 from scipy.spatial import KDTree
 
 from bench import report
-from ctrlfast._cli.reproduce.experiments import Experiments
-from ctrlfast._cli.reproduce.figures import FIGURES
+from ctrlfast._cli.experiments import Experiments
+from ctrlfast._cli.reproduce import FIGURES
 from ctrlfast._util.table import format_table
 
 NETWORKS = (4, 5)
@@ -42,9 +42,9 @@ def refresh(number: int, solvers: list[Experiments]) -> None:
         rows, pictures = FIGURES[number][1](experiments)
         solver = experiments.solver
         lines += rows if number in NETWORKS else [{"solver": solver, **row} for row in rows]
-        for suffix, picture in pictures.items():
+        for suffix, draw in pictures.items():
             if (name := f"{number}{'-exact' * (solver == 'exact')}{suffix}") in PUBLISHED_PICTURES:
-                save_small(picture, f"figure-{name}")
+                save_small(draw(), f"figure-{name}")
     text = format_table(list(lines[0]), [list(line.values()) for line in lines])
     print(f"Figure {number}\n\n{text}\n", flush=True)
     if number in PUBLISHED_TABLES:

@@ -136,7 +136,7 @@ def write_bytes(name, data):
         (None, "fit X.npy y.npy -o X.npy", "also an input"),
         (None, "fit X.npy y.npy -o absent/m.ctrl", "cannot write"),
         (None, "fit X.npy y.npy -o report", "is a folder"),
-        (None, "fit X.npy y.npy -s eps=1 -o m.ctrl", "no parameter eps"),
+        (None, "fit X.npy y.npy -s eps=1 -o m.ctrl", "Invalid parameter 'eps'"),
         (None, "fit X.npy y.npy -s eps_sq -o m.ctrl", "NAME=VALUE"),
         (None, "fit X.npy y.npy -s eps_sq=0,5 -o m.ctrl", "eps_sq must be"),
         (None, "fit X.npy y.npy --transpose -o m.ctrl", "see --transpose"),
@@ -181,6 +181,7 @@ def test_interruption_and_bad_usage(run, monkeypatch):
     assert run("fit X.npy y.npy -o m.ctrl", status=130).err == "ctrlfast: error: interrupted\n"
     [error] = run("fit X.npy", status=2).err.splitlines()
     assert "--out" in error
+    assert "--seed" in run("reproduce 1 --seed -1", status=2).err
 
 
 def test_demo_runs_without_extras_and_names_the_one_for_plots(run, no_matplotlib):

@@ -53,7 +53,7 @@ def test_cluster_asks_for_the_axis_that_the_files_labels_fit(run):
         ("-o c.npy --plot absent/c.png", "cannot write"),
         ("-o c.npy --plot c.png", "'plot' extra"),
         ("-o c.npy -k 41", "n_clusters"),
-        ("-o c.npy -s k=2", "no parameter k"),
+        ("-o c.npy -s k=2", "Invalid parameter 'k'"),
         ("-o c.npy --label kind", "holds arrays"),
         ("-o c.npy --sample-axis 2", "none is axis 2"),
     ],

@@ -1,20 +1,18 @@
-import argparse
 import urllib.error
 
 import numpy as np
 import pytest
 import sklearn.datasets
 
-from ctrlfast._cli.reproduce import add_arguments, experiments, figures, run
+from ctrlfast._cli import _build_parser, experiments
+from ctrlfast._cli.reproduce import FIGURES, run
 from test_datasets import idx_bytes
 
 pytest.importorskip("matplotlib")
 
 
 def reproduce(*words):
-    parser = argparse.ArgumentParser()
-    add_arguments(parser)
-    run(parser.parse_args(map(str, words)))
+    run(_build_parser().parse_args(["reproduce", *map(str, words)]))
 
 
 def table(path):
@@ -67,8 +65,8 @@ def test_figure_1_is_written_and_printed(tmp_path, capsys):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("number", "lines"), [(2, 1), (6, 1), (7, 5), (8, 5), (9, 4), (10, 5)])
 def test_the_exact_solver_succeeds_below_the_highest_noise(number, lines):
-    rows, pictures = figures.FIGURES[number][1](experiments.Experiments("exact"))
-    assert len(rows) == lines == len(pictures[""].axes) // (3 if number in (6, 7, 8) else 4)
+    rows, pictures = FIGURES[number][1](experiments.Experiments("exact"))
+    assert len(rows) == lines == len(pictures[""]().axes) // (3 if number in (6, 7, 8) else 4)
     for row in rows:
         if row.get("noise") != "1":
             assert row["edge"] > 10
@@ -88,9 +86,9 @@ def test_mnist_comes_from_openml_without_a_folder(tmp_path, openml, monkeypatch)
     X, y = stripes(120)
     openml.append((X.astype(float), y.astype(str).astype(object)))
     monkeypatch.setattr(experiments, "_MNIST_TRAINING_ROWS", 90)
-    training, test = experiments.Experiments().mnist
-    assert (len(training.X), test.y.tolist()) == (90, y[90:].tolist())
-    np.testing.assert_allclose(test.X, X[90:] / 255, rtol=1e-6, equal_nan=False)
+    (X_train, _), (X_test, y_test) = experiments.Experiments().mnist
+    assert (len(X_train), y_test.tolist()) == (90, y[90:].tolist())
+    np.testing.assert_allclose(X_test, X[90:] / 255, rtol=1e-6, equal_nan=False)
     reproduce(3, "--solver", "exact", "--out", tmp_path)
     assert float(table(tmp_path / "figure-3.md")[0]["accuracy"]) == 1
 
@@ -102,7 +100,6 @@ def test_mnist_comes_from_openml_without_a_folder(tmp_path, openml, monkeypatch)
         ("1 3 --mnist absent", "absent holds neither"),
         ("1 5 --solver exact", "no exact solver"),
         ("1 --solver exact --epochs 3", "belong to --solver gdmax"),
-        ("1 --seed -1", "seed must be"),
     ],
 )
 def test_problems_are_reported_before_any_output(tmp_path, words, message):

@@ -4,6 +4,7 @@ import csv
 import gzip
 import re
 import shlex
+from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 from command_line import NAMES, X, assert_the_clean_model, refusal, y
 
 import ctrlfast as cf
-from ctrlfast._cli.formats import columns, parquet
+from ctrlfast._cli.formats import parquet
 from ctrlfast._data.stored import StoredRows
 
 pd, pa, pq, _ = map(pytest.importorskip, ["pandas", "pyarrow", "pyarrow.parquet", "duckdb"])
@@ -115,9 +116,12 @@ def test_labels_keep_their_spelling(run, cells, labels):
         (f"Measurements\n\n{CLEAN}", "line 1 of d.csv is a title"),
         (f"Run 3, lab B\nMonday\n{as_csv(sep=';')}", "--skip-rows 2"),
         (f"{HEADER}{',' * 16}\n{BODY},,,\n", "lines 2, 43 of d.csv holds no values"),
+        (f"Measurements{',' * 16}\n{',' * 16}\n{CLEAN}", "line 1 of d.csv is a title"),
+        (f'"Run 3, lab B"{"," * 16}\r\n2024{"," * 16}\r\n{CLEAN}', "--skip-rows 2"),
+        (f"Run 3, lab B{';' * 16}\n{as_csv(sep=';')}", "line 1 of d.csv is a title"),
         (f"{CLEAN}# the end\n", "line 42 of d.csv is a comment"),
     ],
-    ids=range(4),
+    ids=range(7),
 )
 def test_lines_that_give_no_row_are_named(run, contents, warning):
     write("d.csv", contents)
@@ -211,7 +215,7 @@ def test_a_first_row_of_numbers(run):
     [
         (as_csv(sep=";", decimal=","), "--decimal ,"),
         (as_csv(decimal=","), "--decimal ,"),
-        (f"Measurements{',' * 16}\n{CLEAN}", "--skip-rows"),
+        (f"Day,Monday{',' * 15}\n{CLEAN}", "--skip-rows"),
         (f"{'Run 3, lab B, ' * 15}\n{CLEAN}", "--skip-rows"),
         (as_csv(sep=":"), "--sep"),
         (as_csv(FRAME.assign(who="Ann")), "--drop who"),
@@ -431,7 +435,7 @@ def test_parts_of_different_types_are_refused(run):
 
 def test_streamed_parquet_rows_come_in_any_order(tmp_path, streaming):
     FEATURES.to_parquet(tmp_path / "d.parquet", row_group_size=11)
-    rows = parquet.read_table(tmp_path / "d.parquet", columns.Choice()).rows
+    rows = parquet.read_table(tmp_path / "d.parquet", Namespace(label=None, drop=[], keep=[]), []).X
     assert isinstance(rows, StoredRows)
     for index in (slice(30, 40), slice(0, 1), np.array([39, 2, 11, 10]), slice(9, 35)):
         assert np.array_equal(rows[index], X[index])

@@ -159,7 +159,7 @@ def test_the_eigensolver_finds_every_piece_of_a_graph():
 
 
 def test_the_demo_goes_from_unlabelled_rows_to_orthogonal_codes():
-    text, pictures = demo._without_labels(np.asarray)
+    text, pictures = demo._without_labels(gpu=False)
     assert "match 100.0%" in text
     before, after = map(float, re.search(r"from (0\.\d+) to (0\.\d+)", text).groups())
     assert after < 0.02 < before

@@ -13,7 +13,6 @@ from typing import Any, NoReturn, TextIO
 
 import ctrlfast
 from ctrlfast import _diagnostics
-from ctrlfast._cli import reproduce
 from ctrlfast._io.saving import ESTIMATORS
 
 _DATA_HELP = (
@@ -140,9 +139,22 @@ def _build_parser() -> argparse.ArgumentParser:
     info.add_argument("model", type=Path, nargs="?", metavar="MODEL")
 
     _diagnostics.add_commands(command)
-    reproduce.add_arguments(
-        command("reproduce", "make the paper's figures", "_cli.reproduce", "run")
-    )
+
+    reproduce = command("reproduce", "make the paper's figures", "_cli.reproduce", "run")
+    add = reproduce.add_argument
+    add("figures", nargs="+", type=int, choices=range(1, 11), metavar="FIGURE", help="1 to 10")
+    add(
+        "--solver", choices=("gdmax", "exact"), default="gdmax",
+        help="the paper's schedule (default), or the exact equilibrium of the linear games",
+    )  # fmt: skip
+    _add_folder(reproduce, "figures")
+    add(
+        "--mnist", type=Path, metavar="FOLDER",
+        help="MNIST's IDX files, for Figures 3 to 5 (default: a download, cached)",
+    )  # fmt: skip
+    add("--seed", type=_count, default=0, help="of the data and the models (default: 0)")
+    add("--epochs", type=int, help="in place of the paper's number")
+    add("--decoder-steps", type=int, help="in place of the paper's number")
     return parser
 
 
@@ -174,7 +186,7 @@ def _add_data(parser: argparse.ArgumentParser, labels: str | None) -> None:
         help="whether the first row names the columns (default: unless it holds numbers)",
     )  # fmt: skip
     add("--no-quotes", action="store_false", dest="quotes", help="double quotes are plain text")
-    add("--encoding", type=_encoding, default="utf-8", metavar="NAME", help="default: utf-8")
+    add("--encoding", default="utf-8", metavar="NAME", help="such as cp1252 (default: utf-8)")
 
 
 def _add_output(parser: argparse.ArgumentParser) -> None:
@@ -203,14 +215,6 @@ def _count(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
     return int(text)
-
-
-def _encoding(name: str) -> str:
-    try:
-        "a".encode(name)
-    except LookupError:
-        raise argparse.ArgumentTypeError(f"{name!r} is not an encoding, such as cp1252") from None
-    return name
 
 
 def _add_gpu(parser: argparse.ArgumentParser) -> None:

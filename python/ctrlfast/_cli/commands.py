@@ -3,7 +3,6 @@
 import argparse
 import ast
 import importlib.util
-import io
 import time
 import warnings
 from typing import Any
@@ -17,6 +16,7 @@ import ctrlfast
 from ctrlfast import metrics, plots
 from ctrlfast._arrays import Array, to_host
 from ctrlfast._cli import files, inputs, reports
+from ctrlfast._cli.formats import Data
 from ctrlfast._data.rows import in_memory_if_it_fits, take_rows
 from ctrlfast._io.saving import ESTIMATORS, estimator_class, load, read_model, save
 from ctrlfast._util.atomic import atomic_write
@@ -39,7 +39,6 @@ _RESULTS = {
     "decision_function": ("odds", "log-odds"),
     "score_samples": ("score", "scores"),
 }
-_PICTURES = (".png", ".svg", ".pdf")
 
 
 def fit(args: argparse.Namespace) -> None:
@@ -48,7 +47,7 @@ def fit(args: argparse.Namespace) -> None:
     labelled = get_tags(model).target_tags.required
     data = inputs.read(args, "required" if labelled else "none")
     if args.labels is not None and not labelled:
-        warnings.warn(f"{args.model} uses no labels, so {args.labels} is ignored", stacklevel=1)
+        warnings.warn(f"{args.model} uses no labels, so {args.labels} is ignored")
     summary = _fit(model, data, args, data.y)
     # Only partial_fit reads the moments, which hold rows of X and can be most of the file.
     vars(model).pop("moments_", None)
@@ -71,8 +70,7 @@ def cluster(args: argparse.Namespace) -> None:
     for path in written:
         files.check_output(path, args.data, args.labels)
     if args.plot is not None:
-        if args.plot.suffix.lower() not in _PICTURES:
-            raise ValueError(f"--plot must end in one of {', '.join(_PICTURES)}, not {args.plot}")
+        files.check_suffix("--plot", args.plot, (".png", ".svg", ".pdf"))
         require("matplotlib.figure", "plot", "--plot")
     data = inputs.read(args, "optional")
     fitted = _fit(model, data, args, None)
@@ -84,14 +82,14 @@ def cluster(args: argparse.Namespace) -> None:
     if args.save is not None:
         save(model, args.save)
     if args.plot is not None:
-        plots.clusters(model).savefig(picture := io.BytesIO(), format=args.plot.suffix[1:].lower())
         with atomic_write(args.plot) as file:
-            file.write(picture.getvalue())
+            plots.clusters(model).savefig(file, format=args.plot.suffix[1:].lower())
     print(*lines, f"Wrote {', '.join(map(str, written))}", sep="\n")
 
 
 def transform(args: argparse.Namespace) -> None:
-    files.check_array_output(args, args.model)
+    files.check_array_output(args)
+    files.check_output(args.out, args.data, args.model)
     model = _load(args)
     method = args.method or "transform"
     name, meaning = _RESULTS[method]
@@ -101,7 +99,7 @@ def transform(args: argparse.Namespace) -> None:
             f"{args.model} holds a {type(model).__name__}, which has no {meaning}{hint}"
         )
     if method == "inverse_transform":
-        X = _placed((data := _read_codes(args)).X, args)
+        X = files.placed((data := _read_codes(args)).X, args.gpu)
     else:
         X = _rows_for(model, (data := inputs.read(args, "none", model)).X, args)
     result = to_host(getattr(model, method)(X))
@@ -147,37 +145,29 @@ def info(args: argparse.Namespace) -> None:
     print(format_table(("name", "value"), rows))
 
 
-def _parse_setting(text: str) -> tuple[str, Any]:
-    name, equals, value = map(str.strip, text.partition("="))
-    if not equals:
-        raise ValueError(f"--set takes NAME=VALUE, not {text!r}")
-    try:
-        parsed = ast.literal_eval(value)
-    except (ValueError, SyntaxError):
-        parsed = _WORDS.get(value.lower(), value)
-    return name.replace("-", "_"), parsed
-
-
 def _configured(model: Any, settings: list[str], **options: Any) -> Any:
-    params = dict(map(_parse_setting, settings))
-    params |= {name: value for name, value in options.items() if value is not None}
-    if unknown := params.keys() - model.get_params().keys():
-        raise ValueError(
-            f"{type(model).__name__} has no parameter {min(unknown)}. "
-            f"It has {', '.join(model.get_params())}"
-        )
-    return model.set_params(**params)
+    """The model with the `settings` of --set, and then those `options` that are given."""
+    for setting in settings:
+        name, equals, text = map(str.strip, setting.partition("="))
+        if not equals:
+            raise ValueError(f"--set takes NAME=VALUE, not {setting!r}")
+        try:
+            value = ast.literal_eval(text)
+        except (ValueError, SyntaxError):
+            value = _WORDS.get(text.lower(), text)
+        model.set_params(**{name.replace("-", "_"): value})
+    return model.set_params(**{name: value for name, value in options.items() if value is not None})
 
 
-def _fit(model: Any, data: inputs.Data, args: argparse.Namespace, y: np.ndarray | None) -> str:
+def _fit(model: Any, data: Data, args: argparse.Namespace, y: np.ndarray | None) -> str:
     """Fit the model, and say what on."""
     # Training by steps reads a few rows from anywhere, which is slow in a compressed file.
     by_steps = "batch_size" in model.get_params() and getattr(model, "solver", "gdmax") == "gdmax"
-    X = _placed(in_memory_if_it_fits(data.X) if by_steps else data.X, args)
+    X = files.placed(in_memory_if_it_fits(data.X) if by_steps else data.X, args.gpu)
     start = time.perf_counter()
     model.fit(X, y)
     seconds = time.perf_counter() - start
-    if data.names is not None:
+    if data.named:
         model.feature_names_in_ = np.array(data.names, object)
     classes = "" if y is None else f" and {len(model.classes_)} classes"
     rows = f"{X.shape[0]} rows of {X.shape[1]} features{classes}"
@@ -204,11 +194,11 @@ def _headings(model: Any, name: str, result: np.ndarray) -> list[str]:
     return list(getattr(model, "feature_names_in_", numbered)) if name == "X" else numbered
 
 
-def _read_codes(args: argparse.Namespace) -> inputs.Data:
+def _read_codes(args: argparse.Namespace) -> Data:
     """The codes in a file. Columns that `transform` wrote are put back in its order."""
     data = inputs.read(args, "none", usual="Z")
     written = [f"z{j}" for j in range(data.X.shape[1])]
-    reordered = data.names != written and set(data.names or ()) == set(written)
+    reordered = data.names != written and set(data.names) == set(written)
     return inputs.read(args, "none", features=written) if reordered else data
 
 
@@ -217,11 +207,7 @@ def _rows_for(model: Any, X: Array, args: argparse.Namespace) -> Any:
         # Its steps may pick columns by name.
         pandas = require("pandas", "files", "A Pipeline that was fitted on a frame")
         return pandas.DataFrame(take_rows(X, slice(None)), columns=model.feature_names_in_)
-    return _placed(X, args)
-
-
-def _placed(X: Array, args: argparse.Namespace) -> Array:
-    return files.to_gpu(X) if args.gpu else X
+    return files.placed(X, args.gpu)
 
 
 def _step(saved: Any) -> str:

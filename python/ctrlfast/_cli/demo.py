@@ -2,34 +2,28 @@
 
 import argparse
 import time
-from collections.abc import Callable
-from typing import Any
 
-import numpy as np
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from sklearn.utils import shuffle
 
 import ctrlfast
 from ctrlfast import metrics, plots
-from ctrlfast._arrays import Array
 from ctrlfast._cli import files, reports
-from ctrlfast._cli.reproduce.experiments import MSP_RANKS, Split, subspace_data
+from ctrlfast._cli.experiments import MSP_RANKS, subspace_data
 from ctrlfast.datasets import make_subspaces
 
 
 def run(args: argparse.Namespace) -> None:
     files.check_folder(args.out)
-    place = files.to_gpu if args.gpu else np.asarray
     subspaces = subspace_data(MSP_RANKS, 50, alpha=0.1, noise=0.0, seed=0)[0]
     X, y = load_digits(return_X_y=True)
     X_train, X_test, y_train, y_test = train_test_split(X / 16, y, stratify=y, random_state=0)
-    digits = Split(X_train, y_train), Split(X_test, y_test)
-    gdmax, exact = ({"n_components": 40, "solver": solver} for solver in ("gdmax", "exact"))
-    fits: list[tuple[str, str, dict[str, Any], Split, Split, tuple[int, ...]]] = [
-        ("figure-1-gdmax", "Figure 1 by the paper's GDMax", gdmax, subspaces, subspaces, ()),
-        ("figure-1-exact", "Figure 1 by the exact solver", exact, subspaces, subspaces, ()),
-        ("digits", "Held-out 8x8 digits by the exact solver", {}, digits[0], digits[1], (8, 8)),
+    digits, figure_1 = ((X_train, y_train), (X_test, y_test), (8, 8)), (subspaces, subspaces, ())
+    fits = [
+        ("figure-1-gdmax", "Figure 1 by the paper's GDMax", 40, "gdmax", *figure_1),
+        ("figure-1-exact", "Figure 1 by the exact solver", 40, "exact", *figure_1),
+        ("digits", "Held-out 8x8 digits by the exact solver", None, "auto", *digits),
     ]
 
     info = ctrlfast.info()
@@ -37,26 +31,26 @@ def run(args: argparse.Namespace) -> None:
     parts = [f"ctrlfast {ctrlfast.__version__}, on the native kernels for {kernels}"]
     print(parts[0], flush=True)
     pictures: reports.Pictures = {}
-    for name, title, settings, training, test, sample_shape in fits:
+    for name, title, d, solver, (X, y), (X_test, y_test), sample_shape in fits:
         # With this backend a fit fails rather than fall back, so the first line is true.
-        model = ctrlfast.CTRLMSP(**settings, backend="native", random_state=0)
-        rows, start = place(training.X), time.perf_counter()
-        model.fit(rows, training.y)
+        model = ctrlfast.CTRLMSP(d, solver=solver, backend="native", random_state=0)
+        rows, start = files.placed(X, args.gpu), time.perf_counter()
+        model.fit(rows, y)
         seconds = time.perf_counter() - start
-        text, drawn = reports.measure(model, place(test.X), test.y, sample_shape)
+        text, drawn = reports.measure(model, files.placed(X_test, args.gpu), y_test, sample_shape)
         parts.append(f"## {title}: fitted in {seconds:.2g} s\n\n{text}")
         print(f"\n{parts[-1]}", flush=True)
         pictures |= {f"{name}-{kind}": draw for kind, draw in drawn.items()}
-    text, drawn = _without_labels(place)
+    text, drawn = _without_labels(args.gpu)
     print(f"\n{text}", flush=True)
     print("\n" + reports.write_report(args.out, "\n\n".join([*parts, text]), pictures | drawn))
 
 
-def _without_labels(place: Callable[[np.ndarray], Array]) -> tuple[str, reports.Pictures]:
+def _without_labels(gpu: bool) -> tuple[str, reports.Pictures]:
     """Cluster shuffled rows, then play the game on the clusters. The classes only judge it."""
     X, y = make_subspaces([400, 250, 150, 80], 50, [3, 8, 5, 4], noise=0.001, random_state=0)
     X, y = shuffle(X, y, random_state=0)
-    rows, start = place(X), time.perf_counter()
+    rows, start = files.placed(X, gpu), time.perf_counter()
     clusters = ctrlfast.SubspaceClustering(backend="native", random_state=0).fit(rows)
     model = ctrlfast.CTRLMSP(40, backend="native", random_state=0).fit(rows, clusters.labels_)
     seconds = time.perf_counter() - start

@@ -1,7 +1,6 @@
 """The files that commands write, and the checks that come before the work."""
 
 import argparse
-import os
 import re
 import tempfile
 from pathlib import Path
@@ -12,7 +11,8 @@ import scipy.io
 from scipy import sparse
 
 from ctrlfast._arrays import Array
-from ctrlfast._cli.formats import as_spreadsheet_text, library
+from ctrlfast._cli.formats import library
+from ctrlfast._cli.formats.columns import as_spreadsheet_text
 from ctrlfast._cli.inputs import split_source
 from ctrlfast._util.atomic import atomic_write
 from ctrlfast._util.extras import require
@@ -22,26 +22,30 @@ _NEGATIVE = re.compile(r"-\d+(\.\d+)?([eE][-+]?\d+)?")
 _TABLES = (".csv", ".tsv", ".parquet")
 
 
-def to_gpu(X: Array) -> Array:
-    if sparse.issparse(X):
+def placed(X: Array, gpu: bool) -> Array:
+    """X, or for --gpu its copy on the GPU."""
+    if gpu and sparse.issparse(X):
         raise ValueError("--gpu takes dense data only")
-    return require("cupy", "cupy", "--gpu").asarray(np.asarray(X))
+    return require("cupy", "cupy", "--gpu").asarray(np.asarray(X)) if gpu else X
 
 
-def check_array_output(args: argparse.Namespace, *sources: Path) -> None:
-    """`check_output`, for the file that `write_array` will write."""
-    path, allowed = args.out, _TABLES if args.keep else _ARRAYS + _TABLES
+def check_suffix(option: str, path: Path, allowed: tuple[str, ...]) -> None:
     if path.suffix.lower() not in allowed:
-        option = "with --keep, --out" if args.keep else "--out"
         raise ValueError(f"{option} must end in one of {', '.join(allowed)}, not {path}")
-    if path.suffix.lower() in _TABLES:
-        library("pyarrow", path)
-    check_output(path, args.data, *sources)
+
+
+def check_array_output(args: argparse.Namespace) -> None:
+    """Fail before the work is done if `write_array` cannot write the format of --out."""
+    if args.keep:
+        check_suffix("with --keep, --out", args.out, _TABLES)
+    check_suffix("--out", args.out, _ARRAYS + _TABLES)
+    if args.out.suffix.lower() in _TABLES:
+        library("pyarrow", args.out)
 
 
 def check_output(path: Path, *sources: str | Path | None) -> None:
     """Fail before the work is done if `path` cannot be written, or is one of the inputs."""
-    inputs = [split_source(os.fspath(source))[0] for source in sources if source is not None]
+    inputs = [split_source(str(source))[0] for source in sources if source is not None]
     if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
         raise ValueError(f"the output {path} is also an input: name another file")
     if path.is_dir():
@@ -80,23 +84,23 @@ def write_array(path: Path, name: str, array: np.ndarray, columns: list[str], ke
             case _:
                 results = dict(zip(columns, array.reshape(len(array), -1).T, strict=True))
                 own = {f"input_{key}" if key in results else key: kept[key] for key in kept}
-                _write_table(file, path, own | results, len(own))
+                _write_table(file, path, library("pyarrow", path).table(own | results), len(own))
 
 
-def _write_table(file: BinaryIO, path: Path, table: dict[str, Any], n_kept: int) -> None:
-    pa = library("pyarrow", path)
+def _write_table(file: BinaryIO, path: Path, table: Any, n_kept: int) -> None:
     if path.suffix.lower() == ".parquet":
-        library("pyarrow.parquet", path).write_table(pa.table(table), file)
-        return
-    columns = [c if isinstance(c, pa.ChunkedArray) else pa.array(c) for c in table.values()]
-    for i, column in enumerate(columns):
-        if not pa.types.is_primitive(column.type):
-            cells = ("" if cell is None else str(cell) for cell in column.to_pylist())
-            # A kept id such as -5 is no formula, and must still match its row.
-            columns[i] = [
-                c if i < n_kept and _NEGATIVE.fullmatch(c) else as_spreadsheet_text(c)
-                for c in cells
-            ]
-    csv = library("pyarrow.csv", path)
+        return library("pyarrow.parquet", path).write_table(table, file)
+    pa, csv = library("pyarrow", path), library("pyarrow.csv", path)
+    columns = [
+        column if pa.types.is_primitive(column.type) else _as_text(column, kept=i < n_kept)
+        for i, column in enumerate(table.columns)
+    ]
     options = csv.WriteOptions(delimiter="\t" if path.suffix.lower() == ".tsv" else ",")
-    csv.write_csv(pa.table(columns, list(map(as_spreadsheet_text, table))), file, options)
+    names = list(map(as_spreadsheet_text, table.column_names))
+    csv.write_csv(pa.table(columns, names), file, options)
+
+
+def _as_text(column: Any, kept: bool) -> list[str]:
+    cells = ("" if cell is None else str(cell) for cell in column.to_pylist())
+    # A kept id such as -5 is no formula, and must still match its row.
+    return [c if kept and _NEGATIVE.fullmatch(c) else as_spreadsheet_text(c) for c in cells]

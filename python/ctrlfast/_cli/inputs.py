@@ -6,14 +6,13 @@ import shlex
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 from scipy import sparse
 
-from ctrlfast._arrays import Array
 from ctrlfast._cli import labels
-from ctrlfast._cli.formats import arrays, columns, parquet, reading, text
+from ctrlfast._cli.formats import Data, arrays, parquet, reading, text
 
 # Whether a command cannot do without labels, uses those that are named, or takes none.
 Need = Literal["required", "optional", "none"]
@@ -22,14 +21,6 @@ _ROWS_COMPARED = 100
 _OTHER_AXIS = ". If the samples lie on another axis, see --transpose and --sample-axis"
 # The labels' own file has a dialect of its own, unless it is the data's file too.
 _NO_DIALECT = {"sep": None, "decimal": ".", "skip_rows": 0, "header": None}
-
-
-class Data(NamedTuple):
-    X: Array
-    y: np.ndarray | None
-    names: list[str] | None  # of the features
-    sample_shape: tuple[int, ...]  # before it was flattened to a row
-    kept: dict[str, Any]  # the columns of --keep
 
 
 def split_source(source: str) -> tuple[Path, str | None]:
@@ -57,8 +48,10 @@ def read(
     if args.label is not None and source is not None:
         raise ValueError(f"both --label and {source} give the labels: keep one")
     if _is_table(path):
-        data = _read_table(args, need, model, features)
+        data = _read_table(args, features)
         hint = f"name their column of {path} with --label, or their file after the data"
+        if model is None:
+            _check_counting(data, path)
     else:
         file = arrays.ArrayFile(path)
         data = _read_array(args, file.get(name, usual, "data"))
@@ -67,15 +60,19 @@ def read(
             source = str(path)
         if source is None and model is None and args.sample_axis is None and need != "required":
             _check_axis(file, data)
-    (n_rows, width), y = data.X.shape, data.y
+    (n_rows, width), y = data.X.shape, None
     if source is not None and need != "none":
         y = _read_labels(source, args, n_rows, classes)
+    elif data.y is not None and need != "none":
+        source = f"column {args.label!r} of {path}"
+        y = labels.from_text(data.y, source, classes) if len(data.lines) else data.y
+        y = labels.cleaned(y, source, data.lines)
     if width != (wanted := getattr(model, "n_features_in_", width)):
         raise ValueError(
             f"{args.data} has {width} features, and the model takes {wanted}. A table's other "
             f"columns are left out with --label or --drop{_OTHER_AXIS}"
         )
-    if features and data.names not in (None, features):
+    if features and data.named and data.names != features:
         raise ValueError(f"the vectors of {path} differ in length from those of the model")
     if y is None and need == "required":
         raise ValueError(
@@ -86,7 +83,7 @@ def read(
             f"the data has {n_rows} samples, and {source} has {len(y)} labels{_OTHER_AXIS}"
         )
     if y is not None and classes is not None:
-        y = labels.as_classes(y, classes, source or args.data)
+        y = labels.as_classes(y, classes, source)
     return data._replace(y=y)
 
 
@@ -110,33 +107,26 @@ def _axis(args: argparse.Namespace, n_axes: int) -> int:
     return (args.sample_axis or 0) % n_axes
 
 
-def _read_table(args: argparse.Namespace, need: Need, model: Any, features: list[str]) -> Data:
+def _read_table(args: argparse.Namespace, features: list[str]) -> Data:
     path, name = split_source(args.data)
     if name is not None:
         raise ValueError(f"{path} is a table: choose its columns with --label and --drop")
     if (across := _axis(args, 2) == 1) and (args.label is not None or args.keep):
         raise ValueError("--label and --keep name columns, and here the columns are the samples")
-    choice = columns.Choice(args.label, args.drop, args.keep, () if across else features)
+    read_table = text.read_table if text.text_suffix(path) else parquet.read_table
     with reading(path):
-        if text.text_suffix(path):
-            table = text.read_table(path, choice, args)
-        else:
-            table = parquet.read_table(path, choice)
-    if across:
-        return Data(np.asarray(table.rows).T, None, None, (), {})
-    y, source = None if need == "none" else table.labels, f"column {args.label!r} of {path}"
-    if y is not None:
-        y = labels.from_text(y, source, getattr(model, "classes_", None)) if table.lines else y
-        y = labels.cleaned(y, source, table.lines)
-    counting = (np.diff(table.rows[:_ROWS_COMPARED].astype(float), axis=0) == 1).all(axis=0)
-    if model is None and len(table.rows) >= 10 and counting.any():
-        name = table.names[counting.argmax()]
+        data = read_table(path, args, [] if across else features)
+    return Data(np.asarray(data.X).T) if across else data
+
+
+def _check_counting(data: Data, path: Path) -> None:
+    counting = (np.diff(data.X[:_ROWS_COMPARED].astype(float), axis=0) == 1).all(axis=0)
+    if data.names and len(data.X) >= 10 and counting.any():
+        name = data.names[counting.argmax()]
         warnings.warn(
             f"column {name!r} of {path} counts the rows, and is taken as a feature: leave it out "
-            f"with --drop {shlex.quote(name)}",
-            stacklevel=1,
+            f"with --drop {shlex.quote(name)}"
         )
-    return Data(table.rows, y, table.names if table.named else None, (), table.kept)
 
 
 def _read_array(args: argparse.Namespace, array: Any) -> Data:
@@ -152,7 +142,7 @@ def _read_array(args: argparse.Namespace, array: Any) -> Data:
         raise ValueError(f"{args.data} must hold one row per sample, and has shape {shape}")
     axis = _axis(args, len(shape))
     sample_shape = tuple(size for i, size in enumerate(shape) if i != axis and size > 1)
-    return Data(arrays.sample_rows(array, axis, path), None, None, sample_shape, {})
+    return Data(arrays.sample_rows(array, axis, path), sample_shape=sample_shape)
 
 
 def _check_axis(file: arrays.ArrayFile, data: Data) -> None:
@@ -161,15 +151,12 @@ def _check_axis(file: arrays.ArrayFile, data: Data) -> None:
     lengths = {max(a.shape): name for name, a in held.items() if _is_vector(a)}
     if data.X.shape[0] not in lengths and (fitting := lengths.keys() & data.sample_shape):
         vector = lengths[min(fitting)]
-        warnings.warn(
-            f"the vector {vector} of {file.path} does not fit axis 0{_OTHER_AXIS}", stacklevel=1
-        )
+        warnings.warn(f"the vector {vector} of {file.path} does not fit axis 0{_OTHER_AXIS}")
 
 
 def _is_vector(array: Any) -> bool:
-    return (
-        not sparse.issparse(array) and math.prod(array.shape or [0]) == max(array.shape or [1]) > 0
-    )
+    shape = array.shape or (0,)
+    return not sparse.issparse(array) and math.prod(shape) == max(shape) > 0
 
 
 def _read_labels(source: str, args: argparse.Namespace, n_rows: int, classes: Any) -> np.ndarray:
@@ -182,7 +169,7 @@ def _read_labels(source: str, args: argparse.Namespace, n_rows: int, classes: An
                 "their array as FILE:NAME"
             )
         with reading(path):
-            values = np.asarray(vector).ravel()
+            values = vector[()].ravel()
         return labels.cleaned(values, source)
     if path != split_source(args.data)[0]:
         args = argparse.Namespace(**vars(args) | _NO_DIALECT)

@@ -4,38 +4,33 @@ import re
 import unicodedata
 import warnings
 from collections import Counter
-from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
-from ctrlfast._cli.formats import from_spreadsheet_text, sample_at
+from ctrlfast._cli.formats import sample_at
+from ctrlfast._cli.formats.columns import from_spreadsheet_text
 from ctrlfast._data.validation import host_labels
 
 # 007 is a name, and not the number 7.
 _NUMBER = re.compile(r"[-+]?(0|[1-9]\d{0,30})(\.\d*)?([eE][-+]?\d{1,3})?")
+_MISSING = {"NA", "N/A", "nan", "NaN", "null", "NULL"}
 
 
 def from_text(cells: Any, source: str, classes: Any) -> np.ndarray:
     """The cells of a text file: numbers if all are, unless a model has `classes` that are text."""
     texts = {cell: _normal(cell) for cell in set(cells)}
     words = {text for text in texts.values() if not _NUMBER.fullmatch(text)}
-    if not words and not _is_text(classes):
-        values = {cell: _meaning(text) for cell, text in texts.items()}
-        return np.array([values[cell] for cell in cells], object)
-    labels = [from_spreadsheet_text(texts[cell]) for cell in cells]
-    _warn_of_misspellings(Counter(labels), source)
-    if (
-        words
-        and words != {*texts.values()}
-        and words <= {"NA", "N/A", "nan", "NaN", "null", "NULL"}
-    ):
+    if words and words <= _MISSING and words != {*texts.values()}:
         warnings.warn(
             f"{source} has the label {min(words)} among numbers, and it is taken as a class: "
-            "remove those rows if their labels are missing",
-            stacklevel=1,
+            "remove those rows if their labels are missing"
         )
+    convert = from_spreadsheet_text if words or _is_text(classes) else _meaning
+    values = {cell: convert(text) for cell, text in texts.items()}
+    labels = list(map(values.get, cells))
+    _warn_of_misspellings(Counter(labels), source)
     return np.array(labels, object)
 
 
@@ -50,7 +45,7 @@ def as_classes(y: np.ndarray, classes: np.ndarray, source: str) -> np.ndarray:
         fault = f"the model was not fitted on {len(new)} of these classes, such as {example!r}"
         if isinstance(example, str) and not _is_text(classes):
             raise ValueError(f"{fault} in {source}: its classes are numbers")
-        warnings.warn(fault, stacklevel=1)
+        warnings.warn(fault)
     return np.array(list(map((found | new).get, y)))
 
 
@@ -69,25 +64,23 @@ def _meaning(text: str) -> Any:
     return int(number) if (number := Decimal(text)) == int(number) else float(number)
 
 
-def _warn_of_misspellings(counts: Counter[str], source: str) -> None:
+def _warn_of_misspellings(counts: Counter, source: str) -> None:
     """Point out a rare label that differs from a common one only in case, width or a period."""
-    commonest: dict[str, str] = {}
+    commonest: dict[str, Any] = {}
     for label, count in counts.most_common():
-        plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+        plain = unicodedata.normalize("NFKC", str(label)).casefold().rstrip(".")
         usual = commonest.setdefault(plain, label)
         if 5 * count <= counts[usual]:
-            warnings.warn(
-                f"{source} has both {usual!r} and {label!r}, which are taken as two classes",
-                stacklevel=1,
-            )
+            warnings.warn(f"{source} has both {usual!r} and {label!r}, taken as two classes")
 
 
-def cleaned(y: np.ndarray, source: str, lines: Sequence[int] = ()) -> np.ndarray:
+def cleaned(y: np.ndarray, source: str, lines: Any = ()) -> np.ndarray:
     """A vector of labels, with whole floats as integers and no blanks at the end of strings."""
-    if y.dtype == object and None in y:
+    types = set(map(type, y)) if y.dtype == object else set()
+    if type(None) in types:
         y = np.array(["" if label is None else str(label) for label in y])
-    elif y.dtype == object:
-        y = np.array(y.tolist()) if float in map(type, y) else host_labels(y)
+    elif types:
+        y = np.array(y.tolist()) if types & {float, str} else host_labels(y)
     if y.dtype.kind in "SUO":
         # MATLAB pads the rows of a character matrix with blanks.
         y = np.strings.rstrip(np.strings.decode(y) if y.dtype.kind == "S" else y.astype(str), " ")

@@ -1,10 +1,9 @@
 """A model's measures as text and pictures, and writing them to a folder."""
 
 import contextlib
-import io
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from sklearn.decomposition import PCA
 from ctrlfast import compression, metrics, plots
 from ctrlfast._arrays import Array, to_host
 from ctrlfast._data.rows import take_rows
-from ctrlfast._io.archive import atomic_write
+from ctrlfast._util.atomic import atomic_write
 from ctrlfast._util.extras import require
 from ctrlfast._util.table import format_table
 
@@ -54,16 +53,14 @@ def _measure_clusters(model: Any, X: Array, y: Any) -> tuple[str, Pictures]:
 
 
 def _measure_compression(model: Any, X: Array) -> tuple[str, Pictures]:
-    squared, absolute = (
-        compression.reconstruction_loss(model, X, loss=loss) for loss in ("squared", "absolute")
-    )
+    squared = compression.reconstruction_loss(model, X, loss="squared")
     figures = [
         ("rows", len(X)),
         ("code length", model.code_length_),
         ("side bits", model.side_bits_),
         ("model size", model.model_size_),
         ("squared loss", squared),
-        ("absolute loss", absolute),
+        ("absolute loss", compression.reconstruction_loss(model, X, loss="absolute")),
     ]
 
     def beside_pca() -> Any:
@@ -80,21 +77,20 @@ def _measure_compression(model: Any, X: Array) -> tuple[str, Pictures]:
     return format_table(("measure", "value"), figures), {"rate-distortion": beside_pca}
 
 
-def write_report(folder: Path, text: str, pictures: Mapping[str, Callable[[], Any]]) -> str:
-    """Write report.md and the pictures, and say so. No file is replaced until all are complete."""
-    contents = {"report.md": f"{text}\n".encode()}
+def write_report(folder: Path, text: str, pictures: Pictures, name: str = "report") -> str:
+    """Write the text and the pictures, and say so. No file is replaced until all are complete."""
     try:
         require("matplotlib.figure", "plot", "Drawing the plots")
     except ModuleNotFoundError as error:
-        warnings.warn(str(error), stacklevel=1)
-    else:
-        for name, draw in pictures.items():
-            draw().savefig(buffer := io.BytesIO(), format="png")
-            contents[f"{name}.png"] = buffer.getvalue()
+        warnings.warn(str(error))
+        pictures = {}
     folder.mkdir(parents=True, exist_ok=True)
+    names = [f"{name}.md", *(f"{picture}.png" for picture in pictures)]
     with contextlib.ExitStack() as drafts:
-        for name, content in contents.items():
-            file = drafts.enter_context(atomic_write(folder / name))
-            file.write(content)
-            file.flush()
-    return f"Wrote {', '.join(contents)} to {folder}"
+        page, *images = (drafts.enter_context(atomic_write(folder / name)) for name in names)
+        page.write(f"{text}\n".encode())
+        page.flush()
+        for image, draw in zip(images, pictures.values(), strict=True):
+            draw().savefig(image, format="png")
+            image.flush()
+    return f"Wrote {', '.join(names)} to {folder}"

@@ -14,34 +14,19 @@ import sklearn
 from scipy import sparse
 
 from ctrlfast._arrays import Array, on_device, to_host
+from ctrlfast._data import vectors
 from ctrlfast._data.stored import StoredRows
-from ctrlfast._data.vectors import (
-    column_values,
-    feature_names,
-    is_vector,
-    side_by_side,
-    source_columns,
-)
 
 _SKLEARN = tuple(map(int, re.findall(r"\d+", sklearn.__version__)[:2]))
+_FRAMES = ("pandas.DataFrame", "polars.DataFrame", "pyarrow.Table")
+_SERIES = ("pandas.Series", "polars.Series", "pyarrow.ChunkedArray")
+_STORES = ("h5py.Dataset", "zarr.Array")
 
 
-def _is(x: object, module: str, *names: str) -> bool:
-    loaded = sys.modules.get(module)
-    return loaded is not None and isinstance(x, tuple(getattr(loaded, name) for name in names))
-
-
-def _is_frame(x: object) -> bool:
-    return (
-        _is(x, "pandas", "DataFrame") or _is(x, "polars", "DataFrame") or _is(x, "pyarrow", "Table")
-    )
-
-
-def _is_series(x: Any) -> bool:
-    """Whether `x` is a column that may mark missing values in a way of its own."""
-    if _is(x, "pandas", "Series"):
-        return not isinstance(x.dtype, np.dtype)
-    return _is(x, "polars", "Series") or _is(x, "pyarrow", "ChunkedArray")
+def _is(x: object, *classes: str) -> bool:
+    """`isinstance`, for classes given by name. A library that is not imported has no instances."""
+    paths = (name.rpartition(".") for name in classes)
+    return any(isinstance(x, getattr(sys.modules.get(path), name, ())) for path, _, name in paths)
 
 
 def _wrapped(x: Any) -> Any:
@@ -53,19 +38,23 @@ def _wrapped(x: Any) -> Any:
 
 def is_dask(x: object) -> bool:
     """Whether `x` is a Dask array, frame or series."""
-    return _is(x, "dask.array", "Array") or _is(x, "dask.dataframe", "DataFrame", "Series")
+    return _is(x, "dask.array.Array", "dask.dataframe.DataFrame", "dask.dataframe.Series")
 
 
 def is_missing(label: object) -> bool:
     """Whether `label` is None, NaN or pandas' NA."""
-    return label is None or _is(label, "pandas.api.typing", "NAType") or bool(label != label)
+    return label is None or _is(label, "pandas.api.typing.NAType") or bool(label != label)
 
 
-def collected(X: Any) -> Any:
-    """X, or for a lazy polars frame or an Arrow batch the table that it stands for."""
-    if _is(X, "polars", "LazyFrame"):
-        return X.collect()
-    return sys.modules["pyarrow"].table(X) if _is(X, "pyarrow", "RecordBatch") else X
+def collected(x: Any) -> Any:
+    """`x`, or the one of `_FRAMES` and `_SERIES` that it stands for."""
+    if _is(x, "pyarrow.RecordBatch"):
+        return sys.modules["pyarrow"].table(x)
+    if _is(x, "pyarrow.Array"):
+        return sys.modules["pyarrow"].chunked_array([x])
+    if _is(x, "pandas.Index", "pandas.api.extensions.ExtensionArray"):
+        return sys.modules["pandas"].Series(x)
+    return x.collect() if _is(x, "polars.LazyFrame") else x
 
 
 def columns_for(model: Any, X: Any) -> Any:
@@ -75,23 +64,24 @@ def columns_for(model: Any, X: Any) -> Any:
     """
     X, features = collected(X), list(getattr(model, "feature_names_in_", ()))
     if _holds_vectors(X) and isinstance(name := getattr(X, "name", None), str) and name:
-        return X.to_frame() if model is None or source_columns(features, ()) == [name] else X
-    present = column_names(X) if _is_frame(X) else []
-    wanted = source_columns(features, present)
+        known = model is None or vectors.source_columns(features, ()) == [name]
+        return X.to_frame() if known else X
+    wanted = vectors.source_columns(features, present := column_names(X))
     if wanted == features or not set(wanted) <= set(present):
         return X
-    return X.select(wanted) if _is(X, "pyarrow", "Table") else X[wanted]
+    return X.select(wanted) if _is(X, "pyarrow.Table") else X[wanted]
 
 
 def header(X: Any) -> Any:
     """A frame from which scikit-learn can read the names of X's features, or None for an array."""
-    if _is(X, "dask.dataframe", "DataFrame"):
+    if _is(X, "dask.dataframe.DataFrame"):
         return sys.modules["dask.dataframe"].utils.make_meta(X)
-    if not _is_frame(X) or _is_plain_pandas(X):
-        return X if _is_frame(X) else None
+    if not _is(X, *_FRAMES) or _is_plain_pandas(X):
+        return X if _is(X, *_FRAMES) else None
     frame, names = _wrapped(X), []
     for name, dtype in frame.schema.items():
-        names += [name] if dtype.is_numeric() else feature_names(name, _values(frame[name][:1], ""))
+        first = np.zeros(1) if dtype.is_numeric() else _values(frame[name][:1], "")
+        names += vectors.feature_names(name, first)
     if _SKLEARN < (1, 9):
         # These releases ask for the interchange protocol, which polars 2 has dropped.
         interchange = SimpleNamespace(column_names=lambda: names)
@@ -104,52 +94,56 @@ def header(X: Any) -> Any:
 
 def column_names(X: Any) -> list[Any]:
     """The names of a frame's columns. An array has none."""
-    if _is(X, "pandas", "DataFrame") or _is(X, "dask.dataframe", "DataFrame"):
-        return list(X.columns)
-    return _wrapped(X).columns if _is_frame(X) else []
+    if not _is(X, *_FRAMES, "dask.dataframe.DataFrame"):
+        return []
+    return X.column_names if _is(X, "pyarrow.Table") else list(X.columns)
 
 
 def as_rows(X: Any, name: str) -> Array:
     """X as a kind that estimators compute on. Lists and the like are left to `check_array`."""
-    if _holds_vectors(X):
+    if _holds_vectors(X := collected(X)):
         return _values(np.asarray(X), name)
-    X = collected(X)
-    if _is(X, "dask.dataframe", "DataFrame"):
-        return _dask_frame_values(X, name)
-    if _is(X, "dask.dataframe", "Series"):
-        return X.to_dask_array()
-    if _is_frame(X):
-        return X if _is_plain_pandas(X) else frame_values(X, name)
-    if _is_stored(X) and len(X.shape) == 2:
-        return StoredRows(X, (X.chunks or (1,))[0])
-    return array_values(X, name)
+    if _is(X, "dask.dataframe.DataFrame"):
+        like = _frame_values(header(X), name)
+        return X.map_partitions(_partition_values, name, like.dtype, meta=like)
+    if _is(X, *_FRAMES):
+        return X if _is_plain_pandas(X) else _frame_values(X, name)
+    if _is(X, *_STORES) and len(X.shape) == 2:
+        return StoredRows(X.__getitem__, X.shape, X.dtype, (X.chunks or (1,))[0])
+    return dask_array(X) if is_dask(X) else array_values(X, name)
 
 
 def as_labels(y: Any, name: str = "y") -> Any:
     """Labels of any kind on the host, with None for those that a series marks as missing."""
     y = collected(y.compute() if is_dask(y) else y)
-    if _is(y, "pyarrow", "Array"):
-        y = sys.modules["pyarrow"].chunked_array([y])
-    if _is(y, "pandas", "Index") or _is(y, "pandas.api.extensions", "ExtensionArray"):
-        y = sys.modules["pandas"].Series(y)
-    if _is_frame(y) and y.shape[1] == 1:
-        return _series_values(_wrapped(y)[:, 0])[:, None]
-    if _is_series(y):
-        return _series_values(_wrapped(y))
-    if _is_stored(y):
+    if _is(y, *_FRAMES) and y.shape[1] == 1:
+        return as_labels(_wrapped(y)[:, 0].to_native())[:, None]
+    if _is(y, *_SERIES):
+        if (series := _wrapped(y)).null_count():
+            return np.where(series.is_null().to_numpy(), np.array(None), 0)
+        values = series.to_numpy()
+        return values.astype(object) if values.dtype.kind == "U" else values
+    if _is(y, *_STORES):
         return y[...]
     return to_host(y) if on_device(y) else array_values(y, name)
 
 
-def lazy_labels(y: Any) -> Any:
-    """A Dask array of the labels in a Dask array, series or frame."""
-    return y if _is(y, "dask.array", "Array") else y.to_dask_array()
+def dask_array(x: Any) -> Any:
+    """The values of a Dask array, series or frame, as a Dask array."""
+    return x if _is(x, "dask.array.Array") else x.to_dask_array()
 
 
-def frame_values(X: Any, name: str) -> np.ndarray:
+def _frame_values(X: Any, name: str) -> np.ndarray:
     """A frame's columns as one matrix. An error names the column that holds no numbers."""
     columns = [_values(c, f"column {c.name!r} of {name}") for c in _wrapped(X).iter_columns()]
-    return side_by_side(columns) if columns else np.empty((len(X), 0))
+    return vectors.side_by_side(columns) if columns else np.empty((len(X), 0))
+
+
+def _partition_values(part: Any, name: str, dtype: np.dtype) -> np.ndarray:
+    values = _frame_values(part, f"a partition of {name}")
+    if values.shape[1] != part.shape[1]:
+        raise ValueError(f"{name} is a Dask frame with a column of vectors: pass a Dask array")
+    return values.astype(dtype, copy=False)
 
 
 def _values(column: Any, where: str) -> np.ndarray:
@@ -160,7 +154,7 @@ def _values(column: Any, where: str) -> np.ndarray:
             f"{where} has a missing value (null or NaN) at index {row}: drop or impute it"
         )
     cells = np.asarray(column)
-    return column_values(
+    return vectors.column_values(
         cells,
         lambda row: ValueError(
             f"{where} must hold real numbers, or equally long vectors of them, and has "
@@ -171,61 +165,27 @@ def _values(column: Any, where: str) -> np.ndarray:
 
 def _holds_vectors(x: Any) -> bool:
     """Whether `x` is one column, of any library, whose cells are vectors."""
-    one_axis = (
-        _is(x, "pandas", "Series")
-        or _is(x, "polars", "Series")
-        or _is(x, "pyarrow", "Array", "ChunkedArray")
-        or (isinstance(x, np.ndarray) and x.ndim == 1)
-    )
-    return one_axis and any(map(is_vector, np.asarray(getattr(x, "iloc", x)[:1])))
-
-
-def _series_values(series: Any) -> np.ndarray:
-    if series.null_count():
-        return np.where(series.is_null().to_numpy(), np.array(None), 0)
-    values = series.to_numpy()
-    return values.astype(object) if values.dtype.kind == "U" else values
+    one_axis = x.ndim == 1 if isinstance(x, np.ndarray) else _is(x, *_SERIES)
+    return one_axis and any(map(vectors.is_vector, np.asarray(getattr(x, "iloc", x)[:1])))
 
 
 def _is_plain_pandas(X: Any) -> bool:
     """Whether `check_array` takes X with no copy, or keeps it sparse."""
-    if not _is(X, "pandas", "DataFrame"):
+    if not _is(X, "pandas.DataFrame"):
         return False
     types = set(X.dtypes)
-    if all(_is(dtype, "pandas", "SparseDtype") for dtype in types):
-        return True
-    return all(isinstance(dtype, np.dtype) and dtype.kind in "iuf" for dtype in types)
-
-
-def _dask_frame_values(X: Any, name: str) -> Array:
-    dask = sys.modules["dask"]
-    like = frame_values(header(X), name)
-    parts = (dask.delayed(_partition_values)(part, name, like.dtype) for part in X.to_delayed())
-    shape = (np.nan, like.shape[1])
-    return dask.array.concatenate([dask.array.from_delayed(p, shape, meta=like) for p in parts])
-
-
-def _partition_values(part: Any, name: str, dtype: np.dtype) -> np.ndarray:
-    values = frame_values(part, f"a partition of {name}")
-    if values.shape[1] != part.shape[1]:
-        raise ValueError(f"{name} is a Dask frame with a column of vectors: pass a Dask array")
-    return values.astype(dtype, copy=False)
-
-
-def _is_stored(x: object) -> bool:
-    return _is(x, "h5py", "Dataset") or _is(x, "zarr", "Array")
+    numeric = all(isinstance(dtype, np.dtype) and dtype.kind in "iuf" for dtype in types)
+    return numeric or all(_is(dtype, "pandas.SparseDtype") for dtype in types)
 
 
 def array_values(x: Any, name: str = "X") -> Any:
     """A tensor, or a JAX or masked array, on the host and in a type that NumPy computes in."""
-    if _is(x, "torch", "Tensor"):
+    if _is(x, "torch.Tensor"):
         return _tensor_values(x)
-    if _is(x, "jax", "Array"):
+    if np.ma.isMaskedArray(x) and np.ma.is_masked(x):
+        raise ValueError(f"{name} has masked entries, which are missing: drop or fill them")
+    if _is(x, "jax.Array", "numpy.ma.MaskedArray"):
         x = np.asarray(x)
-    if isinstance(x, np.ma.MaskedArray):
-        if np.ma.is_masked(x):
-            raise ValueError(f"{name} has masked entries, which are missing: drop or fill them")
-        x = x.data
     # bfloat16 and the 8-bit floats, as ml_dtypes adds them to NumPy.
     if isinstance(x, np.ndarray) and x.dtype.type.__module__ == "ml_dtypes":
         return x.astype(np.float32)

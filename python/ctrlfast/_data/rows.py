@@ -45,16 +45,12 @@ def local(X: Any) -> Array:
     if not is_dask(X):
         return X
     X = _sized(X)
-    return StoredRows(_Computed(X), max(X.chunks[0]))
 
-
-class _Computed:
-    def __init__(self, X: Any) -> None:
-        self.X, self.shape, self.dtype = X, X.shape, X.dtype
-
-    def __getitem__(self, tile: tuple[slice, slice]) -> Array:
-        block = self.X[tile].compute()
+    def read(tile: tuple[slice, slice]) -> Array:
+        block = X[tile].compute()
         return block.get() if on_device(block) else block
+
+    return StoredRows(read, X.shape, X.dtype, max(X.chunks[0]))
 
 
 def _sized(X: Any) -> Any:

@@ -1,8 +1,8 @@
 """A matrix that stays where it is stored, and is read a tile at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -18,30 +18,20 @@ _MIN_SLAB_ROWS = 256
 _GAP_BYTES = 2**16
 
 
-class Store(Protocol):
-    """What HDF5 and Zarr arrays have in common."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-    @property
-    def dtype(self) -> np.dtype: ...
-    def __getitem__(self, tile: tuple[slice, slice], /) -> Any: ...
-
-
 class StoredRows:
     """A read-only matrix whose `[rows]` and `[rows, columns]` are NumPy arrays.
 
-    `rows` is a slice, a mask, or indices in any order, and `columns` is a slice. The store decodes
-    `chunk_rows` rows together, so a pass over it should go by `slabs`.
+    `rows` is a slice, a mask, or indices in any order, and `columns` is a slice. The values come
+    from `read((rows, columns))`, which gets two slices. The store decodes `chunk_rows` rows
+    together, so a pass over it should go by `slabs`.
     """
 
     ndim = 2
     # BLAS cannot read it in place.
     flags = SimpleNamespace(c_contiguous=False, f_contiguous=False)
 
-    def __init__(self, store: Store, chunk_rows: int = 1) -> None:
-        self.store, self.shape = store, tuple(map(int, store.shape))
-        self.dtype = np.dtype(store.dtype)
+    def __init__(self, read: Callable, shape: tuple, dtype: Any, chunk_rows: int = 1) -> None:
+        self._read_tile, self.shape, self.dtype = read, tuple(map(int, shape)), np.dtype(dtype)
         self.size = self.shape[0] * self.shape[1]
         row_bytes = max(1, self.shape[1] * self.dtype.itemsize)
         wanted = max(_MIN_SLAB_ROWS, _SLAB_ENTRIES // max(1, self.shape[1]))
@@ -57,16 +47,15 @@ class StoredRows:
 
     def __getitem__(self, key: Any) -> np.ndarray:
         rows, columns = key if isinstance(key, tuple) else (key, slice(None))
-        if isinstance(rows, slice):
-            start, stop, step = rows.indices(len(self))
-            if step == 1 and start < stop:
-                self._check_size(stop - start, columns)
-                return self._read(start, stop, columns)
-            rows = np.arange(start, stop, step)
-        rows = np.asarray(rows)
-        if rows.dtype == bool:
-            rows = np.flatnonzero(rows)
-        return self._gather(rows.ravel().astype(np.intp), columns)[0 if rows.ndim == 0 else ...]
+        wanted = range(len(self))[rows] if isinstance(rows, slice) else self._indices(rows)
+        shape = len(wanted), len(range(self.shape[1])[columns])
+        what = f"reading {shape[0]} rows of {shape[1]} features at once"
+        check_memory(shape[0] * shape[1] * self.dtype.itemsize, what, "use fewer rows")
+        if isinstance(wanted, range) and wanted.step == 1 and wanted:
+            return self._read(wanted.start, wanted.stop, columns)
+        result = np.empty(shape, self.dtype)
+        self._gather(np.asarray(wanted, np.intp), columns, result)
+        return result[0] if np.isscalar(rows) else result
 
     def slabs(self) -> Iterator[tuple[slice, np.ndarray]]:
         """Each span of rows with its values. On a terminal, a slow pass shows its progress."""
@@ -77,31 +66,23 @@ class StoredRows:
                 yield slice(start, stop), self._read(start, stop, slice(None))
                 bar.update(stop - start)
 
-    def _check_size(self, n_rows: int, columns: slice) -> int:
-        width = len(range(*columns.indices(self.shape[1])))
-        what = f"reading {n_rows} rows of {width} features at once"
-        check_memory(n_rows * width * self.dtype.itemsize, what, "use fewer rows")
-        return width
-
     def _read(self, start: int, stop: int, columns: slice) -> np.ndarray:
-        tile = self.store[start:stop, columns]
-        if sparse.issparse(tile):
-            return tile.toarray()
+        tile = self._read_tile((slice(start, stop), columns))
         if np.ma.is_masked(tile):
             raise ValueError("the array has masked entries: drop or fill them")
-        return np.asarray(tile)
+        return tile.toarray() if sparse.issparse(tile) else np.asarray(tile)
 
-    def _gather(self, rows: np.ndarray, columns: slice) -> np.ndarray:
-        result = np.empty((len(rows), self._check_size(len(rows), columns)), self.dtype)
-        if len(rows) == 0:
-            return result
-        if rows.min() < -len(self) or rows.max() >= len(self):
+    def _indices(self, rows: Any) -> np.ndarray:
+        rows = np.flatnonzero(rows) if np.asarray(rows).dtype == bool else np.ravel(rows)
+        if ((rows < -len(self)) | (rows >= len(self))).any():
             raise IndexError(f"a row index is out of bounds for {len(self)} rows")
-        rows = rows % len(self)
+        return rows.astype(np.intp) % len(self)
+
+    def _gather(self, rows: np.ndarray, columns: slice, result: np.ndarray) -> None:
+        """Read rows in rising order, and in runs that lie close together in one slab."""
         order = np.argsort(rows, kind="stable")
         rising = rows[order]
         apart = (np.diff(rising) > self._gap) | (np.diff(rising // self.slab_rows) > 0)
-        for run in np.split(order, np.flatnonzero(apart) + 1):
+        for run in filter(len, np.split(order, np.flatnonzero(apart) + 1)):
             start, stop = int(rows[run[0]]), int(rows[run[-1]]) + 1
             result[run] = self._read(start, stop, columns)[rows[run] - start]
-        return result

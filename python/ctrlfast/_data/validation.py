@@ -12,16 +12,7 @@ from sklearn.utils.multiclass import type_of_target
 from sklearn.utils.validation import check_array, column_or_1d, validate_data
 
 from ctrlfast._arrays import Array, namespace, on_device, to_host
-from ctrlfast._data.kinds import (
-    as_labels,
-    as_rows,
-    collected,
-    column_names,
-    columns_for,
-    header,
-    is_dask,
-    is_missing,
-)
+from ctrlfast._data import kinds
 from ctrlfast._data.stored import StoredRows
 
 
@@ -44,10 +35,10 @@ def check_matrix(X: Any, *, name: str = "X", large: bool = False) -> Array:
     converted, and may be sparse (it becomes CSR), a Dask array or `StoredRows`: the caller
     converts a piece at a time, and calls `check_finite` on what it computes.
     """
-    X = as_rows(X, name)
-    if is_dask(X) and not large:
-        X = as_rows(X.compute(), name)
-    if not (on_device(X) or is_dask(X) or (large and isinstance(X, StoredRows))):
+    X = kinds.as_rows(X, name)
+    if kinds.is_dask(X) and not large:
+        X = kinds.as_rows(X.compute(), name)
+    if not (on_device(X) or kinds.is_dask(X) or (large and isinstance(X, StoredRows))):
         X = check_array(
             X, accept_sparse="csr" if large else False, ensure_all_finite=False, input_name=name
         )
@@ -64,16 +55,16 @@ def check_matrix(X: Any, *, name: str = "X", large: bool = False) -> Array:
 
 def check_rows(estimator: Any, X: Any, *, reset: bool, large: bool = False) -> Array:
     """`check_matrix`, and record (`reset`) or compare the number and names of the features."""
-    X = columns_for(None if reset else estimator, X)
-    rows, names = check_matrix(X, large=large), header(X)
+    X = kinds.columns_for(None if reset else estimator, X)
+    rows, names = check_matrix(X, large=large), kinds.header(X)
     validate_data(estimator, rows if names is None else names, reset=reset, skip_check_array=True)
     return rows
 
 
 def check_codes(estimator: Any, Z: Any, *, large: bool = False) -> Array:
     """`check_matrix` for `inverse_transform`: Z must have the columns that `transform` gives."""
-    Z = collected(Z)
-    codes, given = check_matrix(Z, name="Z", large=large), column_names(Z)
+    Z = kinds.collected(Z)
+    codes, given = check_matrix(Z, name="Z", large=large), kinds.column_names(Z)
     if codes.shape[1] != (width := estimator._n_features_out):
         raise ValueError(f"Z has {codes.shape[1]} columns, but the encoder produces {width}")
     names = list(estimator.get_feature_names_out()) if given else []
@@ -104,7 +95,7 @@ def host_labels(y: Any) -> np.ndarray:
     """Class labels as a NumPy vector."""
     if y is None:
         raise ValueError("this estimator requires y to be passed, but the target y is None")
-    given = as_labels(y)
+    given = kinds.as_labels(y)
     y = column_or_1d(np.asarray(given), warn=True)
     if isinstance(given, list | tuple) and y.dtype.kind in "fU":
         # NumPy turns a list of mixed types into strings or floats, and NaN into "nan".
@@ -130,7 +121,7 @@ def _of_one_type(y: np.ndarray) -> np.ndarray:
         values = list(map(int, y))
         return np.array(values, _integer_type(min(values), max(values)))
     for index, label in enumerate(y):
-        if is_missing(label):
+        if kinds.is_missing(label):
             raise _missing_label(index)
     if any(issubclass(kind, str | bytes) for kind in types):
         raise ValueError("y mixes strings with other values: give every row a label of one type")
@@ -153,8 +144,8 @@ def _integer_type(lowest: int, highest: int) -> type[np.integer]:
 def comparable_labels(*labels: np.ndarray) -> list[np.ndarray]:
     """The vectors in types that compare exactly. NumPy joins int64 and uint64 as rounded floats."""
     filled = [y for y in labels if len(y)]
-    kinds = {y.dtype.kind for y in filled}
-    if len(kinds) < 2 or not kinds <= set("iuf"):
+    types = {y.dtype.kind for y in filled}
+    if len(types) < 2 or not types <= set("iuf"):
         return list(labels)
     dtype = _integer_type(min(int(y.min()) for y in filled), max(int(y.max()) for y in filled))
     return [y.astype(dtype) for y in labels]
@@ -177,32 +168,25 @@ def labels_at(classes: np.ndarray, indices: Array) -> Array:
 
 def check_integer(name: str, value: Any, minimum: int = 1, *, also: tuple = ()) -> None:
     """Require an integer of at least `minimum`, or one of the special values in `also`."""
-    if _is_among(value, also):
-        return
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
-        raise _bad_argument(name, value, f"an integer of at least {minimum}", also)
+    valid = isinstance(value, numbers.Integral) and int(value) >= minimum
+    _check(name, value, valid, f"an integer of at least {minimum}", also)
 
 
 def check_positive(name: str, value: Any, *, zero: bool = False, also: tuple = ()) -> None:
     """Require a finite positive number, 0 if `zero`, or one of the special values in `also`."""
-    if _is_among(value, also):
-        return
     number = float(value) if isinstance(value, numbers.Real) else math.nan
-    if isinstance(value, bool) or not (0 < number < math.inf or (zero and number == 0)):
-        raise _bad_argument(name, value, f"a finite number {'>=' if zero else '>'} 0", also)
+    valid = 0 < number < math.inf or (zero and number == 0)
+    _check(name, value, valid, f"a finite number {'>=' if zero else '>'} 0", also)
 
 
 def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
-    if not _is_among(value, choices):
-        raise _bad_argument(name, value, repr(choices[0]), choices[1:])
+    _check(name, value, isinstance(value, str) and value in choices, repr(choices[0]), choices[1:])
 
 
-def _is_among(value: Any, special: tuple) -> bool:
-    return (value is None or isinstance(value, str)) and value in special
-
-
-def _bad_argument(name: str, value: Any, wanted: str, also: tuple) -> ValueError:
-    return ValueError(f"{name} must be {' or '.join([wanted, *map(repr, also)])}, not {value!r}")
+def _check(name: str, value: Any, valid: bool, wanted: str, also: tuple) -> None:
+    """Refuse a value that is neither `valid` nor among `also`. True and False are no numbers."""
+    if isinstance(value, bool) or not (valid or (isinstance(value, str | None) and value in also)):
+        raise ValueError(f"{name} must be {' or '.join([wanted, *map(repr, also)])}, not {value!r}")
 
 
 def make_generator(random_state: Any) -> np.random.Generator:

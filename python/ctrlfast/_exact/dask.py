@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ctrlfast._arrays import Array
-from ctrlfast._data.kinds import is_dask, lazy_labels
+from ctrlfast._data.kinds import dask_array, is_dask
 from ctrlfast._data.rows import whole_rows
 from ctrlfast._data.validation import check_matrix, comparable_labels, host_labels
 from ctrlfast._exact.moments import Moments
@@ -27,7 +27,7 @@ def _dask() -> Any:
 def align(X: Any, y: Any) -> tuple[Any, Any]:
     """X in blocks of whole rows, and y as a Dask array with the same blocks."""
     X = whole_rows(X)
-    y = lazy_labels(y) if is_dask(y) else _dask().array.from_array(host_labels(y), chunks=-1)
+    y = dask_array(y) if is_dask(y) else _dask().array.from_array(host_labels(y), chunks=-1)
     if np.isnan(X.shape[0] + y.shape[0]):
         X, y = X.copy().compute_chunk_sizes(), y.copy().compute_chunk_sizes()
     if X.shape[0] != y.shape[0]:

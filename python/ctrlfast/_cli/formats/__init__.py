@@ -2,11 +2,10 @@
 
 import contextlib
 import functools
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ctrlfast._arrays import Array
 from ctrlfast._data.stored import StoredRows
@@ -14,31 +13,27 @@ from ctrlfast._util.extras import require
 
 # A file whose rows take more than this stays on disk, and is read a slab at a time.
 _STREAM_BYTES = 2**26
-# A spreadsheet runs a cell that starts so as a formula, unless a quote stands before it.
-_FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
 
 class Refusal(ValueError):
     """What is wrong with a file's contents, in words that never call a sound file damaged."""
 
 
-class Lazy(Mapping[str, Any]):
-    """Named values, each loaded when it is first wanted."""
+class Data(NamedTuple):
+    """What a command reads. A file of arrays has no columns, and only text has lines."""
 
-    def __init__(self, names: Iterable[str], load: Callable[[str], Any]) -> None:
-        self._names, self._load = dict.fromkeys(names), functools.cache(load)
+    X: Array
+    y: Any = None
+    names: Sequence[str] = ()  # of the features
+    named: bool = False  # whether those are the file's own names, and not positions
+    kept: dict[str, Any] = {}  # the columns of --keep  # noqa: RUF012
+    lines: Any = ()  # where each row starts in the file
+    sample_shape: tuple[int, ...] = ()  # before it was flattened to a row
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
 
-    def __getitem__(self, name: str) -> Any:
-        return self._load(name)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
+def lazy(names: Iterable[Any], load: Callable[[Any], Any]) -> dict[str, Callable[[], Any]]:
+    """A tree: for each name, a function that loads an array or a further tree."""
+    return {str(name): functools.partial(load, name) for name in names}
 
 
 def library(module: str, path: Path) -> ModuleType:
@@ -49,14 +44,6 @@ def held_if_small(rows: StoredRows) -> Array:
     return rows if rows.size * rows.dtype.itemsize > _STREAM_BYTES else rows[:]
 
 
-def as_spreadsheet_text(text: str) -> str:
-    return f"'{text}" if _FORMULA.match(text) else text
-
-
-def from_spreadsheet_text(text: str) -> str:
-    return text[1:] if text[:1] == "'" and _FORMULA.match(text) else text
-
-
 def listed(items: Sequence[Any]) -> str:
     shown = [str(item)[:40] for item in items]
     return ", ".join(shown if len(shown) <= 12 else [*shown[:6], "…", *shown[-6:]])
@@ -64,7 +51,7 @@ def listed(items: Sequence[Any]) -> str:
 
 def sample_at(row: int, lines: Sequence[int]) -> str:
     """A row's place, in words. `lines` holds each row's line if the file is text."""
-    return f"sample {row + 1}" + (f" (line {lines[row]})" if lines else "")
+    return f"sample {row + 1}" + (f" (line {lines[row]})" if len(lines) else "")
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Files of arrays. One that can hold several is a tree: a mapping of arrays and further trees."""
+"""Files of arrays. One that can hold several is a tree, as `lazy` makes it."""
 
 import itertools
 import math
@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from ctrlfast._arrays import Array
-from ctrlfast._cli.formats import Lazy, Refusal, held_if_small, library, listed, reading
+from ctrlfast._cli.formats import Refusal, held_if_small, lazy, library, listed, reading
 from ctrlfast._cli.formats.matlab import open_mat
 from ctrlfast._data.idx import read_idx
 from ctrlfast._data.kinds import array_values
@@ -32,7 +32,7 @@ def _open_npz(path: Path) -> Any:
     names = set(archive.files)
     if names >= {"format", "shape", "data"} and names & {"indices", "row", "coords", "offsets"}:
         return sparse.load_npz(path)
-    return Lazy(archive.files, lambda name: np.asarray(archive[name]))
+    return lazy(archive.files, lambda name: np.asarray(archive[name]))
 
 
 def _from_hdf5(node: Any) -> Any:
@@ -46,18 +46,16 @@ def _from_hdf5(node: Any) -> Any:
             raise Refusal(f"{node.name} is sparse and square, and does not say if it is CSR or CSC")
         by_rows = "csr" in str(layout) if layout else len(node["indptr"]) == shape[0] + 1
         parts = tuple(node[key][...] for key in _SPARSE)
-        matrix = (sparse.csr_array if by_rows else sparse.csc_array)(parts, tuple(shape[:]))
-        matrix.check_format()
-        return matrix
+        return (sparse.csr_array if by_rows else sparse.csc_array)(parts, tuple(shape[:]))
     if node.attrs.get("encoding-type") == "categorical":
         categories = np.array([*_from_hdf5(node["categories"])[...], None], object)
         return categories[node["codes"]]  # the code -1 marks a missing value
     if str(node.attrs.get("encoding-type")).startswith("nullable"):
         return np.where(node["mask"], np.array(None), node["values"])
-    return Lazy(node, lambda name: _from_hdf5(node[name]))
+    return lazy(node, lambda name: _from_hdf5(node[name]))
 
 
-def _open_safetensors(path: Path) -> Lazy:
+def _open_safetensors(path: Path) -> Any:
     library("ml_dtypes", path)  # gives NumPy its bfloat16
     file = library("safetensors", path).safe_open(path, "numpy")
 
@@ -66,7 +64,7 @@ def _open_safetensors(path: Path) -> Lazy:
             raise Refusal(f"{name} has the unsupported type {kind}: save it in 16 bits or more")
         return array_values(file.get_tensor(name))
 
-    return Lazy(file.keys(), load)
+    return lazy(file.keys(), load)
 
 
 def _open_torch(path: Path) -> Any:
@@ -86,10 +84,9 @@ def _from_torch(value: Any) -> Any:
     if isinstance(value, list | tuple) and not all(map(np.isscalar, value)):
         value = dict(enumerate(value))
     if isinstance(value, Mapping):
-        named = {str(key): item for key, item in value.items()}
-        return Lazy(named, lambda name: _from_torch(named[name]))
-    value = array_values(value)
-    return value if sparse.issparse(value) else np.asarray(value)
+        return lazy(value, lambda key: _from_torch(value[key]))
+    array = array_values(value)
+    return array if sparse.issparse(array) else np.asarray(array)
 
 
 OPENERS: dict[str, Callable[[Path], Any]] = {
@@ -113,7 +110,7 @@ class ArrayFile:
         self.path = path
         with reading(path, opening=not is_idx(path)):
             tree = read_idx(path) if is_idx(path) else OPENERS[path.suffix.lower()](path)
-        self._tree = tree if isinstance(tree, Mapping) else {"": tree}
+        self._tree = tree if isinstance(tree, dict) else {"": lambda: tree}
 
     def find(self, *names: str) -> Any:
         """The array at the first of `names`, or None. Dots or slashes join a name's parts."""
@@ -143,34 +140,34 @@ class ArrayFile:
 
 
 def _descend(node: Any, name: str) -> Any:
-    if not isinstance(node, Mapping):
+    if not isinstance(node, dict):
         return None
     if name in node:
-        return node[name]
+        return node[name]()
     for joint in re.finditer(r"[./]", name):
         head, rest = name[: joint.start()], name[joint.end() :]
-        if head in node and (found := _descend(node[head], rest)) is not None:
+        if head in node and (found := _descend(node[head](), rest)) is not None:
             return found
     return _descend(node, name[1:]) if name.startswith("/") else None
 
 
-def _leaves(tree: Mapping, above: tuple[str, ...], errors: list) -> Iterator[tuple[str, Any]]:
-    for name in tree:
-        try:
-            node = tree[name]
-        except Exception as error:  # the other arrays are still of use
-            errors.append(error)
-            continue
-        if isinstance(node, Mapping):
-            if len(above) < _DEEPEST:
-                yield from _leaves(node, (*above, name), errors)
-        elif getattr(node, "shape", None) is not None:
-            yield ".".join((*above, name)), node
+def _leaves(node: Any, names: tuple[str, ...], errors: list) -> Iterator[tuple[str, Any]]:
+    if getattr(node, "shape", None) is not None:
+        yield ".".join(names), node
+    elif isinstance(node, dict) and len(names) <= _DEEPEST:
+        for name, load in node.items():
+            try:
+                yield from _leaves(load(), (*names, name), errors)
+            except Exception as error:  # the other arrays are still of use
+                errors.append(error)
 
 
 def sample_rows(array: Any, axis: int, path: Path) -> Array:
     """The samples along `axis`, each flattened to a row. What is large stays on disk."""
     if sparse.issparse(array):
+        if array.format in ("csr", "csc"):
+            with reading(path, opening=True):
+                array.check_format()  # SciPy would follow an index that is out of bounds
         return array.T if axis else array
     if is_idx(path) and array.ndim > 2 and array.dtype == np.uint8:
         array = array / np.float32(255)  # as datasets.load_mnist does
@@ -178,19 +175,13 @@ def sample_rows(array: Any, axis: int, path: Path) -> Array:
         moved = np.moveaxis(array, axis, 0)
         if array.ndim == 2 or moved.flags.c_contiguous or not isinstance(array, np.memmap):
             return moved.reshape(len(moved), -1)
-    chunks = getattr(array, "chunks", None)
-    rows = StoredRows(_Samples(array, axis, path), chunks[axis] if chunks else 1)
-    return held_if_small(rows)
 
-
-class _Samples:
-    def __init__(self, array: Any, axis: int, path: Path) -> None:
-        self.array, self.axis, self.path, self.dtype = array, axis, path, array.dtype
-        self.shape = (array.shape[axis], math.prod(array.shape) // array.shape[axis])
-
-    def __getitem__(self, tile: tuple[slice, slice]) -> np.ndarray:
-        index = [slice(None)] * len(self.array.shape)
-        index[self.axis] = tile[0]
-        with reading(self.path):
-            samples = np.moveaxis(self.array[tuple(index)], self.axis, 0)
+    def read(tile: tuple[slice, slice]) -> np.ndarray:
+        index = tuple(tile[0] if i == axis else slice(None) for i in range(len(array.shape)))
+        with reading(path):
+            samples = np.moveaxis(array[index], axis, 0)
         return samples.reshape(len(samples), -1)[:, tile[1]]
+
+    n_rows, chunks = array.shape[axis], getattr(array, "chunks", None)
+    shape = n_rows, math.prod(array.shape) // n_rows
+    return held_if_small(StoredRows(read, shape, array.dtype, chunks[axis] if chunks else 1))

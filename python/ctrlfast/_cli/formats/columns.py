@@ -1,74 +1,70 @@
 """Which columns of a table are features and labels, and their values."""
 
+import argparse
 import fnmatch
 import functools
 import re
 import shlex
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from ctrlfast._arrays import Array
 from ctrlfast._cli.formats import Refusal, listed, sample_at
-from ctrlfast._data.vectors import (
-    column_values,
-    feature_names,
-    is_vector,
-    side_by_side,
-    source_columns,
-)
+from ctrlfast._data import vectors
 
 # What pandas and R call the index that they save, and what pandas calls it after reading it back.
 _INDEX = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__|__null_dask_index__")
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "inf", "-inf"}
+# A spreadsheet runs a cell that starts so as a formula, unless a quote stands before it.
+_FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
 
-class Table(NamedTuple):
-    rows: Array
-    names: list[str]  # of the features
-    named: bool  # whether those are the file's own names, and not positions
-    labels: np.ndarray | None
-    kept: dict[str, Any]  # the columns of --keep
-    lines: Sequence[int] = ()  # where each row starts in a text file
+def pick(
+    names: list[str], args: argparse.Namespace, wanted: list[str], index: Sequence[str] = ()
+) -> tuple[list[int], list[int], list[int]]:
+    """The positions of the labels, of the columns to keep, and of the features.
+
+    The features are those `wanted` by a model, or else all columns that are left but the `index`.
+    """
+    label = [] if args.label is None else _matches(args.label, names, "--label")
+    if len(label) > 1:
+        raise Refusal(f"--label {args.label} fits {len(label)} columns: name one")
+    kept = [i for pattern in args.keep for i in _matches(pattern, names, "--keep")]
+    left_out = {*label, *(i for name in args.drop for i in _matches(name, names, "--drop"))}
+    free = [i for i in range(len(names)) if i not in left_out]
+    rest = (names[i] for i in free if not (i in kept or names[i] in index or is_index(names[i])))
+    wanted = vectors.source_columns(wanted, names) or list(rest)
+    counts = Counter(names[i] for i in free)
+    if twice := [name for name in wanted if counts[name] > 1]:
+        raise Refusal(f"several columns are named {twice[0]!r}: rename them, or use --drop")
+    if absent := [name for name in wanted if not counts[name]]:
+        raise Refusal(
+            f"it lacks {len(absent)} of the columns that the model was fitted on: "
+            f"{listed(absent)}. {_contents(names)}"
+        )
+    if not wanted:
+        raise Refusal(f"no column is left for the features. {_contents(names)}")
+    position = {names[i]: i for i in free}
+    return label, kept, [position[name] for name in wanted]
 
 
-class Choice(NamedTuple):
-    """The columns that the user asked for, and the features that a fitted model takes."""
+def of_labels(names: list[str], name: str | None, path: Path) -> int:
+    """The position of the column `name` in a table of labels, or else of its only column."""
+    others = [i for i, other in enumerate(names) if not is_index(other)]
+    if len(found := others if name is None else _matches(name, names, "--label")) != 1:
+        raise Refusal(f"it has {listed(names)}: name the labels as {path}:COLUMN")
+    return found[0]
 
-    label: str | None = None
-    drop: Sequence[str] = ()
-    keep: Sequence[str] = ()
-    features: Sequence[str] = ()
 
-    def label_index(self, names: list[str]) -> list[int]:
-        """The position of the labels, if any are asked for."""
-        found = [] if self.label is None else _matches(self.label, names, "--label")
-        if len(found) > 1:
-            raise Refusal(f"--label {self.label} fits {len(found)} columns: name one")
-        return found
+def as_spreadsheet_text(text: str) -> str:
+    return f"'{text}" if _FORMULA.match(text) else text
 
-    def pick(self, names: list[str], named: bool) -> tuple[list[int], list[int], list[int]]:
-        """The positions of the labels, of the columns to keep, and of the features."""
-        label = self.label_index(names)
-        kept = [i for pattern in self.keep for i in _matches(pattern, names, "--keep")]
-        left_out = {*label, *(i for name in self.drop for i in _matches(name, names, "--drop"))}
-        free = [i for i in range(len(names)) if i not in left_out]
-        wanted = source_columns(self.features if named else (), names)
-        wanted = wanted or [names[i] for i in free if i not in kept and not is_index(names[i])]
-        counts = Counter(names[i] for i in free)
-        if twice := [name for name in wanted if counts[name] > 1]:
-            raise Refusal(f"several columns are named {twice[0]!r}: rename them, or use --drop")
-        if absent := [name for name in wanted if not counts[name]]:
-            raise Refusal(
-                f"it lacks {len(absent)} of the columns that the model was fitted on: "
-                f"{listed(absent)}. {_contents(names)}"
-            )
-        if not wanted:
-            raise Refusal(f"no column is left for the features. {_contents(names)}")
-        position = {names[i]: i for i in free}
-        return label, kept, [position[name] for name in wanted]
+
+def from_spreadsheet_text(text: str) -> str:
+    return text[1:] if text[:1] == "'" and _FORMULA.match(text) else text
 
 
 def is_index(name: str) -> bool:
@@ -96,19 +92,17 @@ def is_number(text: str) -> bool:
     return bool(re.fullmatch(r"\s*[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf)\s*", text, re.I))
 
 
-def matrix(
-    columns: list[tuple[str, np.ndarray]], lines: Sequence[int] = (), first_row: int = 0
-) -> tuple[np.ndarray, list[str]]:
+def matrix(columns: dict[str, Any], lines: Any, first_row: int = 0) -> tuple[np.ndarray, list[str]]:
     """Named columns side by side, and the names of the features that they give."""
     parts, names = [], []
-    for name, cells in columns:
+    for name, cells in columns.items():
         refusal = functools.partial(_refusal, name, cells, lines, first_row)
-        values = column_values(cells, refusal)
+        values = vectors.column_values(cells, refusal)
         if not (finite := np.isfinite(values)).all():
             raise refusal(int(np.nonzero(~finite)[0][0]))
         parts.append(values)
-        names += feature_names(name, values)
-    return side_by_side(parts), names
+        names += vectors.feature_names(name, values)
+    return vectors.side_by_side(parts), names
 
 
 def _refusal(name: str, cells: Any, lines: Sequence[int], first_row: int, row: int) -> Refusal:
@@ -119,7 +113,7 @@ def _refusal(name: str, cells: Any, lines: Sequence[int], first_row: int, row: i
         spelt = isinstance(cells[row], str)
         fault = f"a missing value ({text!r})" if spelt else "a missing or infinite value"
         remedy = "fill it in, remove that row"
-    elif is_vector(cells[row]) or is_vector(cells[0]):
+    elif vectors.is_vector(cells[row]) or vectors.is_vector(cells[0]):
         fault = f"{text[:40]!r}, which lacks numbers or has another length than the first list,"
         remedy = "write each vector in full"
     elif not isinstance(cells[row], str):

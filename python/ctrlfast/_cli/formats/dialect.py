@@ -36,18 +36,30 @@ class Dialect(NamedTuple):
     numeric: list[bool]  # whether each column holds numbers or lists of them
 
 
-def quoted_cell(separators: str) -> re.Pattern[bytes]:
+def quoted_cell(separators: str, runs: bool = False) -> re.Pattern[bytes]:
     """A pattern for a cell in quotes. A quote that opens a cell and is never closed is no match.
 
-    Group 1 is the text if its quotes are doubled, and group 2 if they follow backslashes, as in R.
-    With neither, the quotes close on their line before the cell ends, as in `"Go," she said`.
+    The group `doubled` is the text if its quotes are doubled, and `escaped` if they follow
+    backslashes, as in R. With neither, the quotes close on their line before the cell ends, as in
+    `"Go," she said`. With `runs`, the group `run` takes at once any number of cells that would mean
+    the same without quotes, and the text between them.
     """
     sep = re.escape(separators)
     opening = rf'"(?:(?<![^{sep}\r\n]")|(?<=[{sep}] "))'
     closing = rf'"(?= *(?:[{sep}\r\n]|\Z))'
-    doubled, escaped = r'(?:[^"]++|"")*+', r'(?:[^"\\]++|\\.)*+'
-    cell = rf'{opening}(?:({doubled}){closing}|({escaped}){closing}|(?:[^"\r\n]++|"")*+")'
+    doubled, escaped = r'(?P<doubled>(?:[^"]++|"")*+)', r'(?P<escaped>(?:[^"\\]++|\\.)*+)'
+    plain = rf'[^"{sep}\r\n]++{closing}'
+    run = rf'(?P<run>{plain}(?:[^"]*+{opening}{plain})*+)|' if runs else ""
+    cell = rf'{opening}(?:{run}{doubled}{closing}|{escaped}{closing}|(?:[^"\r\n]++|"")*+")'
     return re.compile(cell.encode())
+
+
+def unpadded(data: bytes) -> bytes:
+    """The text without the separators with which a spreadsheet fills up the lines of a title."""
+    # Lines that have one cell, the first of them in words, above a line that has several.
+    start = rb'(?![-+.\d]*[,;\t]|[-+.\d]+e|"?\[)(?=.*([,;\t])\1\r?\n)'
+    title = re.match(start + rb'(?:(?:"[^"\n]*"|(?!\1).)*+\1*\r?\n)++(?=.*\1(?!\1)\S)', data)
+    return re.sub(rb"[,;\t]+(?=\r?\n)", b"", title[0]) + data[title.end() :] if title else data
 
 
 def squeezed(line: bytes) -> bytes:

@@ -1,6 +1,5 @@
 """MATLAB files as trees of arrays. Versions up to 7 are SciPy's work, and 7.3 is HDF5."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 import scipy.io
 from scipy import sparse
 
-from ctrlfast._cli.formats import Lazy, Refusal, library
+from ctrlfast._cli.formats import Refusal, lazy, library
 
 _OPAQUE = (
     "MATLAB's string, categorical and table types cannot be read: save the variable again "
@@ -26,11 +25,8 @@ class Reversed:
     def __getitem__(self, tile: tuple[slice, ...]) -> np.ndarray:
         return self.stored[tile[::-1]].T
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self.stored[...].T, dtype)
 
-
-def open_mat(path: Path) -> Mapping[str, Any]:
+def open_mat(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         if scipy.io.matlab.matfile_version(file)[0] == 2:
             return _from_hdf5(library("h5py", path).File(path))
@@ -39,7 +35,7 @@ def open_mat(path: Path) -> Mapping[str, Any]:
     def load(name: str) -> Any:
         return _from_scipy(scipy.io.loadmat(path, variable_names=[name], spmatrix=False)[name])
 
-    return Lazy(names, load)
+    return lazy(names, load)
 
 
 def _from_scipy(value: Any) -> Any:
@@ -57,40 +53,35 @@ def _from_scipy(value: Any) -> Any:
     return value
 
 
-def _fields(record: Any) -> Lazy:
-    return Lazy(record.dtype.names, lambda name: _from_scipy(record[name]))
+def _fields(record: Any) -> dict[str, Any]:
+    return lazy(record.dtype.names, lambda name: _from_scipy(record[name]))
 
 
 def _from_hdf5(node: Any) -> Any:
-    kind = node.attrs.get("MATLAB_class")
     if "MATLAB_object_decode" in node.attrs:
         raise Refusal(_OPAQUE)
     if "MATLAB_sparse" in node.attrs:
-        starts = node["jc"][...].astype(np.int64)
-        values, rows = (node[key][...] if key in node else np.zeros(0) for key in ("data", "ir"))
-        shape = (int(node.attrs["MATLAB_sparse"]), len(starts) - 1)
-        matrix = sparse.csc_array((values, rows.astype(np.int64), starts), shape)
-        matrix.check_format()
-        return matrix
-    if isinstance(node, Mapping):
-        names = (name for name in node if not name.startswith("#"))
-        return Lazy(names, lambda name: _from_hdf5(node[name]))
+        values, rows = (node.get(key, np.zeros(0))[...] for key in ("data", "ir"))
+        shape = (int(node.attrs["MATLAB_sparse"]), len(node["jc"]) - 1)
+        return sparse.csc_array((values, rows.astype(int), node["jc"][...].astype(int)), shape)
+    if hasattr(node, "keys"):
+        return lazy((key for key in node if key[0] != "#"), lambda key: _from_hdf5(node[key]))
     if node.attrs.get("MATLAB_empty"):
         return np.empty(0)
     if node.dtype == object:
         return _cells([_from_hdf5(node.file[cell]) for cell in node[...].flat], node.shape[::-1])
-    if kind in (b"char", "char"):
+    if node.attrs.get("MATLAB_class") in (b"char", "char"):
         return np.array([row.astype("<u2").tobytes().decode("utf-16-le") for row in node[...].T])
     return Reversed(node)
 
 
 def _cells(cells: list[Any], shape: tuple[int, ...]) -> Any:
     """One array if each cell is a string or a number, else the cells by their numbers."""
-    if any(isinstance(cell, Mapping) or np.prod(cell.shape) > 1 for cell in cells):
+    if any(isinstance(cell, dict) or np.prod(cell.shape) > 1 for cell in cells):
         return _numbered(cells)
-    values = [np.asarray(cell).item() if np.prod(cell.shape) else "" for cell in cells]
+    values = [cell[()].item() if np.prod(cell.shape) else "" for cell in cells]
     return np.array(values).reshape(shape, order="F")
 
 
 def _numbered(values: list[Any]) -> dict[str, Any]:
-    return {str(number): value for number, value in enumerate(values, 1)}
+    return lazy(range(1, len(values) + 1), lambda number: values[number - 1])
