@@ -1,7 +1,7 @@
 // Hessian-vector products, on the staged route and in double.
 //
 // Let X be a term's matrix (terms.cuh), W the direction's rows arranged in the same way, and
-// B = (I + αXXᵀ)⁻¹. The term's slope is ½ tr(BS), and its gradient's derivative is
+// B = (I + αXXᵀ)⁻¹. The gradient's derivative is
 //
 //   weight · α(BW − BSB·X),   with S = α(WXᵀ + XWᵀ).
 //

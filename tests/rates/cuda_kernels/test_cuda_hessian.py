@@ -133,13 +133,13 @@ def test_five_families_with_masks(device, normalize, dtype):
 
 @on("h100", GPU)
 @either_way
-@pytest.mark.parametrize("output", range(3))
+@pytest.mark.parametrize("output", range(2))
 @pytest.mark.parametrize("given", [0, 1])
 def test_one_direction_and_one_output(device, normalize, output, given):
     request, directions = five_families(np.float32, normalize), [None, None]
     Z = (request.rows1, request.rows2)[given]
     directions[given] = np.asfortranarray(direction(Z, (np.float16, np.float64)[given]))
-    check(device, request, *directions, [i == output for i in range(3)])
+    check(device, request, *directions, [i == output for i in range(2)])
 
 
 @on("h100", GPU)
