@@ -178,11 +178,10 @@ def main() -> None:
                 ["k", "Loss", "ms", "Over MCR2Loss", "Peak MiB", "Error"],
                 [row for k in (10, 1024) for row in soft_classes(k, device)],
             ),
-            "Forward and backward on a 4×2 tensor:",
-            report.table(["Call", "µs", "Over the first"], overheads(device)),
         ]
     )
-    print(text)
+    print(text, "Forward and backward on a 4×2 tensor:", sep="\n\n", end="\n\n")
+    print(report.table(["Call", "µs", "Over the first"], overheads(device)))
     if arguments.publish:
         report.publish(f"losses-{device}", text)
 
