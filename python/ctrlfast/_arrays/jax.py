@@ -62,6 +62,9 @@ class Jax(Library):
     def cast(self, x: Array, dtype: Any) -> Array:
         return x.astype(dtype)
 
+    def result_dtype(self, like: Array) -> np.dtype:
+        return np.dtype(np.float64 if like.dtype == np.float64 else np.float32)
+
     def for_sums(self, x: Array) -> Array:
         # JAX has no float64 by default.
         return NUMPY.floats(x, "Z")

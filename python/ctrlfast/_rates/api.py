@@ -13,7 +13,7 @@ from ctrlfast._rates.terms import Request, Wanted
 
 
 def _operator(first: object, others: Iterable[object]) -> ModuleType | None:
-    """For inputs that differentiate, the module with their `rates` and `factors`."""
+    """For inputs that differentiate, the module with their `rates`."""
     if is_tensor(first):
         import ctrlfast._rates.torch.operator as for_torch
 
@@ -52,23 +52,6 @@ def _evaluate(request: Request, return_grad: bool) -> Any:
         shape = given.shape if hasattr(given, "shape") else np.shape(given)
         return value, (result.gradient1, _sum_to_shape(result.gradient_membership, shape))
     return value, ((result.gradient1, result.gradient2) if paired else result.gradient1)
-
-
-def _factor(A: Any, name: str, eps_sq: Any, return_grad: bool, precision: str, backend: str) -> Any:
-    operator = _operator(A, [eps_sq])
-    library = library_of(A)
-    if operator is not None and library is NUMPY:
-        library = library_of(eps_sq)
-    checks.check_options(precision, backend)
-    A = checks.check_square(library, A, name)
-    eps_sq = checks.check_eps_sq(library, eps_sq, A) if name == "S" else None
-    if operator is None:
-        value, gradient = execute.factors(library, A, eps_sq, precision, backend, return_grad)
-    else:
-        value, gradient = operator.factors(A, eps_sq, precision, backend, return_grad)
-    if library is NUMPY:
-        value = value[()]
-    return (value, gradient) if return_grad else value
 
 
 def coding_rate(
@@ -353,7 +336,10 @@ def rate_from_moment(
     >>> print(f"{cf.rate_from_moment([[0.5, 0], [0, 0.5]], eps_sq=0.5):.4f}")
     1.0986
     """
-    return _factor(S, "S", eps_sq, return_grad, precision, backend)
+    if eps_sq is None:
+        raise TypeError("eps_sq must be one positive number, not None")
+    request = Request(terms.MATRICES, S, eps_sq=eps_sq, precision=precision, backend=backend)
+    return _evaluate(request, return_grad)
 
 
 def logdet(
@@ -382,4 +368,5 @@ def logdet(
     >>> print(f"{cf.logdet([[2, 1], [1, 2]]):.4f}")
     1.0986
     """
-    return _factor(A, "A", None, return_grad, precision, backend)
+    request = Request(terms.MATRICES, A, eps_sq=None, precision=precision, backend=backend)
+    return _evaluate(request, return_grad)

@@ -14,7 +14,7 @@ import numpy as np
 from ctrlfast._arrays import Library, library_of, to_host
 from ctrlfast._arrays.base import A, Shape
 from ctrlfast._arrays.numpy import NUMPY, number_names, on_host, unboxed
-from ctrlfast._rates.terms import BACKENDS, PRECISIONS, Request, Terms
+from ctrlfast._rates.terms import BACKENDS, MATRICES, PRECISIONS, Request, Terms
 
 MAX_ORDER = 16_384
 MAX_ROWS = 2**30
@@ -86,15 +86,17 @@ def check_rows_shape(library: Library, shape: Shape, name: str, may_be_empty: bo
         )
 
 
-def check_square(library: Library[A], x: object, name: str) -> A:
-    matrices = library.floats(x, name)
+def _check_matrices(library: Library[A], request: Request) -> Request[A]:
+    eps_sq, name = request.eps_sq, "A" if request.eps_sq is None else "S"
+    matrices = library.floats(request.rows1, name)
     shape = matrices.shape
     if len(shape) < 2 or library.differ(shape[-1], shape[-2]):
         raise ValueError(f"{name} must be square, of shape (..., m, m), not {tuple(shape)}")
     if library.exceeds(shape[-1], MAX_ORDER):
         check_order(shape[-1], name)
     check_rows_shape(library, shape, name)
-    return matrices
+    eps_sq = None if eps_sq is None else check_eps_sq(library, eps_sq, matrices)
+    return request._replace(rows1=matrices, eps_sq=eps_sq)
 
 
 def _differ(library: Library, shape: Shape, other: Shape) -> bool:
@@ -155,12 +157,13 @@ def one_input(terms: Terms, Z: Any, y: Any, membership: Any, mask: Any, *setting
     """A public call as a request. `settings` are the fields from `n_classes` to `normalize`."""
     if terms.within1.alpha_scale:
         require_classes(y, membership)
-    return Request(terms, Z, None, y, None, membership, *settings, mask)
+    return Request(terms, Z, None, y, None, membership, *settings, mask)  # type: ignore[call-arg]
 
 
 def two_inputs(terms: Terms, rows: Pair, labels: Pair, masks: Pair, *settings: Any) -> Request:
     """The same for a call that has two of each."""
-    return Request(terms, *rows, *labels, None, *settings, *pair_masks(terms, *masks))
+    masks = pair_masks(terms, *masks)
+    return Request(terms, *rows, *labels, None, *settings, *masks)  # type: ignore[call-arg]
 
 
 def check_class_count(n_classes: Any) -> int:
@@ -265,6 +268,8 @@ def _labels(
 def check(library: Library[A], request: Request, may_be_empty: bool = False) -> Request[A]:
     """The request with its arrays converted and its classes counted."""
     check_options(request.precision, request.backend, request.normalize)
+    if request.terms == MATRICES:
+        return _check_matrices(library, request)
     names, k, is_eager = _names(request.terms), request.n_classes, library.is_eager()
     Z1 = library.floats(request.rows1, names.rows1)
     Z2 = library.floats(request.rows2, names.rows2, Z1) if names.rows2 else None

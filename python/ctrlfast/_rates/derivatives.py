@@ -18,7 +18,7 @@ from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 from ctrlfast._rates.rows import count_kept, kept, prepared
-from ctrlfast._rates.terms import DIFFERENTIABLE, DIRECTIONS, ROWS, Family, Request, Source
+from ctrlfast._rates.terms import BY_ROW, DIRECTIONS, ROWS, Family, Request, Source
 
 # PyTorch's or JAX's, which have no type in common.
 Array: TypeAlias = Any
@@ -61,15 +61,12 @@ def curvature(
 ) -> Arrays:
     """The derivative along `directions` of the total's gradient for each input in `wanted`.
 
-    Inputs are named by their fields: rows1, rows2, membership, direction1, direction2, term_weights
-    and eps_sq, which has no axes or the batch's. Directions and results are shaped like their
-    inputs, and results are in the most precise type. The gradient for term_weights is the terms'
-    weighted values. If the request has a direction of its own, its total's derivative along that
-    takes the place of the total.
+    Inputs are named by their fields. Directions and results are shaped like their inputs, and
+    results are in the most precise type. Only soft class rates have term_weights, whose gradient is
+    their values. If the request has a direction of its own, its total's derivative along that takes
+    the place of the total.
     """
-    fields = (*DIFFERENTIABLE, *DIRECTIONS, "term_weights", "eps_sq")
-    arrays = {name: getattr(request, name) for name in fields}
-    arrays = {name: ops.promote(x) for name, x in arrays.items() if hasattr(x, "shape")}
+    arrays = {name: ops.promote(x) for name, x in request.arrays().items() if name not in BY_ROW}
     along = {name: ops.promote(x) for name, x in directions.items()}
     own = {rows: name for rows, name in zip(ROWS, DIRECTIONS, strict=True) if name in arrays}
 
@@ -165,8 +162,7 @@ def _class_terms(ops: Operations, W: Array, y: Array, sizes: Array, weights: Arr
 
 def _scaled(request: Request, family: Family, Z: Array) -> Array:
     """Z times √(αnₜ)."""
-    root = request.eps_sq**-0.5 * (family.alpha_scale * Z.shape[-1]) ** 0.5
-    return Z * (root[..., None, None] if getattr(root, "ndim", 0) else root)
+    return Z * (request.eps_sq**-0.5 * (family.alpha_scale * Z.shape[-1]) ** 0.5)
 
 
 def classes_of(ops: Operations, source: Source, k: int) -> Array:
@@ -183,15 +179,13 @@ def _count(ops: Operations, Z: Array, mask: Array) -> Any:
 
 def _hard_terms(ops: Operations, request: Request) -> Array:
     """The total (...) of a prepared request, less the terms of soft classes."""
-    xp, terms, k, factors = ops.xp, request.terms, request.n_classes, request.term_weights
-    sources = request.sources()
+    xp, terms, k, sources = ops.xp, request.terms, request.n_classes, request.sources()
     rows, counts = [x.rows for x in sources], [_count(ops, x.rows, x.mask) for x in sources]
-    total, t = 0, 0
+    total = 0
     for family, Z, n in zip((terms.pooled1, terms.pooled2), rows, counts, strict=False):
         if family.alpha_scale:
             W = _scaled(request, family, Z) / (n[..., None] if hasattr(n, "shape") else n) ** 0.5
-            weight = family.constant * (1 if factors is None else factors[..., t])
-            total, t = total + weight * _half_logdet(ops, W.mT if _is_wide(W) else W), t + 1
+            total = total + family.constant * _half_logdet(ops, W.mT if _is_wide(W) else W)
     if request.membership is not None:
         return total
 
@@ -205,9 +199,7 @@ def _hard_terms(ops: Operations, request: Request) -> Array:
         Z, y = xp.concatenate(rows[members], axis=-2), xp.concatenate(labels[members], axis=-1)
         size = sum(sizes[members])
         weight = family.weight(ops.promote(size), counts[members][0], pairs)
-        weight = weight if factors is None else weight * factors[..., t : t + k]
         total = total + _class_terms(ops, _scaled(request, family, Z), y, size, weight)
-        t += k
     return total
 
 
@@ -225,6 +217,6 @@ def _soft_terms(ops: Operations, request: Request, first: Any, count: int) -> Ar
     shares = shares / (shares.sum(-1) + ~present)[..., None]
     weight = family.constant + family.per_source * mass / _count(ops, Z, request.mask1)
     if request.term_weights is not None:
-        weight = weight * request.term_weights[..., -k:][..., columns]
+        weight = weight * request.term_weights[..., columns]
     W = _scaled(request, family, Z)[..., None, :, :]
     return (weight * present * _half_logdet(ops, W, shares[..., None])).sum(-1)

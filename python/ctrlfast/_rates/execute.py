@@ -3,12 +3,11 @@
 import functools
 import warnings
 from types import ModuleType
-from typing import Any
 
 from ctrlfast._arrays import Library
 from ctrlfast._arrays.base import A
 from ctrlfast._rates import native, reference
-from ctrlfast._rates.terms import Request, Result, Wanted
+from ctrlfast._rates.terms import MATRICES, Request, Result, Wanted
 
 
 @functools.cache
@@ -41,12 +40,9 @@ def settle(backend: str, reason: str | None) -> ModuleType:
 def rates(library: Library[A], request: Request[A], wanted: Wanted) -> Result[A]:
     """Every term of a request, their weighted sum and its gradients, or their derivatives."""
     backend = choose(library, request.rows1, request.backend)
+    if request.terms == MATRICES:
+        settings = request.eps_sq, request.precision, wanted.gradient1
+        value, gradient = backend.factors(library, request.rows1, *settings)
+        return Result(value, None, gradient)
     job = backend.hessian_products if request.has_direction() else backend.rates
     return job(library, request, wanted)
-
-
-def factors(
-    library: Library[A], S: A, eps_sq: Any, precision: str, backend: str, with_gradient: bool
-) -> tuple[A, A | None]:
-    """With its gradient, ½ logdet(I + (m/ε²)S), or logdet(S) if `eps_sq` is None."""
-    return choose(library, S, backend).factors(library, S, eps_sq, precision, with_gradient)

@@ -12,7 +12,7 @@ from ctrlfast._arrays import Array, Library
 from ctrlfast._arrays.base import A
 from ctrlfast._rates import execute
 from ctrlfast._rates.rows import kept
-from ctrlfast._rates.terms import KINDS, Family, Request, Result, Wanted
+from ctrlfast._rates.terms import KINDS, Request, Result, Wanted
 
 
 def collect(library: Library, request: Request[A]) -> list[A]:
@@ -31,19 +31,6 @@ def collect(library: Library, request: Request[A]) -> list[A]:
     return sums
 
 
-def _family(
-    library: Library, request: Request, family: Family, grams: Array, mass: Array, weight: Any
-) -> tuple[Array, Array, Array]:
-    """The values of a family's terms, their operators M, and the derivatives through nₜ in S."""
-    divisor = library.xp.where(mass > 0, mass, math.inf)
-    moments = grams * (family.alpha_scale / divisor)[..., None, None]
-    values, slopes = execute.factors(
-        library, moments, request.eps_sq, "auto", request.backend, True
-    )
-    operators = slopes * (2 * family.alpha_scale * weight / divisor)[..., None, None]
-    return values, operators, -weight * (slopes * moments).sum((-2, -1)) / divisor
-
-
 def rates(
     library: Library, request: Request, wanted: Wanted, sums: list[Any]
 ) -> tuple[Result, list[Any], Any]:
@@ -52,9 +39,10 @@ def rates(
     Each source's class masses come with it, and the first source's number of rows (at least 1).
     """
     xp, soft, sources = library.xp, request.membership, request.sources()
+    backend = execute.choose(library, request.rows1, request.backend)
     grams, masses = sums[::2], sums[1::2]
     counts = [mass.sum(-1)[..., None] for mass in (masses if soft is None else masses[1:])]
-    pairs = sum(masses[: len(sources)]).clip(1)
+    pairs = xp.clip(sum(masses[: len(sources)]), 1, None)
     total: Any = 0
     values, pooled, by_mass = [], None, xp.zeros_like(masses[0])
     by_class = [xp.zeros_like(grams[0]) for _ in sources]
@@ -66,11 +54,16 @@ def rates(
         if not per_class:
             gram, mass = gram.sum(-3)[..., None, :, :] if soft is None else grams[-1], n
         weight = family.weight(mass, n, pairs if per_class else 1)
-        value, operators, through_mass = _family(library, request, family, gram, mass, weight)
+        divisor = xp.where(mass > 0, mass, math.inf)
+        moments = gram * (family.alpha_scale / divisor)[..., None, None]
+        value, slopes = backend.factors(library, moments, request.eps_sq, "auto", True)
+        operators = slopes * (2 * family.alpha_scale * weight / divisor)[..., None, None]
         values.append(value)
         total = total + (weight * value).sum(-1)
         if per_class:
-            by_mass += through_mass + family.per_source * value / n
+            by_mass += (
+                family.per_source * value / n - weight * (slopes * moments).sum((-2, -1)) / divisor
+            )
         elif soft is not None:
             pooled = operators
             continue
@@ -79,13 +72,12 @@ def rates(
 
     # NaN in any term of an entry spreads to all of its outputs.
     spoiled = 0 * total[..., None, None]
-    products = execute.choose(library, request.rows1, request.backend).products
     gradients: list[Any] = [None] * 3
     for s, source in enumerate(sources):
         if wanted[1 + s] or wanted.gradient_membership:
-            gradient, forms = products(library, source, by_class[s])
+            gradient, forms = backend.products(library, source, by_class[s])
             if pooled is not None:
-                gradient += products(library, source._replace(membership=None), pooled)[0]
+                gradient += backend.products(library, source._replace(membership=None), pooled)[0]
             if wanted[1 + s]:
                 gradients[s] = kept(xp, gradient + spoiled, source.mask)
             if wanted.gradient_membership:

@@ -232,7 +232,8 @@ class ClassMoments:
         size, backend = max(_BLOCK_ENTRIES // d, 1), execute.choose(library, Z, self._backend)
         chunk = ClassMoments(k, center=True, normalize=self._normalize)
         for start in range(0, len(Z), size):
-            rows, labels, keep = (x if x is None else x[start : start + size] for x in (Z, y, mask))
+            rows = Z[start : start + size]
+            labels, keep = (x if x is None else x[start : start + size] for x in (y, mask))
             block = library.empty((len(rows), d + 1), Z, xp.float64)
             block[:, :d], block[:, d] = rows, 0
             block = kept(xp, block, keep)

@@ -12,7 +12,7 @@ from ctrlfast._arrays import Library, library_of
 from ctrlfast._arrays.base import A
 from ctrlfast._arrays.numpy import NUMPY
 from ctrlfast._rates import checks, tuning
-from ctrlfast._rates.terms import ARRAYS, Request, Result, Source, Wanted
+from ctrlfast._rates.terms import ARRAYS, MATRICES, Request, Result, Source, Wanted
 
 _CLASSES, _EPS_SQ = map(Request._fields.index, ("n_classes", "eps_sq"))
 _REMEMBERED_CALLS = 1024
@@ -42,6 +42,8 @@ def missing_kernels(library: Library[A], like: A) -> str | None:
 
 def checked(library: Library[A], given: Request) -> tuple[Request[A], bool]:
     """`checks.check`, once for each distinct eager call, and whether it was spared this time."""
+    if given.terms is MATRICES:
+        return checks.check(library, given), False
     k, eps_sq, y1, y2 = given.n_classes, given.eps_sq, given.labels1, given.labels2
     describe, Z2, soft = library.describe, given.rows2, given.membership
     mask1, mask2, normalize = given.mask1, given.mask2, given.normalize

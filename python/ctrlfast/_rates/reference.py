@@ -7,6 +7,7 @@ the Cholesky kernels that it checks.
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -164,18 +165,15 @@ def _accumulate(xp: Any, request: Request, out: Result, term: Callable[..., Any]
 
 def _by_labelling(xp: Any, request: Request, out: Result) -> Iterator[tuple[Request, Result]]:
     """The call whole if its entries share their labels and masks, otherwise entry by entry."""
-    by_row = {name: x for name in BY_ROW if (x := getattr(request, name)) is not None}
-    if all(x.ndim == 1 for x in by_row.values()):
+    if all(x.ndim == 1 for name, x in request.arrays().items() if name in BY_ROW):
         yield request, out
         return
     batch = tuple(request.rows1.shape[:-2])
-    arrays = {name: getattr(request, name) for name in (*terms.DIFFERENTIABLE, "term_weights")}
-    arrays |= {name: xp.broadcast_to(x, (*batch, x.shape[-1])) for name, x in by_row.items()}
+    request = request.changed(BY_ROW, lambda x: xp.broadcast_to(x, (*batch, x.shape[-1])))
     for entry in itertools.product(*map(range, batch)):
-        at = (*entry, ...)
-        part: Any = {name: None if x is None else x[at] for name, x in arrays.items()}
-        outputs: Any = [None if x is None else x[at] for x in out]
-        yield request._replace(**part), Result(*outputs)
+        pick = itemgetter((*entry, ...))
+        outputs: Any = [None if x is None else pick(x) for x in out]
+        yield request.changed(terms.ARRAYS[:-1], pick), Result(*outputs)
 
 
 def _finish(library: Library, x: Array, failed: Array, dtype: Any, mask: Array = None) -> Array:
@@ -193,10 +191,11 @@ def _usable(library: Library, eps_sq: Array | float, precision: str) -> Array | 
 
 def _prepare(library: Library, request: Request) -> tuple[Request, list[UnitRows]]:
     """`rows.prepared`, in the working precision."""
-    arrays = {name: x for name in terms.DIFFERENTIABLE if (x := getattr(request, name)) is not None}
-    fields: Any = {name: _working(library, x, request.precision) for name, x in arrays.items()}
+    request = request.changed(
+        terms.DIFFERENTIABLE, lambda x: _working(library, x, request.precision)
+    )
     eps_sq = _usable(library, request.eps_sq, request.precision)
-    return prepared(library.xp, request._replace(**fields, eps_sq=eps_sq))
+    return prepared(library.xp, request._replace(eps_sq=eps_sq))
 
 
 def _sum_terms(library: Library, request: Request, term: Callable[..., Any]) -> Result:

@@ -1,4 +1,4 @@
-"""Masks and normalisation in plain operations, for every path that the kernels do not take.
+"""Masks, normalisation and a learnt ε² in plain operations, where the kernels do not serve.
 
 `xp` is the namespace of NumPy, CuPy, PyTorch or JAX. Nothing here waits for a device.
 """
@@ -6,8 +6,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ctrlfast._arrays import Array
-from ctrlfast._rates.terms import ROWS, Request
+from ctrlfast._arrays import Array, Library
+from ctrlfast._rates.terms import MATRICES, ROWS, Request
 
 # `kLeastNorm` in csrc/common/problem.h: a shorter row is divided by this, and not by its norm.
 LEAST_NORM = 1e-12
@@ -38,7 +38,7 @@ class UnitRows(NamedTuple):
         return (x - self.along(x) * self.radial) / self.norms
 
 
-def normalized(xp: Any, Z: Array, constant: Callable[[Array], Array] = lambda x: x) -> UnitRows:
+def normalized(xp: Any, Z: Array, constant: Callable = lambda x: x) -> UnitRows:
     """Z with rows of unit length. Its derivatives of every order are finite, even at a zero row.
 
     `constant` stops derivatives.
@@ -54,7 +54,7 @@ def normalized(xp: Any, Z: Array, constant: Callable[[Array], Array] = lambda x:
 
 
 def prepared(
-    xp: Any, request: Request, constant: Callable[[Array], Array] = lambda x: x
+    xp: Any, request: Request, constant: Callable = lambda x: x
 ) -> tuple[Request, list[UnitRows]]:
     """An equal request that needs no normalising, and whose masked rows and weights are zero.
 
@@ -71,3 +71,31 @@ def projected(units: Sequence[UnitRows], gradients: Sequence[Any]) -> list[Any]:
     """The gradients of a `prepared` request, as those of the one that it was made from."""
     found = [x if x is None else unit.project(x) for unit, x in zip(units, gradients, strict=False)]
     return [*found, *gradients[len(units) :]]
+
+
+def with_constant_eps_sq(
+    library: Library, request: Request, eps_sq: Array, constant: Callable
+) -> tuple[Request, Callable[[Sequence[Any]], list[Any]]]:
+    """An equal request whose ε² is `eps_sq`, a constant copy of its own, which is being learnt.
+
+    A rate depends on Z/ε alone, or on S/ε². So ε² acts through a factor of the rows that is 1, and
+    carries its derivatives. Also returns the map from the new request's gradients to the old one's.
+    """
+    xp, dtype = library.xp, library.result_dtype(request.rows1)
+    factor = library.cast(eps_sq / request.eps_sq, dtype)
+    units: list[UnitRows] = []
+    request = request.changed(ROWS, lambda Z: library.cast(Z, dtype))._replace(eps_sq=eps_sq)
+    if request.terms == MATRICES:
+        # The caller may have filled only the lower triangle, and the symmetric gradient meets both.
+        S = constant(request.rows1)
+        mirrored = xp.tril(S) + xp.tril(S, -1).mT
+        request = request._replace(rows1=mirrored + xp.nan_to_num(request.rows1 - S))
+    else:
+        # Normalising would undo the factor, and NaN in a masked row would reach its gradient.
+        (request, units), factor = prepared(xp, request, constant), factor**0.5
+
+    def restore(gradients: Sequence[Any]) -> list[Any]:
+        by_rows = [x if x is None else x * factor for x in gradients[:2]]
+        return projected(units, [*by_rows, gradients[2]])
+
+    return request.changed(ROWS, lambda Z: Z * factor), restore

@@ -4,6 +4,7 @@ These mirror `Family`, `Source` and `Rates` in csrc/common/problem.h. The bindin
 of a request by name.
 """
 
+from collections.abc import Callable, Iterable
 from typing import Any, Generic, NamedTuple
 
 from ctrlfast._arrays.base import A, Shape
@@ -49,12 +50,15 @@ class Terms(NamedTuple):
         """These terms with every weight multiplied by `factor`."""
         if factor == 1:
             return self
-        return Terms(*[Family(*[factor * x for x in f[:3]], f.alpha_scale) for f in self])
+        return Terms(*[Family(factor * a, factor * b, factor * c, d) for a, b, c, d in self])
 
 
 # For each field of `Terms`: whether it has a term per class, and which sources give the rows.
 KINDS = (False, (0,)), (False, (1,)), (True, (0,)), (True, (1,)), (True, (0, 1))
 
+# A request with no terms has matrices for its rows. It stands for `rate_from_moment` or, if its
+# eps_sq is None, for `logdet`.
+MATRICES = Terms()
 CODING_RATE = Terms(pooled1=Family(1.0))
 CLASS_RATES = Terms(within1=Family(1.0))
 RATE_REDUCTION = Terms(pooled1=Family(1.0), within1=Family(per_source=-1.0))
@@ -112,7 +116,7 @@ class Request(NamedTuple, Generic[A]):
     labels2: A | None = None
     membership: A | None = None  # (..., n₁, k)
     n_classes: Any = 1  # k: an int, or a symbol while code is traced. None has it counted.
-    eps_sq: A | float = 1.0
+    eps_sq: Any = 1.0  # a float, or an array of one number
     precision: str = "auto"
     backend: str = "auto"
     normalize: bool = False
@@ -128,6 +132,16 @@ class Request(NamedTuple, Generic[A]):
         first = Source(self.rows1, self.labels1, self.membership, self.mask1, self.normalize)
         second = Source(self.rows2, self.labels2, None, self.mask2, self.normalize)
         return [first] if self.rows2 is None else [first, second]
+
+    def arrays(self) -> dict[str, Any]:
+        """The fields that hold arrays, by name."""
+        fields = ((name, getattr(self, name)) for name in (*ARRAYS, *DIRECTIONS))
+        return {name: x for name, x in fields if x is not None and type(x) is not float}
+
+    def changed(self, names: Iterable[str], change: Callable[[Any], Any]) -> "Request":
+        """This request with `change` applied to each of these fields that is not None."""
+        fields = {name: x for name in names if (x := getattr(self, name)) is not None}
+        return self._replace(**{name: change(x) for name, x in fields.items()})
 
     def has_direction(self) -> bool:
         return self.direction1 is not None or self.direction2 is not None

@@ -49,11 +49,12 @@ def _evaluate(
         first, *others = (build(*unit) for unit in np.eye(len(weights)))
         results = [rates(first, request.eps_sq / terms.pooled1.alpha_scale), *map(rates, others)]
         total = sum(x.total * float(w) for x, w in zip(results, weights, strict=True))
-        pooled, rest = results[0].values, results[-1].values
-        values = jnp.concatenate([pooled[..., :1], rest[..., 1:]], -1) if with_parts else None
+        found: Any = [x.values for x in results]
+        values = (
+            jnp.concatenate([found[0][..., :1], found[-1][..., 1:]], -1) if with_parts else None
+        )
     if with_parts or balance:
-        small = {name: getattr(request, name) for name in (*BY_ROW, "membership")}
-        request = request._replace(**{k: unsharded(x) for k, x in small.items() if x is not None})
+        request = request.changed((*BY_ROW, "membership"), unsharded)
     shares = losses.class_shares(JAX, OPERATIONS, request) if with_parts else None
     sizes = (losses.count_rows(JAX, request), Z.shape[-1]) if balance else None
     return losses.mean_loss(total, factor, sizes), values, shares

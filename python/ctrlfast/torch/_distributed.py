@@ -65,13 +65,13 @@ def _gathered(request: Request, counts: list[int], group: Any) -> Request[Tensor
     """The request for the rows of all ranks."""
     Z, n_sources = request.rows1, len(request.sources())
     checks.check_order(min(sum(counts) * n_sources, Z.shape[-1]), "Z")
-    floats = {name: x for name in DIFFERENTIABLE if (x := getattr(request, name)) is not None}
-    fields: dict[str, Any] = {name: Gather.apply(x, counts, group) for name, x in floats.items()}
+    request = request.changed(DIFFERENTIABLE, lambda x: Gather.apply(x, counts, group))
     # Labels and masks travel together, as the columns of one array.
-    if by_row := {name: x for name in BY_ROW if (x := getattr(request, name)) is not None}:
+    if by_row := {name: x for name, x in request.arrays().items() if name in BY_ROW}:
         columns = torch.stack([x.long().expand(Z.shape[:-1]) for x in by_row.values()], -1)
-        fields |= zip(by_row, Gather.apply(columns, counts, group).unbind(-1), strict=True)
-    return request._replace(**fields)
+        gathered = Gather.apply(columns, counts, group).unbind(-1)
+        request = request._replace(**dict(zip(by_row, gathered, strict=True)))
+    return request
 
 
 def _own(gradients: Sequence[Tensor | None], counts: list[int], group: Any) -> list[Any]:
@@ -79,9 +79,7 @@ def _own(gradients: Sequence[Tensor | None], counts: list[int], group: Any) -> l
     return [None if x is None else x.narrow(-2, start, count) for x in gradients]
 
 
-def _share_rows(
-    request: Request, wanted: Wanted, counts: list[int], group: Any
-) -> tuple[Result, Tensor, Tensor]:
+def _share_rows(request: Request, wanted: Wanted, counts: list[int], group: Any) -> tuple:
     request = _gathered(request, counts, group)
     result = execute.rates(TORCH, request, wanted)
     own = Result(result.total, result.values, *_own(result[2:], counts, group))
@@ -89,7 +87,7 @@ def _share_rows(
     return own, losses.class_shares(TORCH, OPERATIONS, request), n
 
 
-def _sum_grams(request: Request, wanted: Wanted, group: Any) -> tuple[Result, Tensor, Any]:
+def _sum_grams(request: Request, wanted: Wanted, group: Any) -> tuple:
     checks.check_order(request.rows1.shape[-1], "Z")
     sums = from_grams.collect(TORCH, request)
     # One collective for all of them, since each has a fixed cost.
@@ -128,7 +126,7 @@ def _compute(*flat: Any) -> tuple[Any, ...]:
     request, wanted = arguments.unflatten(_call_of(flat))
     request = checks.check(TORCH, request, may_be_empty=True)
     job = functools.partial(_job, process_group(flat[_GROUP]), wanted)
-    return passes.run(job, request, request.rows1)
+    return passes.run(job, request)
 
 
 def _allocate(*flat: Any) -> tuple[Any, ...]:
@@ -170,7 +168,7 @@ torch.library.register_fake(_NAME, _allocate)
 torch.library.register_autograd(_NAME, _backward, setup_context=_setup_context)
 
 
-def _rates(given: Request, group_name: str) -> tuple[Tensor, Any, Tensor, Tensor | int]:
+def _rates(given: Request, group_name: str) -> tuple[Tensor, Any, Any, Any]:
     """For the rows of all ranks: the total, the terms' values, the classes' shares, and n."""
     request = checks.check(TORCH, given, may_be_empty=True)
     if given.n_classes is None and request.labels1 is not None:
@@ -184,7 +182,7 @@ def _rates(given: Request, group_name: str) -> tuple[Tensor, Any, Tensor, Tensor
         total, values, *_ = operator.rates(request, wanted)
         shares = losses.class_shares(TORCH, OPERATIONS, request)
         return total, values, shares, losses.count_rows(TORCH, request)
-    request, *_ = operator.with_fixed_eps_sq(request)
+    request, _ = passes.with_fixed_eps_sq(request)
     flat = arguments.flatten(request, passes.with_gradients(request, wanted))
     total, values, *_, shares, n = passes.dispatch(
         torch.ops.ctrlfast.global_rates, *flat[:_GROUP], group_name, *flat[_GROUP:]

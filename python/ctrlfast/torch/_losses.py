@@ -78,7 +78,8 @@ class _Loss(torch.nn.Module):
             is_whole = self._group_name is None and masks[0] is None
             factor = losses.mean_factor(Z.shape, balance) if is_whole or not balance else None
         settings = self.n_classes, self.eps_sq, self.precision, self.backend, self.normalize
-        request = Request(_terms(build, factor or 1.0, weights), *inputs, *settings, *masks)
+        fields: Any = _terms(build, factor or 1.0, weights), *inputs, *settings, *masks
+        request: Request = Request(*fields)
         values = shares = None
         if self._group_name is not None:
             from ctrlfast.torch import _distributed

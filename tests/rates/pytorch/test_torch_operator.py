@@ -258,8 +258,19 @@ def test_opcheck(case, device):
     assert set(results.values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_opcheck_of_the_factors(device):
-    Z, *_, eps_sq = (x.detach() for x in inputs(device, torch.float32))
-    flat = (Z.mT @ Z).requires_grad_(), eps_sq, None, "auto", "native", True
-    assert set(torch.library.opcheck(torch.ops.ctrlfast.factors, flat).values()) == {"SUCCESS"}
+@pytest.mark.parametrize("eps_sq", [None, 0.5, torch.tensor(0.5)])
+def test_the_operator_that_the_second_release_exported_for_matrices(eps_sq):
+    def earlier(S):
+        as_tensor = isinstance(eps_sq, torch.Tensor)
+        pair = (eps_sq, None) if as_tensor else (None, eps_sq)
+        value, gradient = torch.ops.ctrlfast.factors(S, *pair, "auto", "native", True)
+        assert torch.ops.ctrlfast.factors(S, *pair, "auto", "native", False)[1] is None
+        return value + gradient.square().sum()
+
+    def plain(S):
+        shifted = S if eps_sq is None else torch.eye(3) + 6 * S
+        slope, scale = (1, 1) if eps_sq is None else (3, 0.5)
+        return scale * shifted.logdet() + (slope * shifted.inverse()).square().sum()
+
+    Z = inputs()[0]
+    assert_agrees(earlier, plain, Z.mT @ Z)

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import functools
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,14 +18,11 @@ import numpy as np
 from jax import Array
 
 from ctrlfast import _native
+from ctrlfast._arrays.jax import JAX
 from ctrlfast._arrays.numpy import NUMPY
 from ctrlfast._rates import execute, native, reference
-from ctrlfast._rates.terms import BY_ROW, PRECISIONS, Request, Terms, Wanted
+from ctrlfast._rates.terms import BY_ROW, MATRICES, PRECISIONS, Request, Result, Wanted
 
-# By their fields in `Request` and `Result`. Matrices to factor count as rows1.
-Arrays = dict[str, Array]
-
-GRADIENTS = {"rows1": "gradient1", "rows2": "gradient2", "membership": "gradient_membership"}
 TARGETS = {
     "rates": "ctrlfast_rates_v2",
     "factors": "ctrlfast_factors_v1",
@@ -42,26 +40,25 @@ _BALLAST = 2048
 
 
 class Job(NamedTuple):
-    """What is fixed at compile time."""
+    """What is fixed at compile time: all of a call but its arrays."""
 
-    terms: Terms | None  # None to factor matrices
-    n_classes: int
-    precision: str
-    outputs: frozenset[str]  # beside the total
-    backend: str
-    normalize: bool = False
-    has_direction: bool = False  # as in `Request`: the gradients are Hessian-vector products
+    settings: Request  # with None for each array
+    wanted: Wanted
+    names: tuple[str, ...]  # the fields that the operands fill
 
-    def results(self) -> list[str]:
-        return ["total"] * (not self.has_direction) + sorted(self.outputs)
+    def request(self, operands: Iterable[Any]) -> Request:
+        return self.settings._replace(**dict(zip(self.names, operands, strict=True)))
 
-    def request(self, arrays: dict[str, Any]) -> Request:
-        settings = {name: getattr(self, name) for name in self._fields if name in Request._fields}
-        return Request(**settings, **arrays)
+    def results(self, operands: Iterable[Any]) -> dict[str, Any]:
+        """The shape of each result, by its field in `Result`."""
+        pairs = zip(Result._fields, self.request(operands).result_shapes(self.wanted), strict=True)
+        return {name: shape for name, shape in pairs if shape is not None}
 
-    def differentiated(self) -> list[str]:
-        """The inputs whose gradients are among the outputs."""
-        return [name for name, gradient in GRADIENTS.items() if gradient in self.outputs]
+
+def split(request: Request, wanted: Wanted) -> tuple[Job, list[Any]]:
+    """A call as a job and its operands."""
+    arrays = request.arrays()
+    return Job(request.changed(arrays, lambda _: None), wanted, (*arrays,)), [*arrays.values()]
 
 
 def _ffi_version() -> tuple[int, ...]:
@@ -95,36 +92,18 @@ def _register() -> bool:
 HAS_HANDLERS = _register()
 
 
-def result_dtype(rows: Array) -> np.dtype:
-    return np.dtype(np.float64 if rows.dtype == np.float64 else np.float32)
+def _on_host(job: Job, *operands: Array) -> list[np.ndarray]:
+    request = job.request(
+        NUMPY.labels(x, name, None) if name in BY_ROW else NUMPY.floats(x, name)
+        for name, x in zip(job.names, operands, strict=True)
+    )
+    return [x for x in execute.rates(NUMPY, request, job.wanted) if x is not None]
 
 
-def result_shapes(job: Job, arrays: Arrays) -> list[tuple[int, ...]]:
-    batch = arrays["rows1"].shape[:-2]
-    shapes = {GRADIENTS[name]: arrays[name].shape for name in job.differentiated()}
-    if job.terms is not None:
-        shapes["values"] = (*batch, job.terms.size(job.n_classes))
-    return [shapes.get(name, batch) for name in job.results()]
-
-
-def _on_host(job: Job, given: Arrays) -> list[np.ndarray | None]:
-    arrays = {
-        name: NUMPY.labels(x, name, None) if name in BY_ROW else NUMPY.floats(x, name)
-        for name, x in given.items()
-    }
-    if job.terms is None:
-        A, eps_sq, with_gradient = arrays["rows1"], arrays.get("eps_sq"), bool(job.outputs)
-        found = execute.factors(NUMPY, A, eps_sq, job.precision, job.backend, with_gradient)
-        return list(found[: 1 + with_gradient])
-    result = execute.rates(NUMPY, job.request(arrays), Wanted(**dict.fromkeys(job.outputs, True)))
-    return [getattr(result, name) for name in job.results()]
-
-
-def _is_long(job: Job, arrays: Arrays) -> bool:
-    Z = arrays["rows1"]
-    entries = Z.size + (arrays["rows2"].size if "rows2" in arrays else 0)
-    passes = job.n_classes if "membership" in arrays else 1
-    return type(entries * passes) is int and entries * passes * min(Z.shape[-2:]) > _LONG_WORK
+def _is_long(request: Request) -> bool:
+    passes = 1 if request.membership is None else request.n_classes
+    work = passes * sum(source.rows.size for source in request.sources())
+    return type(work) is int and work * min(request.rows1.shape[-2:]) > _LONG_WORK
 
 
 def _missing_kernels(platform: str | None) -> str | None:
@@ -134,34 +113,33 @@ def _missing_kernels(platform: str | None) -> str | None:
     return native.missing_cuda() if platform == "cuda" and jax.default_backend() == "gpu" else None
 
 
-def call(job: Job, arrays: Arrays, platform: str | None) -> list[Array]:
+def call(platform: str | None, *operands: Array, job: Job) -> list[Array]:
     """The job's results, in order. `platform` is None for one that has no handler.
 
     Only here, as XLA compiles for it, is the platform of traced arrays known.
     """
-    Z = arrays["rows1"]
-    results = [jax.ShapeDtypeStruct(shape, result_dtype(Z)) for shape in result_shapes(job, arrays)]
-    if execute.settle(job.backend, _missing_kernels(platform)) is reference:
-        job = job._replace(backend="reference")
-    if job.backend == "reference" or not HAS_HANDLERS:
-        return jax.pure_callback(functools.partial(_on_host, job), results, arrays)
+    request, shapes = job.request(operands), job.results(operands)
+    Z = request.rows1
+    results = [jax.ShapeDtypeStruct(shape, JAX.result_dtype(Z)) for shape in shapes.values()]
+    if execute.settle(request.backend, _missing_kernels(platform)) is reference:
+        job = job._replace(settings=job.settings._replace(backend="reference"))
+    if job.settings.backend == "reference" or not HAS_HANDLERS:
+        return jax.pure_callback(functools.partial(_on_host, job), results, *operands)
 
-    if platform == "cpu" and _is_long(job, arrays):
-        arrays = arrays | {"ballast": jnp.square(Z.ravel()[:_BALLAST])}
-    operands = [
-        jnp.broadcast_to(x, (*Z.shape[:-2], x.shape[-1])) if name in BY_ROW and x.ndim > 1 else x
-        for name, x in arrays.items()
-    ]
-    attributes: dict[str, object] = {
+    arrays = request.changed(
+        BY_ROW, lambda y: jnp.broadcast_to(y, (*Z.shape[:-2], y.shape[-1])) if y.ndim > 1 else y
+    ).arrays()
+    if platform == "cpu" and _is_long(request):
+        arrays["ballast"] = jnp.square(Z.ravel()[:_BALLAST])
+    attributes = {
         "operands": " ".join(arrays),
-        "results": " ".join(job.results()),
-        "precision": np.int64(PRECISIONS.index(job.precision)),
+        "results": " ".join(shapes),
+        "precision": np.int64(PRECISIONS.index(request.precision)),
+        "families": np.array(request.terms, np.float64).ravel(),
+        "normalize": np.int64(request.normalize),
     }
-    if job.terms is None:
-        return list(jax.ffi.ffi_call(TARGETS["factors"], results)(*operands, **attributes))
-    attributes["families"] = np.array(job.terms, np.float64).ravel()
-    attributes["normalize"] = np.int64(job.normalize)
-    if "membership" not in arrays:
-        attributes["classes"] = np.int64(job.n_classes)
-    target = TARGETS["hessian_products" if job.has_direction else "rates"]
-    return list(jax.ffi.ffi_call(target, results)(*operands, **attributes))
+    if request.membership is None:
+        attributes["classes"] = np.int64(request.n_classes)
+    kind = "hessian_products" if request.has_direction() else "rates"
+    target = TARGETS["factors" if request.terms == MATRICES else kind]
+    return list(jax.ffi.ffi_call(target, results)(*arrays.values(), **attributes))

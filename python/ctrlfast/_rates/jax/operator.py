@@ -1,6 +1,7 @@
 """The rates on JAX arrays: where a call runs, and what can be checked before it does."""
 
 import functools
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,42 +12,31 @@ from ctrlfast._arrays.jax import JAX, platform_of
 from ctrlfast._arrays.numpy import NUMPY
 from ctrlfast._rates import checks, reference
 from ctrlfast._rates.jax import ffi, primitive, rules
-from ctrlfast._rates.jax.ffi import Arrays, Job
-from ctrlfast._rates.terms import ARRAYS, Request, Result, Source, Wanted
+from ctrlfast._rates.terms import Request, Result, Source, Wanted
 
 ad.primitive_jvps[primitive.PRIMITIVE] = rules.with_tangents
 ad.primitive_transposes[primitive.PRIMITIVE] = rules.transposed
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _call(job: Job, arrays: Arrays) -> Arrays:
+def _call(job: ffi.Job, *operands: Array) -> Result[Array]:
     """Under jit, so that a call outside jit is traced once for each shape and not each time."""
-    return primitive.bind(job, primitive.alike(arrays))
+    return primitive.bind(job.request(primitive.alike(operands)), job.wanted)
 
 
-def _check_on_host(arrays: Arrays, k: int) -> None:
+def _readable(x: Any) -> np.ndarray | None:
+    return np.asarray(x) if platform_of(x) == "cpu" and x.is_fully_addressable else None
+
+
+def _check_on_host(request: Request) -> None:
     """Raise for bad data where it can be read now. Later, XLA would wrap the error in its own."""
-    known = {
-        name: np.asarray(x)
-        for name, x in arrays.items()
-        if not name.startswith("rows") and platform_of(x) == "cpu" and x.is_fully_addressable
-    }
-    if "eps_sq" in known:
-        checks.check_eps_sq(NUMPY, known["eps_sq"], None)
-    for y, mask in [("labels1", "mask1"), ("labels2", "mask2")][: 1 + ("rows2" in arrays)]:
+    if (eps_sq := _readable(request.eps_sq)) is not None:
+        checks.check_eps_sq(NUMPY, eps_sq, None)
+    for source in request.sources():
+        y, soft, mask = map(_readable, source[1:4])
         # Labels and weights may be anything under a mask that cannot be read.
-        if mask in known or mask not in arrays:
-            soft = known.get("membership") if y == "labels1" else None
-            reference.check_source(NUMPY, Source(None, known.get(y), soft, known.get(mask)), k)
-
-
-def _run(job: Job, inputs: dict) -> Arrays:
-    arrays = {name: x for name, x in inputs.items() if x is not None}
-    _check_on_host(arrays, job.n_classes)
-    if type(arrays.get("eps_sq")) is float:
-        # As an array, a new value needs no new compilation.
-        arrays["eps_sq"] = np.asarray(arrays["eps_sq"], ffi.result_dtype(arrays["rows1"]))
-    return _call(job, arrays)
+        if mask is not None or source.mask is None:
+            reference.check_source(NUMPY, Source(None, y, soft, mask), request.n_classes)
 
 
 def rates(request: Request, wanted: Wanted) -> Result[Array]:
@@ -55,16 +45,10 @@ def rates(request: Request, wanted: Wanted) -> Result[Array]:
 
 
 def checked_rates(request: Request, wanted: Wanted) -> Result[Array]:
-    outputs = frozenset(name for name, keep in zip(wanted._fields, wanted, strict=True) if keep)
-    settings = request.precision, outputs, request.backend, request.normalize
-    job = Job(request.terms, request.n_classes, *settings)
-    return Result(**_run(job, {name: getattr(request, name) for name in ARRAYS}))
-
-
-def factors(
-    A: Array, eps_sq: Array | float | None, precision: str, backend: str, with_gradient: bool
-) -> tuple[Array, Array | None]:
-    """`execute.factors`, with derivatives."""
-    job = Job(None, 1, precision, frozenset(["gradient1"] if with_gradient else []), backend)
-    result = _run(job, {"rows1": A, "eps_sq": eps_sq})
-    return result["total"], result.get("gradient1")
+    _check_on_host(request)
+    if type(request.eps_sq) is float:
+        # As an array, a new value needs no new compilation.
+        eps_sq = np.asarray(request.eps_sq, JAX.result_dtype(request.rows1))
+        request = request._replace(eps_sq=eps_sq)
+    job, operands = ffi.split(request, wanted)
+    return _call(job, *operands)

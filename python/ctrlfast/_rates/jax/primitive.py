@@ -5,6 +5,7 @@ the second derivative of an unrolled network.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,11 +14,11 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from ctrlfast._arrays.jax import platform_of
+from ctrlfast._arrays.jax import JAX, platform_of
 from ctrlfast._rates.checks import MAX_BATCH_AXES
 from ctrlfast._rates.jax import ffi
-from ctrlfast._rates.jax.ffi import Arrays, Job
-from ctrlfast._rates.terms import BY_ROW
+from ctrlfast._rates.jax.ffi import Job
+from ctrlfast._rates.terms import BY_ROW, Request, Result, Wanted
 
 PRIMITIVE = Primitive("ctrlfast")
 PRIMITIVE.multiple_results = True
@@ -31,33 +32,26 @@ def unsharded(x: Array) -> Array:
     return jax.sharding.reshard(x, sharding.update(spec=jax.sharding.PartitionSpec()))
 
 
-def alike(arrays: Arrays) -> Arrays:
+def alike(arrays: Sequence[Array]) -> list[Array]:
     """The arrays whole and, under shard_map, marked as varying wherever any of them does."""
-    axes = {name: jax.typeof(x).manual_axis_type.varying for name, x in arrays.items()}
-    varying = frozenset().union(*axes.values())
-    return {
-        name: jax.lax.pcast(unsharded(x), tuple(varying - axes[name]), to="varying")
-        for name, x in arrays.items()
-    }
+    axes = [jax.typeof(x).manual_axis_type.varying for x in arrays]
+    varying, pairs = frozenset().union(*axes), zip(arrays, axes, strict=True)
+    return [jax.lax.pcast(unsharded(x), tuple(varying - own), to="varying") for x, own in pairs]
 
 
-def bind(job: Job, arrays: Arrays) -> Arrays:
-    """The job's results, from arrays that are `alike`."""
-    results = PRIMITIVE.bind(*arrays.values(), job=job, names=tuple(arrays))
-    return dict(zip(job.results(), results, strict=True))
+def bind(request: Request, wanted: Wanted) -> Result:
+    """The result of a request whose arrays are `alike`."""
+    job, operands = ffi.split(request, wanted)
+    found = dict(zip(job.results(operands), PRIMITIVE.bind(*operands, job=job), strict=True))
+    return Result._make(map(found.get, Result._fields))
 
 
-def _lowered(platform: str | None, *operands: Array, job: Job, names: tuple[str, ...]) -> list:
-    return ffi.call(job, dict(zip(names, operands, strict=True)), platform)
-
-
-def _types(*operands: Any, job: Job, names: tuple[str, ...]) -> list[Any]:
-    types = dict(zip(names, operands, strict=True))
-    Z = types["rows1"]
+def _types(*operands: Any, job: Job) -> list[Any]:
+    Z = operands[0]
     whole = Z.sharding.update(spec=jax.sharding.PartitionSpec())
     return [
-        Z.update(shape=shape, dtype=ffi.result_dtype(Z), weak_type=False, sharding=whole)
-        for shape in ffi.result_shapes(job, types)
+        Z.update(shape=shape, dtype=JAX.result_dtype(Z), weak_type=False, sharding=whole)
+        for shape in job.results(operands).values()
     ]
 
 
@@ -69,33 +63,32 @@ def _lead(name: str, x: Array, is_mapped: bool, size: int, rank: int) -> Array:
 
 
 def _over_axis(
-    operands: list[Array], axes: list[int | None], *, job: Job, names: tuple[str, ...]
+    operands: list[Array], axes: list[Any], *, job: Job
 ) -> tuple[list[Array], list[int]]:
     """The mapped axis as a batch axis of one call, where a call can have it."""
-    arrays = alike(dict(zip(names, operands, strict=True)))
-    mapped = {
-        name: jnp.moveaxis(arrays[name], axis, 0)
-        for name, axis in zip(names, axes, strict=True)
-        if axis is not None
-    }
+    arrays = dict(zip(job.names, alike(operands), strict=True))
+    pairs = zip(job.names, axes, strict=True)
+    mapped = {name: jnp.moveaxis(arrays[name], axis, 0) for name, axis in pairs if axis is not None}
     size = next(iter(mapped.values())).shape[0]
     rank = arrays["rows1"].ndim + ("rows1" not in mapped)
     if "eps_sq" in mapped or rank > MAX_BATCH_AXES + 2:
-        result = jax.lax.map(lambda entry: bind(job, arrays | entry), mapped)
+        found = jax.lax.map(
+            lambda entry: PRIMITIVE.bind(*(arrays | entry).values(), job=job), mapped
+        )
     else:
-        arrays |= mapped
-        result = bind(job, {k: _lead(k, x, k in mapped, size, rank) for k, x in arrays.items()})
-    return [result[name] for name in job.results()], [0] * len(result)
+        led = (_lead(name, x, name in mapped, size, rank) for name, x in (arrays | mapped).items())
+        found = PRIMITIVE.bind(*led, job=job)
+    return found, [0] * len(found)
 
 
-def _by_itself(*operands: Array, **settings: Any) -> list[Array]:
+def _by_itself(*operands: Array, job: Job) -> list[Array]:
     """Only `jax.disable_jit` runs the primitive outside a program."""
-    return _lowered("cpu" if "cpu" in map(platform_of, operands) else "cuda", *operands, **settings)
+    return ffi.call("cpu" if "cpu" in map(platform_of, operands) else "cuda", *operands, job=job)
 
 
 PRIMITIVE.def_impl(_by_itself)
 PRIMITIVE.def_abstract_eval(_types)
 for _platform in ("cpu", "cuda", None):
-    _rule = mlir.lower_fun(functools.partial(_lowered, _platform))
+    _rule = mlir.lower_fun(functools.partial(ffi.call, _platform))
     mlir.register_lowering(PRIMITIVE, _rule, platform=_platform)
 batching.primitive_batchers[PRIMITIVE] = _over_axis

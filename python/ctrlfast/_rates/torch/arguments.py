@@ -24,20 +24,14 @@ SCHEMA = (
 NAMES = tuple(word.split()[1].partition("=")[0] for word in SCHEMA.format("").split(", "))
 REQUIRED = NAMES.index("wanted") + 1
 
-# In those of release 0.1, a request with no terms stands for `logdet` or `rate_from_moment`.
-MATRICES = Terms()
-
 FUNCTIONS: dict[str, type[torch.autograd.Function]] = {}
-
-
-def split_eps_sq(eps_sq: Tensor | float | None) -> tuple[Tensor | None, float | None]:
-    return (eps_sq, None) if isinstance(eps_sq, Tensor) else (None, eps_sq)
 
 
 def flatten(request: Request[Tensor], wanted: Wanted) -> tuple[Any, ...]:
     """A call in the order of `SCHEMA`. Defaults are left out: each costs torch.func time."""
     fields: dict[str, Any] = dict(zip(Request._fields, request, strict=True))
-    fields["eps_tensor"], fields["eps_number"] = split_eps_sq(request.eps_sq)
+    fields["eps_tensor"] = fields["eps_number"] = None
+    fields["eps_tensor" if isinstance(request.eps_sq, Tensor) else "eps_number"] = request.eps_sq
     fields["terms"] = [number for family in request.terms for number in family]
     fields["wanted"] = [int(keep) for keep in wanted]
     has_all = request.has_mask() or request.normalize or request.has_direction()
@@ -59,18 +53,9 @@ def each(request: Any, change: Callable[[Tensor], Tensor]) -> Any:
     return type(request)(*[change(x) if isinstance(x, Tensor) else x for x in request])
 
 
-def over_axis(
-    function: type[torch.autograd.Function],
-    size: int,
-    axes: Sequence[Any],
-    arguments: Sequence[Any],
-    eps_sq: int = NAMES.index("eps_tensor"),
-    by_row: Sequence[int] = tuple(map(NAMES.index, BY_ROW)),
-) -> tuple[Tensors, Sequence[int | None]]:
-    """The rule for vmap: the mapped axis becomes the first batch axis.
-
-    `eps_sq` says where that is among the arguments, and `by_row` where the labels and masks are.
-    """
+def over_axis(function: Any, size: int, axes: Sequence, arguments: Sequence) -> tuple[Tensors, Any]:
+    """The rule for vmap of a Function that takes a flat call: the mapped axis leads the batch."""
+    eps_sq = NAMES.index("eps_tensor")
     mapped = list(arguments)
     places = [i for i, x in enumerate(arguments) if isinstance(x, Tensor)]
     for i in places:
@@ -82,7 +67,7 @@ def over_axis(
         outputs = tuple(None if x[0] is None else torch.stack(x) for x in results)
     else:
         mapped[eps_sq] = arguments[eps_sq]
-        for i in by_row:
+        for i in map(NAMES.index, BY_ROW):
             while i in places and mapped[i].ndim < mapped[0].ndim - 1:
                 mapped[i] = mapped[i][:, None]
         outputs = function.apply(*mapped)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ctrlfast._arrays.torch import forward_mode
 from ctrlfast._rates import derivatives
-from ctrlfast._rates.terms import DIFFERENTIABLE, ROWS, TOTAL_ALONE, Request, Wanted
+from ctrlfast._rates.terms import DIFFERENTIABLE, MATRICES, ROWS, TOTAL_ALONE, Request, Wanted
 from ctrlfast._rates.torch import arguments, passes
 from ctrlfast._rates.torch.arguments import NAMES, Tensors
 
@@ -58,10 +58,10 @@ def hessian_product(
     along = {name: x for name, x in directions.items() if x is not None}
     if not along or not wanted:
         return {}
-    if request.terms == arguments.MATRICES:
-        raise TypeError(
-            "a program exported by ctrlfast 0.1 needs exporting again for this derivative"
-        )
+    if request.terms == MATRICES:
+        # In float64, which autocast leaves alone.
+        pair = passes.promote(gradients_of(request)[0]), passes.promote(along["rows1"])
+        return {"rows1": derivatives.matrix_curvature(*pair, request.eps_sq is not None)}
     if request.membership is None and not request.has_direction():
         request = request._replace(direction1=along.get("rows1"), direction2=along.get("rows2"))
         call = arguments.flatten(request, Wanted(False, "rows1" in wanted, "rows2" in wanted))
@@ -149,3 +149,9 @@ def tie(request: Request[Tensor], gradients: Tensors, is_stale: bool = False) ->
         return gradients
     flat = arguments.flatten(arguments.each(request, passes.settled), TOTAL_ALONE)
     return passes.apply("Tied", *flat, is_stale, *gradients)
+
+
+def gradients_of(request: Request[Tensor]) -> Any:
+    """Factor again, for gradients that are functions of the request's inputs."""
+    flat = arguments.flatten(request, Wanted(False, True, True, True))
+    return tie(request, passes.apply("Rates", *flat)[2:])

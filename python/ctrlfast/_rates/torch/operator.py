@@ -8,7 +8,8 @@ pass scales it. There are three ways in, over the same two passes:
 - `Rates` wraps that for `torch.func`, forward mode, dispatch modes and tensor subclasses.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -18,11 +19,10 @@ from torch import Tensor
 from ctrlfast._arrays.torch import TORCH, forward_mode, is_plain_autograd
 from ctrlfast._arrays.torch_private import bare_apply, keeps_graph, version
 from ctrlfast._rates import checks, execute, native
-from ctrlfast._rates.rows import UnitRows, kept, prepared, projected
-from ctrlfast._rates.terms import ARRAYS, CLASS_RATES, DIFFERENTIABLE, Request, Result, Wanted
+from ctrlfast._rates.rows import kept
+from ctrlfast._rates.terms import ARRAYS, CLASS_RATES, MATRICES, Request, Result, Wanted
 from ctrlfast._rates.torch import arguments, curvature, passes
 from ctrlfast._rates.torch.arguments import Tensors, each, flatten, unflatten
-from ctrlfast._rates.torch.factors import factors as factors
 
 _arrays_of = attrgetter(*ARRAYS)
 
@@ -49,7 +49,7 @@ def rates(request: Request, wanted: Wanted) -> Result[Tensor]:
 
 def _unusual(request: Request[Tensor], wanted: Wanted) -> Result[Tensor]:
     """Any checked request."""
-    request, root, units = with_fixed_eps_sq(request)
+    request, restore = passes.with_fixed_eps_sq(request)
     if request.terms == CLASS_RATES and any(map(passes.may_vary, _inputs(request))):
         # This backward pass reads the labels, or factors again.
         y = request.labels1
@@ -59,30 +59,7 @@ def _unusual(request: Request[Tensor], wanted: Wanted) -> Result[Tensor]:
     total, values, *gradients = _apply(request, passes.with_gradients(request, wanted))
     if not wanted.gradient1:
         return Result(total, values)
-    shown: Any = curvature.tie(request, gradients)
-    if root is not None:
-        shown = projected(units, [*(x if x is None else x * root for x in shown[:2]), shown[2]])
-    return Result(total, values, *shown)
-
-
-def with_fixed_eps_sq(request: Request[Tensor]) -> tuple[Request, Tensor | None, list[UnitRows]]:
-    """A rate depends on Z/ε alone, so a learnt ε² acts through a factor of the rows, also given.
-
-    Normalising would undo that factor, and NaN in a masked row would reach its gradient. So those
-    two come first, in plain operations, and the last result is that of `prepared`.
-    """
-    eps_sq, one = passes.fixed_eps_sq(request.eps_sq, request.rows1)
-    if one is None:
-        return request._replace(eps_sq=eps_sq), None, []
-    root, dtype = one.sqrt(), TORCH.result_dtype(request.rows1)
-    request = _with_rows(request, lambda Z: passes.settled(Z).to(dtype))
-    request, units = prepared(torch, request._replace(eps_sq=eps_sq), Tensor.detach)
-    return _with_rows(request, lambda Z: Z * root), root, units
-
-
-def _with_rows(request: Request[Tensor], change: Callable[[Tensor], Tensor]) -> Request[Tensor]:
-    Z1, Z2 = request.rows1, request.rows2
-    return request._replace(rows1=change(Z1), rows2=None if Z2 is None else change(Z2))
+    return Result(total, values, *restore(curvature.tie(request, gradients)))
 
 
 def _inputs(request: Request[Tensor]) -> Tensors:
@@ -95,36 +72,27 @@ def _apply(request: Request[Tensor], wanted: Wanted) -> Sequence[Any]:
     if not TORCH.is_eager() or not all(TORCH.is_plain(x) for x in request if isinstance(x, Tensor)):
         return passes.apply("Rates", *flatten(request, wanted))
     with torch.no_grad():
-        result = Result(*passes.run(_job(wanted), request, request.rows1))
+        result = Result(*passes.run(functools.partial(_job, wanted), request))
     if not any(map(passes.may_vary, _inputs(request))):
         return result
     output = _attach(*_inputs(request), (request, result))
     return result._replace(**{"values" if request.terms == CLASS_RATES else "total": output})
 
 
-def _job(wanted: Wanted) -> Any:
-    def job(request: Request[Tensor]) -> Result[Tensor]:
-        if request.terms == arguments.MATRICES:
-            options = request.precision, request.backend, wanted.gradient1
-            value, gradient = factors(request.rows1.detach(), request.eps_sq, *options)
-            return Result(value, None, gradient)
-        weights = request.term_weights
-        if weights is not None:
-            shape = *request.rows1.shape[:-2], request.terms.size(request.n_classes)
-            request = request._replace(term_weights=weights.double().expand(shape).contiguous())
-        return execute.rates(TORCH, request, wanted)
-
-    return job
+def _job(wanted: Wanted, request: Request[Tensor]) -> Result[Tensor]:
+    if request.term_weights is not None:
+        shape = *request.rows1.shape[:-2], request.terms.size(request.n_classes)
+        request = request.changed(["term_weights"], lambda x: x.double().expand(shape).contiguous())
+    return execute.rates(TORCH, request, wanted)
 
 
 def _compute(*flat: Any) -> tuple[Any, ...]:
     request, wanted = unflatten(flat)
-    if request.terms != arguments.MATRICES:
-        request = checks.check(TORCH, request)
+    request = checks.check(TORCH, request)
     for Z, V in ((request.rows1, request.direction1), (request.rows2, request.direction2)):
         if V is not None and (Z is None or TORCH.floats(V, "a direction", Z).shape != Z.shape):
             raise ValueError("a direction must have the shape of its rows")
-    return passes.run(_job(wanted), request, request.rows1)
+    return passes.run(functools.partial(_job, wanted), request)
 
 
 def allocate(*flat: Any) -> tuple[Tensor | None, ...]:
@@ -165,13 +133,11 @@ def unchanged_request(ctx: Any) -> Request[Tensor]:
     return ctx.request
 
 
-def _pull_back(ctx: Any, cotangent: Tensor) -> list[Tensor | None]:
+def _pull_back(ctx: Any, cotangent: Tensor) -> Tensors:
     """The gradients for rows1, rows2 and membership, from the differentiable output's cotangent."""
     gradients, request = ctx.saved_tensors[:3], ctx.request
     if passes.factors_again(request):
-        request = unchanged_request(ctx)._replace(term_weights=cotangent)
-        wanted = Wanted(gradient1=True, gradient_membership=True)
-        found = list(curvature.tie(request, Rates.apply(*flatten(request, wanted))[2:]))
+        found = curvature.gradients_of(unchanged_request(ctx)._replace(term_weights=cotangent))
     else:
         needs = ctx.needs_input_grad[:3]
         if any(need and x is None for need, x in zip(needs, gradients, strict=True)):
@@ -225,7 +191,7 @@ def _push_forward(ctx: Any, tangents: Tensors) -> Tensor:
     if passes.factors_again(request):
         # The values are the gradient for the terms' weights.
         request = request._replace(term_weights=Z.new_ones(shape))
-        directions = dict(zip(DIFFERENTIABLE, tangents, strict=False))
+        directions = dict(zip(arguments.NAMES[:3], tangents, strict=False))
         found = curvature.hessian_product(request, directions, ["term_weights"])
         return found["term_weights"].to(dtype)
     gradients, masks = curvature.tie(request, ctx.saved_tensors), (request.mask1, request.mask2)
@@ -295,6 +261,23 @@ torch.library.define(_NAME, f"({arguments.SCHEMA.format('')}) -> ({', '.join(['T
 torch.library.impl(_NAME, "default", _compute)
 torch.library.register_fake(_NAME, allocate)
 torch.library.register_autograd(_NAME, backward, setup_context=setup_context)
+
+
+def _factors(A: Tensor, eps_tensor: Any, eps_number: Any, *settings: Any) -> tuple[Any, Any]:
+    """`logdet` or `rate_from_moment`, as programs exported by an earlier release call them."""
+    precision, backend, with_gradient = settings
+    eps_sq = eps_number if eps_tensor is None else eps_tensor
+    request = Request(MATRICES, A, eps_sq=eps_sq, precision=precision, backend=backend)
+    result = rates(request, Wanted(gradient1=with_gradient))
+    return result.total, result.gradient1
+
+
+torch.library.define(
+    "ctrlfast::factors",
+    "(Tensor matrices, Tensor? eps_tensor, float? eps_number, str precision, str backend, "
+    "bool with_gradient) -> (Tensor, Tensor)",
+)
+torch.library.impl("ctrlfast::factors", "CompositeImplicitAutograd", _factors)
 
 
 @passes.compilable

@@ -11,12 +11,14 @@ from torch.autograd import forward_ad
 from ctrlfast._arrays.torch import PLAIN, TORCH, has_float64, is_plain_autograd, refusal
 from ctrlfast._arrays.torch_private import dispatch_modes
 from ctrlfast._rates import checks, execute, reference
+from ctrlfast._rates.rows import with_constant_eps_sq
 from ctrlfast._rates.terms import CLASS_RATES, Request, Wanted
 from ctrlfast._rates.torch.arguments import FUNCTIONS, Tensors, each
 
 
-def run(job: Callable[[Any], Tensors], request: Any, like: Tensor) -> tuple[Any, ...]:
-    """`job(request)` on real data. The request is a named tuple with `eps_sq` and `backend`."""
+def run(job: Callable[[Request], Tensors], request: Request[Tensor]) -> tuple[Any, ...]:
+    """`job(request)` on real data."""
+    like = request.rows1
     if isinstance(request.eps_sq, Tensor) and request.eps_sq.is_cpu:
         request = request._replace(eps_sq=checks.check_eps_sq(TORCH, request.eps_sq.item(), like))
     if execute.choose(TORCH, like, request.backend) is not reference:
@@ -109,17 +111,19 @@ def primal(x: Tensor) -> Tensor:
     return forward_ad.unpack_dual(x, level=0).primal
 
 
-def fixed_eps_sq(eps_sq: Any, like: Tensor) -> tuple[Any, Tensor | None]:
-    """ε² as a constant. If it is learnt, also constant/ε²: a 1 that carries its derivatives."""
+def with_fixed_eps_sq(request: Request[Tensor]) -> tuple[Request, Callable[[Any], Any]]:
+    """An equal request whose ε² has no derivative, and the map from its gradients to this one's."""
+    eps_sq = request.eps_sq
     if isinstance(eps_sq, Tensor):
-        if not may_vary(eps_sq):
-            return eps_sq.detach(), None
-        return eps_sq.detach(), eps_sq.detach().clone() / eps_sq
+        if may_vary(eps_sq):
+            constant = eps_sq.detach().clone()
+            return with_constant_eps_sq(TORCH, each(request, settled), constant, Tensor.detach)
+        return request._replace(eps_sq=eps_sq.detach()), list
     if eps_sq is None or not torch.compiler.is_compiling():
-        return eps_sq, None
+        return request, list
     from ctrlfast._rates.torch import compiled
 
-    return compiled.eps_sq_argument(eps_sq, like), None
+    return request._replace(eps_sq=compiled.eps_sq_argument(eps_sq, request.rows1)), list
 
 
 # A compiled backward pass refuses a second derivative only if it has kept an input that requires a
