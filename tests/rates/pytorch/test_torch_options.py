@@ -154,17 +154,16 @@ def test_vmap_over_masks_of_a_hessian_product():
 
 
 class Penalised(torch.nn.Module):
-    def __init__(self, with_penalty):
+    def __init__(self):
         super().__init__()
-        self.loss, self.with_penalty = (
-            CTRLLoss(eps_sq=0.5, n_classes=K, normalize=True),
-            with_penalty,
-        )
+        self.loss = CTRLLoss(eps_sq=0.5, n_classes=K, normalize=True)
 
     def forward(self, Z, W, mask):
         loss, parts = self.loss(Z, W, Y, mask=mask, mask_hat=OTHER, return_parts=True)
         options = {"mask": mask, "normalize": True, "eps_sq": 0.5, "return_grad": True}
-        penalty = cf.coding_rate(Z, **options)[1].square().sum() if self.with_penalty else 0
+        penalty = cf.coding_rate(Z, **options)[1].square().sum()
+        S = W[0, 1:6].T @ W[0, 1:6]
+        penalty = penalty + cf.logdet(S, return_grad=True)[1].square().sum()
         return loss + parts["distance"].sum() + penalty
 
 
@@ -176,7 +175,7 @@ def exported(module):
 
 @pytest.mark.parametrize("compiles", [True, False], ids=["compile", "export"])
 def test_a_recorded_graph_follows_a_new_mask(compiles):
-    module = Penalised(with_penalty=compiles)
+    module = Penalised()
     graph = (
         torch.compile(module, fullgraph=True, backend="aot_eager") if compiles else exported(module)
     )

@@ -18,9 +18,9 @@ from torch import Tensor
 
 from ctrlfast._arrays.torch import TORCH, forward_mode, is_plain_autograd
 from ctrlfast._arrays.torch_private import bare_apply, keeps_graph, version
-from ctrlfast._rates import checks, execute, native
+from ctrlfast._rates import checks, execute, native, terms
 from ctrlfast._rates.rows import kept
-from ctrlfast._rates.terms import ARRAYS, CLASS_RATES, MATRICES, Request, Result, Wanted
+from ctrlfast._rates.terms import ARRAYS, CLASS_RATES, DIFFERENTIABLE, Request, Result, Wanted
 from ctrlfast._rates.torch import arguments, curvature, passes
 from ctrlfast._rates.torch.arguments import Tensors, each, flatten, unflatten
 
@@ -191,7 +191,7 @@ def _push_forward(ctx: Any, tangents: Tensors) -> Tensor:
     if passes.factors_again(request):
         # The values are the gradient for the terms' weights.
         request = request._replace(term_weights=Z.new_ones(shape))
-        directions = dict(zip(arguments.NAMES[:3], tangents, strict=False))
+        directions = dict(zip(DIFFERENTIABLE, tangents, strict=False))
         found = curvature.hessian_product(request, directions, ["term_weights"])
         return found["term_weights"].to(dtype)
     gradients, masks = curvature.tie(request, ctx.saved_tensors), (request.mask1, request.mask2)
@@ -236,38 +236,46 @@ class _Attach(torch.autograd.Function):
 _attach = bare_apply(_Attach)
 
 
-def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensors) -> None:
+def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensors, also: Sequence = ()) -> None:
+    """One output has a derivative, the total or the class rates. `also` numbers any others."""
     request, _ = unflatten(inputs)
-    # The one output with a derivative. Weights and directions serve a backward pass, which ties
-    # the gradients itself.
+    # Weights and directions serve a backward pass, which wants the gradients alone.
     is_inner = request.term_weights is not None or request.has_direction()
     ctx.output = None if is_inner else int(request.terms == CLASS_RATES)
     ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(
-        *[x for i, x in enumerate(output) if x is not None and i != ctx.output]
-    )
+    constants = [x for i, x in enumerate(output) if i not in (ctx.output, *also)]
+    ctx.mark_non_differentiable(*[x for x in constants if x is not None])
     ctx.save_for_forward(*output[2:5])
     _keep(ctx, request, output[2:5])
 
 
 def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-    cotangent = None if ctx.output is None else cotangents[ctx.output]
-    gradients = [] if cotangent is None else _pull_back(ctx, cotangent)
-    return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
+    needs = dict(zip(arguments.NAMES, ctx.needs_input_grad, strict=False))
+    found: dict[str, Any] = {}
+    if any(x is not None for x in cotangents[2:5]):
+        along = dict(zip(DIFFERENTIABLE, cotangents[2:5], strict=True))
+        wanted = [name for name, need in needs.items() if need]
+        found = curvature.hessian_product(unchanged_request(ctx), along, wanted)
+    if ctx.output is not None and (cotangent := cotangents[ctx.output]) is not None:
+        for name, x in zip(DIFFERENTIABLE, _pull_back(ctx, cotangent), strict=True):
+            found[name] = x + found[name] if name in found else x
+    return *map(found.get, needs), *[None] * (len(ctx.needs_input_grad) - len(needs))
 
 
 _NAME = "ctrlfast::rates"
 torch.library.define(_NAME, f"({arguments.SCHEMA.format('')}) -> ({', '.join(['Tensor'] * 5)})")
 torch.library.impl(_NAME, "default", _compute)
 torch.library.register_fake(_NAME, allocate)
-torch.library.register_autograd(_NAME, backward, setup_context=setup_context)
+# An exported graph has lost `Tied`, so there the gradients must have their own derivative.
+_with_gradients = functools.partial(setup_context, also=(2, 3, 4))
+torch.library.register_autograd(_NAME, backward, setup_context=_with_gradients)
 
 
 def _factors(A: Tensor, eps_tensor: Any, eps_number: Any, *settings: Any) -> tuple[Any, Any]:
     """`logdet` or `rate_from_moment`, as programs exported by an earlier release call them."""
     precision, backend, with_gradient = settings
     eps_sq = eps_number if eps_tensor is None else eps_tensor
-    request = Request(MATRICES, A, eps_sq=eps_sq, precision=precision, backend=backend)
+    request = Request(terms.MATRICES, A, eps_sq=eps_sq, precision=precision, backend=backend)
     result = rates(request, Wanted(gradient1=with_gradient))
     return result.total, result.gradient1
 
