@@ -174,7 +174,8 @@ def try_term(kernels: Kernels, term: HardTerm, exact: _Exact | None = None) -> T
         return Trial(term, abs(float(value) / exact.value(scale) - 1), 0, bool(redone))
 
     if term.route == "moment":
-        value, gradient = kernels.run("factors", exact.moment, eps_sq, "auto", True)
+        request = Request(terms.MATRICES, exact.moment, eps_sq=eps_sq)
+        value, _, gradient, *_ = _rate(kernels, request, Wanted(gradient1=True))
         expected = exact.operator(scale) / 2
     else:
         value, _, first, second, _ = _rate(

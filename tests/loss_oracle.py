@@ -75,11 +75,11 @@ def assert_agrees(function, oracle, *inputs):
     """`function` holds the precision contract against `oracle` on the same rounded inputs."""
     value, *gradients = differentiate(function, *inputs)
     expected, *expected_gradients = differentiate(oracle, *(x.cpu().double() for x in inputs))
-    wide = inputs[0].dtype == torch.float64
-    assert value.dtype == (torch.float64 if wide else torch.float32)
+    is_double = inputs[0].dtype == torch.float64
+    assert value.dtype == (torch.float64 if is_double else torch.float32)
     assert value.device == inputs[0].device
-    assert_near(value, expected, 1e-9 if wide else 1e-4)
+    assert_near(value, expected, 1e-9 if is_double else 1e-4)
     for x, gradient, wanted in zip(inputs, gradients, expected_gradients, strict=True):
         assert gradient.dtype == x.dtype
-        assert_near(gradient, wanted, 1e-9 if wide else 1e-3 + torch.finfo(x.dtype).eps / 2)
+        assert_near(gradient, wanted, 1e-9 if is_double else 1e-3 + torch.finfo(x.dtype).eps / 2)
     return value

@@ -68,9 +68,9 @@ def assert_close(actual, expected, tolerance, floor=0.0):
 
 def assert_contract(actual, expected, floor=0.0):
     """(value, gradient) hold the precision contract. A difference of terms needs a `floor`."""
-    wide = actual[0].dtype == np.float64
-    assert_close(actual[0], expected[0], 1e-9 if wide else 1e-4, floor)
-    assert_close(actual[1], expected[1], 1e-11 if wide else 1e-3, floor)
+    is_double = actual[0].dtype == np.float64
+    assert_close(actual[0], expected[0], 1e-9 if is_double else 1e-4, floor)
+    assert_close(actual[1], expected[1], 1e-11 if is_double else 1e-3, floor)
 
 
 def trained_like(rng, n, d, classes):

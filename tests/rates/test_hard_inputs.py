@@ -152,9 +152,9 @@ def test_nmce_and_cpp_masses_near_zero(dtype, device, backend):
     ]
     for rate, formula in pairs:
         value, (by_rows, by_weight) = rate(Z, membership=soft, return_grad=True, **options)
-        wide = [x.cpu().double().requires_grad_() for x in (Z.detach(), soft[:, 1:])]
-        expected = formula(*wide)
-        gradients = torch.autograd.grad(expected.sum(), wide)
+        doubles = [x.cpu().double().requires_grad_() for x in (Z.detach(), soft[:, 1:])]
+        expected = formula(*doubles)
+        gradients = torch.autograd.grad(expected.sum(), doubles)
         assert_near(value[1:] if value.ndim else value, expected, tolerance / 10)
         assert_near(by_rows, gradients[0], tolerance)
         assert (by_weight[:, 0] == 0).all()

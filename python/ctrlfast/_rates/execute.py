@@ -7,7 +7,7 @@ from types import ModuleType
 from ctrlfast._arrays import Library
 from ctrlfast._arrays.base import A
 from ctrlfast._rates import native, reference
-from ctrlfast._rates.terms import MATRICES, Request, Result, Wanted
+from ctrlfast._rates.terms import Request, Result, Wanted
 
 
 @functools.cache
@@ -40,9 +40,5 @@ def settle(backend: str, reason: str | None) -> ModuleType:
 def rates(library: Library[A], request: Request[A], wanted: Wanted) -> Result[A]:
     """Every term of a request, their weighted sum and its gradients, or their derivatives."""
     backend = choose(library, request.rows1, request.backend)
-    if request.terms == MATRICES:
-        settings = request.eps_sq, request.precision, wanted.gradient1
-        value, gradient = backend.factors(library, request.rows1, *settings)
-        return Result(value, None, gradient)
     job = backend.hessian_products if request.has_direction() else backend.rates
     return job(library, request, wanted)

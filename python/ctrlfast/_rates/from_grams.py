@@ -12,7 +12,7 @@ from ctrlfast._arrays import Array, Library
 from ctrlfast._arrays.base import A
 from ctrlfast._rates import execute
 from ctrlfast._rates.rows import kept
-from ctrlfast._rates.terms import KINDS, Request, Result, Wanted
+from ctrlfast._rates.terms import KINDS, MATRICES, Request, Result, Wanted
 
 
 def collect(library: Library, request: Request[A]) -> list[A]:
@@ -56,7 +56,8 @@ def rates(
         weight = family.weight(mass, n, pairs if per_class else 1)
         divisor = xp.where(mass > 0, mass, math.inf)
         moments = gram * (family.alpha_scale / divisor)[..., None, None]
-        value, slopes = backend.factors(library, moments, request.eps_sq, "auto", True)
+        factoring = Request(MATRICES, moments, eps_sq=request.eps_sq)
+        value, _, slopes, *_ = backend.rates(library, factoring, Wanted(gradient1=True))
         operators = slopes * (2 * family.alpha_scale * weight / divisor)[..., None, None]
         values.append(value)
         total = total + (weight * value).sum(-1)

@@ -17,7 +17,7 @@ from ctrlfast._rates.terms import ARRAYS, MATRICES, Request, Result, Source, Wan
 _CLASSES, _EPS_SQ = map(Request._fields.index, ("n_classes", "eps_sq"))
 _REMEMBERED_CALLS = 1024
 # For each call, its checked n_classes, or None if they are counted each time, and its eps_sq.
-_usual: dict[object, tuple[int | None, float]] = {}
+_usual: dict[object, tuple[int | None, float | None]] = {}
 
 
 @functools.cache
@@ -42,8 +42,6 @@ def missing_kernels(library: Library[A], like: A) -> str | None:
 
 def checked(library: Library[A], given: Request) -> tuple[Request[A], bool]:
     """`checks.check`, once for each distinct eager call, and whether it was spared this time."""
-    if given.terms is MATRICES:
-        return checks.check(library, given), False
     k, eps_sq, y1, y2 = given.n_classes, given.eps_sq, given.labels1, given.labels2
     describe, Z2, soft = library.describe, given.rows2, given.membership
     mask1, mask2, normalize = given.mask1, given.mask2, given.normalize
@@ -56,7 +54,7 @@ def checked(library: Library[A], given: Request) -> tuple[Request[A], bool]:
             None if soft is None else describe(soft),
             None if mask1 is None else describe(mask1),
             None if mask2 is None else describe(mask2),
-            given.terms.joint.alpha_scale, given.precision, given.backend,
+            given.terms.joint.alpha_scale, given.terms is MATRICES, given.precision, given.backend,
             k, type(k), eps_sq, type(eps_sq), normalize, type(normalize),
         )  # fmt: skip
         known = _usual.get(call)
@@ -71,7 +69,7 @@ def checked(library: Library[A], given: Request) -> tuple[Request[A], bool]:
             classes = max(classes, _count(library, y2, mask2))
         if classes > checks.MAX_CLASSES:
             checks.check_class_count(classes)
-    if classes != k or type(eps_sq) is not float:
+    if classes != k or type(eps_sq) is int:
         # `_replace` takes twice as long.
         fields: list[Any] = list(given)
         fields[_CLASSES], fields[_EPS_SQ] = classes, number
@@ -90,7 +88,7 @@ def _first(library: Library[A], given: Request, call: object) -> Request[A]:
     arrays = [(getattr(request, name), getattr(given, name)) for name in ARRAYS[:-1]]
     if (
         all(x is before and (x is None or library.is_plain(x)) for x, before in arrays)
-        and type(given.eps_sq) in (float, int)
+        and type(given.eps_sq) in (float, int, type(None))
         and type(given.n_classes) in (int, type(None))
         and given.normalize is request.normalize
         and given.backend != "reference"
@@ -99,7 +97,7 @@ def _first(library: Library[A], given: Request, call: object) -> Request[A]:
         if len(_usual) >= _REMEMBERED_CALLS:
             _usual.clear()
         is_counted = given.n_classes is None and given.labels1 is not None
-        _usual[call] = None if is_counted else request.n_classes, float(given.eps_sq)
+        _usual[call] = None if is_counted else request.n_classes, request.eps_sq
     return request
 
 
@@ -126,7 +124,11 @@ def rates(library: Library[A], request: Request[A], wanted: Wanted) -> Result[A]
         empty(Z2.shape, Z) if Z2 is not None and wanted.gradient2 else None,
         empty(soft.shape, Z) if soft is not None and wanted.gradient_membership else None,
     )
-    _native.rates(*_place(library, Z), request, result)
+    if request.terms == MATRICES:
+        settings = request.eps_sq, request.precision
+        _native.factors(*_place(library, Z), Z, *settings, result.total, result.gradient1)
+    else:
+        _native.rates(*_place(library, Z), request, result)
     return result
 
 
@@ -135,15 +137,6 @@ def hessian_products(library: Library[A], request: Request[A], wanted: Wanted) -
     outputs: Any = [None if shape is None else library.empty(shape, Z) for shape in shapes]
     _native.hessian_products(*_place(library, Z), request, Result(*outputs))
     return Result(*outputs)
-
-
-def factors(
-    library: Library[A], matrices: A, eps_sq: A | float | None, precision: str, with_gradient: bool
-) -> tuple[A, A | None]:
-    values = library.empty(matrices.shape[:-2], matrices)
-    gradient = library.empty(matrices.shape, matrices) if with_gradient else None
-    _native.factors(*_place(library, matrices), matrices, eps_sq, precision, values, gradient)
-    return values, gradient
 
 
 def grams(library: Library[A], source: Source, k: int) -> tuple[A, A]:

@@ -224,6 +224,8 @@ def _results(library: Library, request: Request, wanted: Wanted, outputs: list[A
 
 @np.errstate(all="ignore")
 def rates(library: Library, request: Request, wanted: Wanted) -> Result:
+    if request.terms == terms.MATRICES:
+        return _matrices(library, request, wanted)
     working, units = _prepare(library, request)
     out = _sum_terms(library, working, _term)
     return _results(library, request, wanted, [*out[:2], *projected(units, out[2:])])
@@ -254,12 +256,9 @@ def hessian_products(library: Library, request: Request, wanted: Wanted) -> Resu
     return _results(library, request, wanted, [*out[:2], *products])
 
 
-@np.errstate(all="ignore")
-def factors(
-    library: Library, A: Array, eps_sq: Array | float | None, precision: str, with_gradient: bool
-) -> tuple[Array, Array | None]:
-    xp, dtype = library.xp, library.result_dtype(A)
-    A = _working(library, A, precision)
+def _matrices(library: Library, request: Request, wanted: Wanted) -> Result:
+    A, eps_sq, precision = request.rows1, request.eps_sq, request.precision
+    xp, A = library.xp, _working(library, A, precision)
     A = xp.tril(A) + _transposed(xp.tril(A, -1))
     if eps_sq is None:
         # A unit diagonal keeps small eigenvalues accurate when the features differ in scale.
@@ -273,9 +272,8 @@ def factors(
         eigenvalues, vectors = _eigenpairs(xp, alpha * A)
         value = xp.log1p(eigenvalues).sum(-1) / 2
         gradient = _compose(alpha / (2 + 2 * eigenvalues), vectors)
-    failed = ~xp.isfinite(value)
-    value = _finish(library, value, failed, dtype)
-    return value, _finish(library, gradient, failed, dtype) if with_gradient else None
+    value = xp.where(xp.isfinite(value), value, math.nan)
+    return _results(library, request, wanted, [value, None, gradient, None, None])
 
 
 def _class_weights(library: Library, Z: Array, source: Source, j: int) -> Array:

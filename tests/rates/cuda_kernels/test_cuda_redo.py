@@ -4,7 +4,14 @@ import numpy as np
 import pytest
 
 from bench import hard_terms
-from ctrlfast._rates.terms import CLASS_RATES, CODING_RATE, RATE_DISTANCE, RATE_REDUCTION, Wanted
+from ctrlfast._rates.terms import (
+    CLASS_RATES,
+    CODING_RATE,
+    MATRICES,
+    RATE_DISTANCE,
+    RATE_REDUCTION,
+    Wanted,
+)
 from cuda_devices import GPU, ROUTES, check_rates, on, request_of, seeded_rows
 from svd_oracle import assert_close, assert_contract, rate, trained_like
 
@@ -114,7 +121,10 @@ def test_moments_are_probed_by_their_lower_triangle(device, d):
     Z, eps_sq = past_the_worst_case(200, d, 8)
     moment = np.where(np.tri(d, dtype=bool), Z.T @ Z / 200, np.nan)
     results = [
-        device.run("factors", moment, eps_sq, precision, True) for precision in ("auto", "float32")
+        device.rates(
+            request_of(MATRICES, moment, eps_sq=eps_sq, precision=precision), Wanted(gradient1=True)
+        )[:3:2]
+        for precision in ("auto", "float32")
     ]
     assert same_bits(*results)
     assert_close(results[0][0], rate(Z, eps_sq)[0], 1e-4)

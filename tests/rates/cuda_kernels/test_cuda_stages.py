@@ -7,16 +7,19 @@ from ctrlfast._arrays import to_host
 from ctrlfast._arrays.numpy import NUMPY
 from ctrlfast._games import decoder
 from ctrlfast._rates import native, reference
-from ctrlfast._rates.terms import Source
+from ctrlfast._rates.terms import MATRICES, Request, Source, Wanted
 from cuda_devices import (
     GPU,
     assert_all_close,
     both_types,
+    check_rates,
     everywhere,
     on,
     seeded_rows,
     shuffled_labels,
 )
+
+GRADIENT = Wanted(gradient1=True)
 
 
 def check(device, job, *arguments, tolerance):
@@ -51,7 +54,7 @@ def test_factors_read_the_lower_triangle(device, dtype, order):
     A = np.where(np.tri(order, dtype=bool), 1.5 * Z.T @ Z, np.nan).astype(dtype)
     tolerance = 2e-5 if dtype == np.float32 else 1e-12
     for eps_sq in [None, 3.0 * order]:
-        _, gradient = check(device, "factors", A, eps_sq, "auto", True, tolerance=tolerance)
+        gradient = check_rates(device, Request(MATRICES, A, eps_sq=eps_sq), GRADIENT, tolerance)[2]
         assert np.array_equal(gradient, gradient.T)
 
 
@@ -62,9 +65,9 @@ def test_factors_redo_or_fail_entry_by_entry(device, order):
     spectra = np.stack([np.linspace(1, 2, order), np.geomspace(1e-5, 1, order), np.ones(order)])
     spectra[2, -1] = -1e-3
     A = (Q * spectra[:, None] @ Q.T).astype(np.float32)
-    value, gradient = device.run("factors", A, None, "auto", True)
+    value, _, gradient, *_ = device.rates(Request(MATRICES, A, eps_sq=None), GRADIENT)
     for entry in range(2):
-        expected = reference.factors(NUMPY, A[entry], None, "auto", True)
+        expected = reference.rates(NUMPY, Request(MATRICES, A[entry], eps_sq=None), GRADIENT)[:3:2]
         assert_all_close([value[entry], gradient[entry]], expected, 1e-5)
     assert np.isnan(value[2])
     assert np.isnan(gradient[2]).all()

@@ -67,11 +67,11 @@ class Model(torch.nn.Module):
     def __init__(self, case, group):
         super().__init__()
         self.case = case
-        wide = torch.promote_types(case.dtype, torch.float32)
-        self.weight = torch.nn.Parameter(torch.eye(case.width, dtype=wide))
+        dtype = torch.promote_types(case.dtype, torch.float32)
+        self.weight = torch.nn.Parameter(torch.eye(case.width, dtype=dtype))
         options = {"eps_sq": 0.5, "group": group, "backend": "native", "normalize": case.padded}
         if case.loss == "views":
-            options["eps_sq"] = torch.nn.Parameter(torch.tensor(0.5, dtype=wide))
+            options["eps_sq"] = torch.nn.Parameter(torch.tensor(0.5, dtype=dtype))
             self.loss = TotalCodingRateLoss(balance=True, **options)
         elif case.loss == "rate":
             self.loss = TotalCodingRateLoss(**options)

@@ -58,7 +58,8 @@ class Job(NamedTuple):
 def split(request: Request, wanted: Wanted) -> tuple[Job, list[Any]]:
     """A call as a job and its operands."""
     arrays = request.arrays()
-    return Job(request.changed(arrays, lambda _: None), wanted, (*arrays,)), [*arrays.values()]
+    blanks: dict[str, Any] = dict.fromkeys(arrays)
+    return Job(request._replace(**blanks), wanted, (*arrays,)), [*arrays.values()]
 
 
 def _ffi_version() -> tuple[int, ...]:
