@@ -32,7 +32,7 @@ SHAPES += [replace(case, normalize=True) for case in SHAPES[:4]]
 @pytest.mark.parametrize("case", [*SHAPES, cases.decoder_step(12, 7, 5, 3)], ids=lambda c: c.name)
 def test_every_pytorch_baseline_computes_the_same_thing(case):
     pytest.importorskip("torch")
-    workload, library = Workload(case), frameworks.PyTorch("cpu")
+    workload, library = Workload(case), frameworks.TorchFramework("cpu")
     for group in implementations.groups(case, "PyTorch"):
         for name in group:
             for one in implementations.variants(workload, library, name):

@@ -90,9 +90,11 @@ def gpu(monkeypatch, request, tmp_path):
     gpu = Gpu(monkeypatch, request)
     monkeypatch.setattr(Worker, "run", run_here)
     monkeypatch.setattr(frameworks, "present", lambda device: ["CuPy"] * (device == "cuda"))
-    monkeypatch.setattr(frameworks, "_opened", lambda name, device: frameworks.CuPy(device))
-    monkeypatch.setattr(frameworks.CuPy, "has_graphs", False)
-    monkeypatch.setattr(frameworks.CuPy, "eager_timer", gpu.timer)
+    monkeypatch.setattr(
+        frameworks, "_opened", lambda name, device: frameworks.CuPyFramework(device)
+    )
+    monkeypatch.setattr(frameworks.CuPyFramework, "has_graphs", False)
+    monkeypatch.setattr(frameworks.CuPyFramework, "eager_timer", gpu.timer)
     monkeypatch.setattr(timing, "best_turns", lambda timers, **_: [timer() for timer in timers])
     monkeypatch.setattr(TUNE, "crossovers", lambda processors: gpu.crossovers)
     staged = Route("staged", (Case(1, 33, 5),), settings=STAGED)
@@ -258,7 +260,7 @@ def test_the_cuda_routes_of_check_are_right_and_leave_the_settings_alone(gpu, ro
 def test_check_adds_the_gpu_rows_where_there_is_one(gpu):
     gpu.restart("sm_75")
     gpu.spoil(lambda n, _: n == 33, lambda: 2)
-    gpu.monkeypatch.setattr(frameworks.CuPy, "side_stream", lambda _: 1 / 0)
+    gpu.monkeypatch.setattr(frameworks.CuPyFramework, "side_stream", lambda _: 1 / 0)
     report = cf.check("cuda", verbose=False)
     assert [(row.route.split(",")[0], row.status) for row in report.rows] == [
         ("staged", "wrong"),
@@ -272,7 +274,7 @@ def test_check_adds_the_gpu_rows_where_there_is_one(gpu):
 def test_on_an_h100_every_shape_and_every_value_tried_changes_the_launches(gpu, crossover):
     gpu.monkeypatch.setenv("CTRLFAST_SHIM_ORDER", "none")
     gpu.monkeypatch.setattr(cases, "unit_rows", lambda *shape, dtype, **_: np.zeros(shape, dtype))
-    device, library = Device(None, shim_module(), None), frameworks.CuPy("cuda")
+    device, library = Device(None, shim_module(), None), frameworks.CuPyFramework("cuda")
     library.put = ndarray
     by_case = []
     for case in crossover.cases:

@@ -94,7 +94,7 @@ def test_a_cuda_tensor_has_the_room_of_its_gpu_and_its_pool(monkeypatch):
 
 @pytest.mark.parametrize(
     "model",
-    [cf.CTRLSSP(10**6), cf.CTRLMSP(10**6, solver="gdmax"), cf.PCAGame(3000)],
+    [cf.CTRLMSP(10**6), cf.CTRLSSP(10**6), cf.CTRLMSP(10**6, solver="gdmax"), cf.PCAGame(3000)],
     ids=repr,
 )
 def test_a_fit_on_a_gpu_is_held_to_its_memory(gpu, model):

@@ -84,7 +84,7 @@ class Framework:
         return cold_timer
 
 
-class CuPy(Framework):
+class CuPyFramework(Framework):
     module = "cupy"
     has_graphs = True
 
@@ -123,7 +123,7 @@ class CuPy(Framework):
         return self.xp.cuda.get_elapsed_time(start, end) / 1e3
 
 
-class PyTorch(Framework):
+class TorchFramework(Framework):
     module = "torch"
 
     def __init__(self, device: str) -> None:
@@ -168,7 +168,7 @@ class PyTorch(Framework):
         return start.elapsed_time(end) / 1e3
 
 
-class Jax(Framework):
+class JaxFramework(Framework):
     module = "jax"
 
     def __init__(self, device: str) -> None:
@@ -196,7 +196,12 @@ class Jax(Framework):
         return wall_timer(lambda: call()[0].block_until_ready())  # type: ignore[index]
 
 
-FRAMEWORKS = {"NumPy": Framework, "CuPy": CuPy, "PyTorch": PyTorch, "JAX": Jax}
+FRAMEWORKS = {
+    "NumPy": Framework,
+    "CuPy": CuPyFramework,
+    "PyTorch": TorchFramework,
+    "JAX": JaxFramework,
+}
 
 
 def present(device: str) -> list[str]:

@@ -13,7 +13,7 @@ _ALSO_TRUSTED = {
     "numpy": "dtype max mean median min",
     "scipy._external.array_api_compat.numpy._aliases": "asarray",
     "scipy._lib.array_api_compat.numpy._aliases": "asarray",
-    "scipy.interpolate._bsplines": "BSpline",
+    "scipy.interpolate._bsplines": "BSpline _BSpline",
     "scipy.sparse._csc": "csc_array csc_matrix",
     "scipy.sparse._csr": "csr_array csr_matrix",
     "sklearn.calibration": "_CalibratedClassifier _SigmoidCalibration",
