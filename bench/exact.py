@@ -149,7 +149,7 @@ def main() -> None:
         if part not in ("overlap", "noise"):
             text += f"\n\n{exact_large.hardware(args.device)}."
         print(f"{part}\n\n{text}\n", flush=True)
-        if args.publish:
+        if args.publish and part in ("wide", "stream"):
             report.publish(part + "-cuda" * (args.device == "cuda"), text)
 
 

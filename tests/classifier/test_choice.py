@@ -1,6 +1,8 @@
 """What CTRLMSP chooses at its defaults, on real tables and on planted classes."""
 
+import re
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -106,6 +108,12 @@ def test_a_class_too_small_for_a_rank_spares_the_others(noise, rows):
     assert model.optimality_gap_ < 1e-9
     assert model.score(X_test[:200], y_test[:200]) >= 0.99
     assert cross_cosines(model.transform(X_test[:200]), y_test[:200]).mean() < 0.03
+
+
+def test_the_docs_print_the_table_of_regimes():
+    page = (Path(__file__).parents[2] / "docs/exact-solver.md").read_text("utf-8")
+    for regime, plan in fit.PLANS.items():
+        assert re.search(rf"^\| {regime} \|.*\| {plan.ridge} \| {plan.classifier} \|$", page, re.M)
 
 
 def test_explicit_settings_keep_their_meaning():

@@ -75,7 +75,15 @@ def test_rows_that_new_data_repeats_too(name):
 
 @pytest.mark.parametrize(
     ("n", "copies", "jitter"),
-    [(80, 3, 0), (80, 50, 0), (80, 3, 1e-4), (80, 3, 0.1), (80, 20, 0.01), (300, 6, 1e-4)],
+    [
+        (80, 3, 0),
+        (80, 50, 0),
+        (80, 3, 1e-4),
+        (80, 3, 0.1),
+        (80, 20, 0.01),
+        (300, 6, 1e-4),
+        (200, 10, 0.05),
+    ],
 )
 def test_copies_do_not_flatter(n, copies, jitter):
     X, y = blobs(1300, 128, 5, 0.17)
@@ -139,3 +147,11 @@ def test_a_change_of_units_changes_nothing(n, dtype, unit):
         for rows in (X.astype(dtype), (X * unit).astype(dtype))
     )
     assert_close(second, first, 1e-9 if dtype == "f8" else 1e-4)
+
+
+def test_near_copies_are_counted_from_a_sample_that_holds_some():
+    rng = np.random.default_rng(2)
+    y = rng.integers(0, 5, 1000)
+    X = rng.normal(size=(1000, 128)) + 0.17 * rng.normal(size=(5, 128))[y]
+    rows = X[:150].repeat(15, axis=0) + 0.02 * rng.normal(size=(2250, 128))
+    assert cf.CTRLMSP(8).fit(rows, y[:150].repeat(15)).score(X[150:], y[150:]) > 0.5

@@ -9,13 +9,11 @@ reasons, which call for opposite treatment:
   left out together, and they weigh as one row.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
-from scipy.spatial.distance import cdist
 
 from ctrlfast._classifier.sample import MAX_ROWS, ValidationSample
 from ctrlfast._data.rows import class_members, take_rows
@@ -44,29 +42,25 @@ class Points:
     weights: np.ndarray  # (m,)
 
     @classmethod
-    def of(
-        cls, sample: ValidationSample, class_counts: np.ndarray, whole: Sequence[Any] = ()
-    ) -> Self:
-        """The points of a sample from classes of these sizes.
-
-        `whole` holds, for each class, all its rows or None. They make its copies easier to count.
-        """
+    def of(cls, sample: ValidationSample, class_counts: np.ndarray) -> Self:
+        """The points of a sample from classes of these sizes."""
         rows = sparse.csr_array(sample.rows) if sparse.issparse(sample.rows) else sample.rows
         rows, labels, counts = rows.astype(np.float64), sample.labels, sample.counts
         _, firsts, same_row, n_labels = np.unique(sample.hashes, True, True, True)
         long, directions = _standardise(rows)
         places = (rows @ directions)[firsts[same_row]]
-        near, sampled = _near_copies(sample, places, class_counts, directions, whole)
+        near = _near_copies(places, labels, counts)
+        in_class = _in_whole_class(near, counts.sum() / class_counts.sum())
         # Copying gives a row no second label.
-        copied = long & (n_labels[same_row] == 1)
-        copies = np.where(copied, counts + near, 1)
+        copied = long & (n_labels[same_row] == 1) & (in_class < _MOST_COPIES)
+        copies = np.where(copied, counts + in_class, 1)
 
         # All labels of a common row lose weight alike, which does not bias the calibration.
         totals = np.bincount(same_row, counts)
         surplus = np.maximum(totals - _COMMON * np.median(totals), 0)
         share = (counts.sum() - surplus.sum()) / (class_counts.sum() - surplus.sum())
         discounts = 1 - (1 - share) * surplus / totals
-        weights = counts * np.where(copied, 1 / sampled, discounts[same_row])
+        weights = counts * np.where(copied, 1 / (counts + near), discounts[same_row])
 
         # Sort along a random line, and jump through by the golden ratio. Unlike the order of the
         # keys, this one survives rounding. Common rows then go first, so that no cut parts
@@ -109,31 +103,26 @@ def _standardise(rows: Any) -> tuple[np.ndarray, np.ndarray]:
     ]
 
 
-def _near_copies(
-    sample: ValidationSample,
-    places: np.ndarray,
-    class_counts: np.ndarray,
-    directions: np.ndarray,
-    whole: Sequence[Any],
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's near copies in its class, and those in the sample with its exact ones."""
-    counts, near, sampled = sample.counts, np.zeros(len(places)), np.zeros(len(places))
-    known = np.zeros(len(places), bool)
-    for j, members in class_members(sample.labels):
-        among = others = cdist(places[members], places[members], "sqeuclidean")
-        if len(whole) and whole[j] is not None:
-            known[members] = True
-            others = cdist(places[members], whole[j] @ directions, "sqeuclidean")
-        nearest = np.sort(others)[:, : min(_MOST_COPIES, int(_LARGEST_SHARE * others.shape[1])) + 1]
+def _near_copies(places: np.ndarray, labels: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """How many other rows of its class are far closer to each row than the next one is."""
+    near = np.zeros(len(places))
+    for _, members in class_members(labels):
+        own = places[members] - places[members[0]]
+        distances = own @ (-2 * own.T) + squares(own) + squares(own)[:, None]
+        # Distances that are lost to rounding all get one small value.
+        np.maximum(distances, 1e-12 * distances.max(), out=distances)
+        nearest = np.sort(distances)[:, : min(_MOST_COPIES, int(_LARGEST_SHARE * len(own))) + 1]
         gaps = nearest[:, :-1] < _NEAR * nearest[:, 1:]
-        radii = 2 * (nearest[:, :-1] * gaps).max(axis=1, keepdims=True, initial=0)
-        sampled[members] = (among <= radii) @ counts[members]
-        near[members] = (others <= radii).sum(axis=1) if known[members[0]] else sampled[members]
-    near = np.maximum(near - counts, 0)
-    if (found := near[~known]).any():
-        # The sample holds a binomial share of each row's copies. As far as that explains why their
-        # numbers differ, the mean is the better estimate. Too many is safer than too few.
-        share = counts[~known].sum() / class_counts[np.unique(sample.labels[~known])].sum()
-        trust = max(1 - found.mean() * (1 - share) / (found.var() or 1), 0)
-        near[~known] = (found.mean() + trust * (found - found.mean())) * (1.1 / share - 0.1)
-    return near * (near < _MOST_COPIES), sampled
+        radii = (nearest[:, :-1] * gaps).max(axis=1, keepdims=True, initial=0)
+        near[members] = np.maximum((distances <= radii) @ counts[members] - counts[members], 0)
+    return near
+
+
+def _in_whole_class(near: np.ndarray, share: float) -> np.ndarray:
+    """Each row's near copies, from those in a sample with this share of the rows.
+
+    As far as the binomial law explains why their numbers differ, the mean is the better estimate.
+    Too many are safer than too few.
+    """
+    trust = max(1 - near.mean() * (1 - share) / (near.var() or 1), 0)
+    return (near.mean() + trust * (near - near.mean())) * (1.1 / share - 0.1)

@@ -42,10 +42,7 @@ class Subspaces:
         along *= along
         # Woodbury's identity, for orthogonal rows.
         shares = class_sums(along, self.ranks, 1 / (squares(self.factors) + 1 / self.alpha))
-        shares /= xp.maximum((Z**2).sum(axis=1), 1.0)
-        # Classes with equal moments tie, whatever the rounding.
-        best = shares.max(axis=0)
-        return xp.where(shares >= (1 - 1e-12) * best, best, shares)
+        return shares / xp.maximum((Z**2).sum(axis=1), 1.0)
 
     @staticmethod
     def familiarity(scores: Array) -> Array:

@@ -77,32 +77,24 @@ def try_gaussians(
 
 
 def best_gaussians(
-    eigenbasis: Eigenbasis,
-    points: Points,
-    leading: np.ndarray | None = None,
-    like_units: bool = False,
+    eigenbasis: Eigenbasis, points: Points, leading: np.ndarray | None = None
 ) -> RuleTrial[RDA]:
     """One covariance for all classes, unless their own do clearly better.
 
-    Their own are tried along the rows `leading` alone, if given. With `like_units`, the coordinates
-    have one variance, and the least ridges are not worth a trial.
+    Their own are tried along the rows `leading` alone, if given.
     """
     statistics = eigenbasis.statistics
     unit = statistics.variance()
-    ridges = [unit * ridge for ridge in _RIDGES[: -2 if like_units else None]]
-    shared = _first_of_best(try_gaussians(eigenbasis, points, ridges, [1.0]))
+    shared = _first_of_best(try_gaussians(eigenbasis, points, [unit * r for r in _RIDGES], [1.0]))
     if leading is not None:
         eigenbasis, points = Eigenbasis(statistics.mapped(leading)), points.mapped(leading)
     points = points[:_OWN_POINTS]
-    trials: list[RuleTrial] = []
-    for ridge in _OWN_RIDGES[1:2] if like_units else _OWN_RIDGES:
-        latest = try_gaussians(eigenbasis, points, [unit * ridge], _POOLINGS)
-        stalled = trials and not _first_of_best(latest).beats(_first_of_best(trials))
-        trials += latest
-        # Where one covariance needed a lesser ridge, a few large directions hide the others.
-        if stalled and unit * ridge < 100 * shared.ridge:
+    by_ridge = (try_gaussians(eigenbasis, points, [unit * r], _POOLINGS) for r in _OWN_RIDGES)
+    own = _first_of_best(next(by_ridge))
+    for latest in map(_first_of_best, by_ridge):
+        if not latest.beats(own):
             break
-    own = _first_of_best(trials)
+        own = latest
     # Even a hundredth of the pooled covariance drowns a class whose variance is far below the rest.
     if (least := statistics.least_variance() / unit) < _NARROW_CLASS:
         poolings = [max(least * share, _LEAST_POOLING) for share in (0.1, 1e-3)]

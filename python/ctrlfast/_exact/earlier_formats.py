@@ -23,6 +23,8 @@ from ctrlfast._exact.solve import MomentGame, Solution
 from ctrlfast._exact.spectra import ClassSpectrum, class_spectra
 
 _DRAWN = 512
+# Overlapping classes whose eigenvalues fall this far were taken for rows with dead columns.
+_STEEP = 1e-4
 
 
 def upgraded_moments(state: dict[str, Any]) -> dict[str, Any]:
@@ -57,8 +59,15 @@ def released_classifier(factors: Array, alpha: float, counts: np.ndarray) -> dic
 class Format1Fit(Fit):
     """A stream begun in format 1 keeps that release's rules, since it cannot be validated."""
 
+    def diagnose(self) -> str:
+        spectra, independent = self.game.spectra, self.game.span.independent
+        steep = any(s.rank and s.values[-1] < _STEEP * s.values[0] for s in spectra)
+        if not all(s.has_gap for s in spectra) or (steep and not independent):
+            return "no subspaces"
+        return "independent subspaces" if independent else "overlapping subspaces"
+
     def solve(self) -> tuple[MomentGame, Solution]:
-        ridge = self.game.unstructured(self.finds_ranks) if self.ridge == "auto" else self.ridge
+        ridge = not self._has_subspaces if self.ridge == "auto" else self.ridge
         return self.game, self.game.solve(float(ridge), patient=True)
 
     def classify(self, F: Array, factors: list[Array]) -> dict[str, Any]:

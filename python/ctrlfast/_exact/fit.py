@@ -65,10 +65,10 @@ class Fit:
         """The game that was posed, and its solution. A rank that was given implies no ridge."""
         if self.ridge != "auto":
             return self.game, self.game.solve(float(self.ridge))
-        policy = PLANS[self.regime].ridge
-        if policy == "zero" or (self._spectra and not self.finds_ranks):
+        if self._has_subspaces:
             return self.game, self.game.solve(0.0)
-        noise = max(s.floor for s in self.game.spectra) if policy == "noise" else np.inf
+        capped = PLANS[self.regime].ridge == "noise"
+        noise = max(s.floor for s in self.game.spectra) if capped else np.inf
         return self._validated, self._validated.solve(noise)
 
     def classify(self, F: Array, factors: list[Array]) -> dict[str, Any]:
@@ -92,7 +92,7 @@ class Fit:
         ranks[self.counts > 0] = game.ranks
         described = self.classify(F, factors)
         described["choice_"] |= {
-            "subspaces": isinstance(game, MomentGame) and not game.unstructured(self.finds_ranks),
+            "subspaces": self._has_subspaces,
             "ridge_by_column": isinstance(game, ValidatedGame) and game.rows.by_column,
         }
         return described | {
@@ -112,6 +112,11 @@ class Fit:
     @property
     def finds_ranks(self) -> bool:
         return isinstance(self.rank, str)
+
+    @property
+    def _has_subspaces(self) -> bool:
+        """Whether ranks were given, or found in a regime that needs no ridge."""
+        return PLANS[self.regime].ridge == "zero" if self.finds_ranks else self.rank is not None
 
     @cached_property
     def game(self) -> MomentGame:

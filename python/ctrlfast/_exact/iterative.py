@@ -61,14 +61,11 @@ class WhitenedProblem:
             factor[: len(signal)] = xp.asarray(np.sqrt(signal[:, None])) * rows[: len(signal)]
         floors = floors + ridge
 
-        # All classes have the same budget, so a faint one must count as much as a bright one.
-        traces = np.array([own.sum() for own in values]) + m * floors
-        weights = shares / np.where(traces > 0, traces, np.inf)
-        scaled = (factors * xp.asarray(np.sqrt(weights))[:, None, None]).reshape(-1, m)
+        scaled = (factors * xp.asarray(np.sqrt(shares))[:, None, None]).reshape(-1, m)
         variances, rotation = leading_eigenpairs(scaled.T @ scaled)
-        least = max(_ZERO * float(variances[0]), _DROWNED * ridge * weights[weights > 0].min())
+        least = max(_ZERO * float(variances[0]), _DROWNED * ridge * shares.min())
         m = max(int((variances > least).sum()), 1)
-        self.variances = variances[:m] + float(weights @ floors) + _ZERO * variances[0]
+        self.variances = variances[:m] + float(shares @ floors) + _ZERO * variances[0]
         self.whiten = rotation[:m] / xp.sqrt(self.variances[:, None])
         self.factors = (factors.reshape(k * rank, -1) @ self.whiten.T).reshape(k, rank, m)
         self.floors = xp.asarray(floors)
@@ -106,15 +103,13 @@ class WhitenedProblem:
         """
         xp = self.xp
         k, rank, m = self.factors.shape
-        # Of equally pure directions, prefer those with more variance.
-        damping = xp.sqrt(self.variances / (self.variances + 0.01 * self.variances.mean()))
         directions, gains, owners = [], [], []
         for j, share in enumerate(self.shares):
             factor = self.factors[j, : max(self.ranks[j], 1)]
-            purities, axes = leading_eigenpairs((factor * damping) @ (factor * damping).T)
+            purities, axes = leading_eigenpairs(factor @ factor.T)
             bounds = class_bounds(share, self.ranks[j], self.d, self.objective.eps_sq)
             count = min(int(bounds.argmax()), int((purities > _ZERO * purities[0]).sum()))
-            directions.append(axes[:count] @ factor * damping**2 / purities[:count, None])
+            directions.append(axes[:count] @ factor / purities[:count, None])
             gains.append(np.diff(bounds)[:count] * to_host(purities[:count] / purities[0]))
             owners.append(np.full(count, j))
         size = min(self.d, m)

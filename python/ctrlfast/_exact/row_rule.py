@@ -42,7 +42,7 @@ class RowRule:
         eigenbasis = Eigenbasis(statistics)
         self.axes = np.eye(D) if D <= _SHAPED else _principal_axes(eigenbasis, n_axes)
         shaped = self.axes[:_SHAPED] if len(self.axes) > _SHAPED else None
-        self.trial = best_gaussians(eigenbasis, self.points, shaped, like_units=self.by_column)
+        self.trial = best_gaussians(eigenbasis, self.points, shaped)
 
     def _into_span(self, statistics: ClassStatistics) -> ClassStatistics:
         """The Cholesky factor of the rows' Gram matrix holds their coordinates.

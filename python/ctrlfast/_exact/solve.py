@@ -12,7 +12,6 @@ from ctrlfast._exact.moments import Moments
 from ctrlfast._exact.objective import Objective
 from ctrlfast._exact.span import closed_form, span_of
 from ctrlfast._exact.spectra import ClassSpectrum
-from ctrlfast._exact.structure import is_steep
 from ctrlfast._stats.products import combine, inner
 
 # A closed form that spends more than this on the full data is magnifying noise.
@@ -46,11 +45,6 @@ class MomentGame:
         self.n_features = self.span.vectors.shape[1]
         self.kept, self.bound = certificate.best_ranks(self.shares, self.ranks, self.d, self.eps_sq)
         self.reachable = self.span.independent and self.kept.sum() <= self.d
-
-    def unstructured(self, found_ranks: bool) -> bool:
-        """Whether some class does not look like a subspace plus noise."""
-        suspect = found_ranks and not self.span.independent and is_steep(self.spectra)
-        return suspect or not all(spectrum.has_gap for spectrum in self.spectra)
 
     def closed_form(self) -> Solution | None:
         """The equilibrium, if there is one and it does not magnify the noise."""

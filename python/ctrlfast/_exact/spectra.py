@@ -9,10 +9,9 @@ from scipy import sparse
 from ctrlfast._arrays import Array, namespace, to_host
 from ctrlfast._data.validation import beside
 from ctrlfast._exact.moments import Moments
-from ctrlfast._exact.probes import probes
 from ctrlfast._stats.eigen import leading_eigenpairs, with_fixed_signs
 from ctrlfast._stats.products import combine, gram
-from ctrlfast._stats.ranks import GAP, ROUNDING, first_gap, numerical_rank
+from ctrlfast._stats.ranks import ROUNDING, first_gap, numerical_rank
 from ctrlfast._util.memory import check_memory
 
 # A spectrum that fades below this share before it ends has no edge to call a rank.
@@ -20,7 +19,6 @@ _FADED = 1e-7
 # Full moments above this order are first searched for a gap among a few leading eigenpairs.
 _LARGE_ORDER = 400
 _SEARCH_WIDTH = 96
-_SEARCH_STEPS = 8
 
 
 @dataclass(frozen=True)
@@ -95,23 +93,11 @@ def _spectrum(moments: Moments, j: int, rank: Any, dtype: Any) -> ClassSpectrum:
         kept, *rest = cut(values, moments.width)
         vectors = combine(weights[: len(kept)], total, xp.empty((len(kept), D), dtype))
         return ClassSpectrum(kept, vectors, *rest)  # type: ignore[arg-type]
-    if D > _LARGE_ORDER and n <= D // 4:
-        # A search wider than the class has rows is exact after one step.
-        values, vectors = _leading(total, n + 2, steps=1)
-        kept, *rest = cut(values, D)
-        return ClassSpectrum(kept, vectors[: len(kept)].copy(), *rest)  # type: ignore[arg-type]
-    if D > _LARGE_ORDER:
-        # A rough search shows whether a fine one is worth making.
-        for steps in (1, _SEARCH_STEPS):
-            values, vectors = _leading(total, _SEARCH_WIDTH, steps)
-            kept, tail, has_gap, unfinished = cut(values, _SEARCH_WIDTH)
-            # Subspace iteration converges for the eigenvalues well above the last one it tracks.
-            if unfinished or (n * kept < GAP * float(values[-1])).any():
-                break
-        else:
-            return ClassSpectrum(kept, vectors[: len(kept)].copy(), tail, has_gap, False)
-    values, vectors = leading_eigenpairs(total)
-    kept, tail, has_gap, _ = cut(values, D)
+    for count in (_SEARCH_WIDTH, D) if D > _LARGE_ORDER and rank is not None else (D,):
+        values, vectors = leading_eigenpairs(total, count)
+        kept, tail, has_gap, unfinished = cut(values, count)
+        if not unfinished:
+            break
     return ClassSpectrum(kept, vectors[: len(kept)].copy(), tail, has_gap, False)
 
 
@@ -166,13 +152,3 @@ def _nystrom(sketch: Array, core: Array, precision: float) -> tuple[Array, Array
     products = whiten @ gram(sketch) @ whiten.T if precision > 1e-10 else gram(sketch, whiten)
     values, rotation = leading_eigenpairs(products, floor=0)
     return values, rotation @ whiten / xp.sqrt(values[:, None])
-
-
-def _leading(moment: Array, width: int, steps: int) -> tuple[Array, Array]:
-    """`width` leading eigenpairs by subspace iteration."""
-    xp = namespace(moment)
-    basis = beside(probes(0, width, len(moment)).T, moment, np.float64)
-    for _ in range(steps):
-        basis = xp.linalg.qr(moment @ basis)[0]
-    values, rotation = leading_eigenpairs(basis.T @ moment @ basis)
-    return values, rotation @ basis.T

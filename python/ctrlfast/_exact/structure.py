@@ -11,8 +11,6 @@ from ctrlfast._stats.ranks import noise_edge
 _UNEXPLAINED = 0.1
 # An eigenvalue is signal if it is this many times the largest that noise would give.
 _CLEAR_OF_NOISE = 3
-_FEW_ROWS = 6
-_STEEP = 1e-4
 
 
 def find_subspaces(moments: Moments, dtype: np.dtype) -> list[ClassSpectrum] | None:
@@ -25,16 +23,13 @@ def find_subspaces(moments: Moments, dtype: np.dtype) -> list[ClassSpectrum] | N
     small, largest_rank = [], 0
     for j in np.argsort(-counts, kind="stable").tolist():
         found[j] = spectrum = class_spectrum(moments, j, "gap", dtype)
-        enough = counts[j] >= max(2 * spectrum.rank + 2, _FEW_ROWS)
-        if spectrum.has_gap and (enough or not clear):
+        if spectrum.has_gap and (counts[j] >= 2 * spectrum.rank + 2 or not clear):
             clear.append(spectrum)
             largest_rank = max(largest_rank, spectrum.rank)
-        elif clear and _is_small(counts[j], counts.max(), largest_rank, moments.n_features):
+        elif clear and counts[j] <= 2 * largest_rank + 2:
             small.append(j)
         elif not spectrum.has_gap:
             return None
-    if 2 * counts[small].sum() > counts.sum():
-        return None
     floor = float(np.median([spectrum.floor for spectrum in clear]))
     for j in small:
         whole = class_spectrum(moments, j, None, dtype)
@@ -70,17 +65,8 @@ def at_origin(moments: Moments) -> bool:
 
 def overlap_by_accident(moments: Moments, spectra: list[ClassSpectrum]) -> bool:
     """Whether classes that overlap are rather ordinary rows, centred or with dead columns."""
-    if is_steep(spectra) or 2 * np.mean([s.rank for s in spectra]) > moments.n_features:
+    if 2 * np.mean([s.rank for s in spectra]) > moments.n_features:
         return True
     # In most classes the weakest direction may be no more than an offset of all rows.
     weakest = np.array([spectrum.values.min(initial=np.inf) for spectrum in spectra])
     return bool(np.mean(weakest <= moments.mean_squares) >= 0.5)
-
-
-def is_steep(spectra: list[ClassSpectrum]) -> bool:
-    """Whether the eigenvalues of some class fall too far for those of one subspace."""
-    return any(s.rank > 0 and s.values[-1] < _STEEP * s.values[0] for s in spectra)
-
-
-def _is_small(count: int, largest_count: int, largest_rank: int, n_features: int) -> bool:
-    return count <= 2 * largest_rank + 2 or count <= min(largest_count // 3, n_features)

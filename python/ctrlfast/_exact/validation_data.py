@@ -1,7 +1,6 @@
 """From `Moments` to what validation needs, on the host: class statistics and validation rows."""
 
 import numpy as np
-from scipy import sparse
 
 from ctrlfast._arrays import to_host
 from ctrlfast._classifier.points import Points
@@ -18,13 +17,10 @@ def validation_points(moments: Moments) -> Points:
     """One sample of the rows that are kept and of those that were summed."""
     sample = moments.sample
     assert sample is not None
-    whole = [
-        rows if rows is None or sparse.issparse(rows) else to_host(rows) for rows in moments.rows
-    ]
-    if kept := [j for j, rows in enumerate(whole) if rows is not None]:
-        labels = np.repeat(kept, moments.counts[kept])
-        sample = sample.offered(stacked([whole[j] for j in kept]), labels)
-    return Points.of(sample, moments.counts, whole)
+    if kept := [j for j, rows in enumerate(moments.rows) if rows is not None]:
+        rows = stacked([moments.rows[j] for j in kept])
+        sample = sample.offered(rows, np.repeat(kept, moments.counts[kept]))
+    return Points.of(sample, moments.counts)
 
 
 def class_statistics(moments: Moments) -> ClassStatistics:

@@ -19,7 +19,7 @@ from ctrlfast._arrays import Array
 # Eigenvalues below this share of the largest are the rounding errors of float64 sums.
 ROUNDING = 1e-13
 # The factors by which eigenvalues fall at a gap of a class, and at one that needs no flat tail.
-GAP, _CLIFF = 4, 50
+_GAP, _CLIFF = 4, 50
 # A cluster's variances fall by this factor at its gap, with at most this share of them to come.
 _LEAST_DROP, _MOST_NOISE = 3, 0.25
 # Variances below this share of the noise count as equal.
@@ -50,7 +50,7 @@ def first_gap(values: np.ndarray, trace: float, n_rows: int, n_features: int) ->
     # Noise of uneven size, as in normalised rows, passes that edge, but still has many directions.
     # A lone large eigenvalue may be only the mean of data that has no subspace.
     cliff = (p > 1) & (values[p - 1] >= _CLIFF * values[p]) & (2 * values[p] <= tail)
-    found = p[((values[p - 1] >= GAP * values[p]) & noise_like) | cliff]
+    found = p[((values[p - 1] >= _GAP * values[p]) & noise_like) | cliff]
     return int(found[0]) if len(found) else None
 
 
