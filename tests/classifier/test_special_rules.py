@@ -5,7 +5,7 @@ import warnings
 
 import numpy as np
 import pytest
-from sklearn.datasets import load_breast_cancer, load_iris
+from sklearn.datasets import load_iris, load_wine
 
 import ctrlfast as cf
 from ctrlfast._classifier import validation
@@ -127,8 +127,8 @@ def test_one_large_class_does_not_set_the_size_of_all():
 
 
 def test_the_encoder_keeps_the_direction_that_tells_the_classes_apart():
-    X, y, X_test, y_test = halves(*load_breast_cancer(return_X_y=True))
-    assert fitted(X, y, 1).score(X_test, y_test) > 0.925
+    X, y, X_test, y_test = halves(*load_wine(return_X_y=True))
+    assert fitted(X, y, 2).score(X_test, y_test) > 0.95
 
 
 def test_what_a_sketch_misses_counts_against_the_budget():
