@@ -48,9 +48,9 @@ def _reduction(Z: np.ndarray, y: np.ndarray, eps_sq: float, **options: str) -> f
     return functools.partial(cf.rate_reduction, Z, y, eps_sq=eps_sq, return_grad=True, **options)
 
 
-def _error(gradient: np.ndarray, Z: np.ndarray, y: np.ndarray, eps_sq: float) -> str:
+def _error(gradient: np.ndarray, Z: np.ndarray, y: np.ndarray, eps_sq: float) -> float:
     exact = _reduction(Z.astype(np.float64), y, eps_sq, backend="reference")()[1]
-    return f"{np.linalg.norm(gradient - exact) / np.linalg.norm(exact):.0e}"
+    return float(np.linalg.norm(gradient - exact) / np.linalg.norm(exact))
 
 
 def _terms_redone(Z: np.ndarray, y: np.ndarray, eps_sq: float) -> int:
@@ -65,20 +65,24 @@ def _terms_redone(Z: np.ndarray, y: np.ndarray, eps_sq: float) -> int:
     return count
 
 
+def _trained_step(Z: np.ndarray, y: np.ndarray, eps_sq: float) -> list[float]:
+    calls = [_reduction(Z, y, eps_sq, precision=name) for name in ("float32", "auto")]
+    calls += [functools.partial(call, return_grad=False) for call in calls]
+    forced, auto, forced_value, auto_value = timing.in_turns(calls, budget=0.02, turns=15)
+    error = _error(calls[1]()[1], Z, y, eps_sq)
+    return [_terms_redone(Z, y, eps_sq), auto / forced, auto_value / forced_value, error]
+
+
 def trained(mnist: Path) -> str:
+    """Each figure is the worst of `TIMED_STEPS`."""
     rows = []
     for eps_sq in (0.5, 0.1, 0.01):
-        for step, (Z, y) in zip(TIMED_STEPS, trained_features(mnist, eps_sq), strict=True):
-            calls = [_reduction(Z, y, eps_sq, precision=name) for name in ("float32", "auto")]
-            forced, auto = timing.in_turns(calls, budget=0.02, turns=15)
-            times = [
-                microseconds(forced),
-                microseconds(auto),
-                f"{auto / forced:.2f}×",
-            ]
-            error = _error(calls[1]()[1], Z, y, eps_sq)
-            rows.append([eps_sq, step, f"{_terms_redone(Z, y, eps_sq)} of 11", *times, error])
-    header = ["ε²", "Step", "Terms redone", '"float32", µs', '"auto", µs', "Ratio"]
+        steps = [_trained_step(Z, y, eps_sq) for Z, y in trained_features(mnist, eps_sq)]
+        count, ratio, of_value, error = np.max(steps, axis=0)
+        rows.append(
+            [eps_sq, f"{count:.0f} of 11", f"{ratio:.2f}×", f"{of_value:.2f}×", f"{error:.0e}"]
+        )
+    header = ["ε²", "Terms redone", '"auto" over "float32"', "For the value alone"]
     return report.table([*header, "Gradient error"], rows)
 
 
@@ -105,9 +109,9 @@ def _redone_row(n: int, rank: int, eps_sq: float) -> list[object]:
         f"{n:,}×128, rank {rank}, ε² = {eps_sq}",
         f"{_terms_redone(Z, y, eps_sq)} of 11",
         microseconds(seconds),
-        _error(ours()[1].numpy(), Z[order], y[order], eps_sq),
+        f"{_error(ours()[1].numpy(), Z[order], y[order], eps_sq):.0e}",
         f"{in_float32 / seconds:.1f}×",
-        _error(calls[1]()[1][0].numpy(), Z, y, eps_sq),
+        f"{_error(calls[1]()[1][0].numpy(), Z, y, eps_sq):.0e}",
         f"{in_float64 / seconds:.1f}×",
     ]
 
