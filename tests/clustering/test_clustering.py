@@ -105,6 +105,12 @@ def test_the_affinity_is_symmetric_and_joins_rows_of_one_subspace(planted):
     assert A[classes[:, None] == classes].sum() > 0.98 * A.sum()
 
 
+def test_of_graphs_that_give_one_cut_the_widest_eigengap_is_reported():
+    X, _ = make_subspaces(70, 20, [3, 3], random_state=0)
+    gaps = [fit(X, 2, ridge=0.001, n_neighbors=q).eigengap_ for q in ("auto", 6, 14, 32)]
+    assert gaps[0] == max(gaps[1:]) > gaps[1]
+
+
 def test_a_seed_repeats_the_result():
     X = np.random.default_rng(0).standard_normal((300, 8))
     first, second = (fit(X, 4, sample_size=220) for _ in range(2))

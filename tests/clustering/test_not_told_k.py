@@ -1,5 +1,7 @@
 """Not told k, SubspaceClustering finds a useful number, and says when it is a guess."""
 
+import itertools
+
 import numpy as np
 import pytest
 from sklearn.datasets import load_digits, make_blobs
@@ -7,6 +9,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import adjusted_rand_score
 
 import ctrlfast as cf
+from clustering.motion import tracks
 from ctrlfast.datasets import make_subspaces
 from ctrlfast.metrics import clustering_accuracy
 
@@ -30,8 +33,9 @@ def test_clean_subspaces_give_a_plain_verdict_and_no_warning():
 
 
 def test_blobs_that_are_far_apart_give_no_warning():
-    X, y = make_blobs(160, 30, centers=4, random_state=0)
-    assert clustering_accuracy(y, fit(X).labels_) == 1
+    X, y = make_blobs([100, 100, 15], 30, random_state=0)
+    assert clustering_accuracy(y, (m := fit(X)).labels_) == 1
+    assert m.criterion_ == "eigenvalue jump"
 
 
 @pytest.mark.parametrize("width", [2, 3, 30])
@@ -74,3 +78,17 @@ def test_a_guess_leaves_each_cluster_eight_rows():
 def test_noisy_subspaces_in_many_columns_are_not_split():
     X, y = make_subspaces(150, 400, [3, 4, 5, 6], alpha=0.04, noise=0.05, random_state=0)
     assert clustering_accuracy(y, fit(X).labels_) > 0.99
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_the_long_thin_graphs_of_two_moving_bodies_are_not_cut_up():
+    assert fit(tracks(8, [120, 60], 15, drift=0.3)[0], normalize=True).n_clusters_ == 2
+
+
+def test_rows_left_over_from_several_subspaces_make_no_cluster():
+    rng, noises = np.random.default_rng(2), itertools.cycle([0, 0.01, 0.1])
+    # The 28th of the benchmark's draws, in which a fine cut has one mixed piece.
+    for k in 2 + np.arange(28) % 19:
+        shape = rng.integers(40, 200, k), rng.choice([30, 50, 100, 200]), rng.integers(2, 11, k)
+        X, _ = make_subspaces(*shape, noise=next(noises), random_state=rng)
+    assert fit(X, normalize=True).n_clusters_ == k

@@ -10,6 +10,7 @@ from sklearn.datasets import load_breast_cancer, make_blobs
 from sklearn.model_selection import GridSearchCV, ShuffleSplit
 
 import ctrlfast as cf
+from clustering.motion import tracks
 from ctrlfast._clustering import sample, search
 from ctrlfast.datasets import make_subspaces
 from ctrlfast.metrics import clustering_accuracy
@@ -94,13 +95,9 @@ def test_documents_are_not_sorted_by_their_length():
     assert accuracy(rng.multinomial(rng.lognormal(4, 1, 240).astype(int) + 3, shares[y]), y) > 0.9
 
 
-def test_curved_surfaces_are_not_cut_into_compact_cells():
-    rng, y = np.random.default_rng(0), np.arange(300) % 2
-    places = rng.uniform(-1, 1, (300, 2))
-    terms = np.column_stack([places, places**2, places**3, places.prod(axis=1)]) * 0.3
-    maps = rng.normal(size=(7, 60)) + 0.1 * rng.normal(size=(2, 7, 60))
-    X = 3 + np.einsum("ni,nij->nj", terms, maps[y]) + 0.1 * rng.normal(size=(2, 60))[y]
-    assert accuracy(X + 0.001 * rng.normal(size=X.shape), y) > 0.95
+@pytest.mark.parametrize(("seed", "frames"), [(1, 25), (1, 20), (7, 20)])
+def test_a_small_moving_body_is_parted_from_a_large_background(seed, frames):
+    assert accuracy(*tracks(seed, [150, 20], frames)) > 0.95
 
 
 def topics(rng, y):
@@ -123,10 +120,9 @@ def test_documents_that_share_only_a_common_word_take_no_cluster():
     assert accuracy(sparse.hstack([sparse.block_diag([topics(rng, y), *strays]), common]), y) > 0.95
 
 
-@pytest.mark.parametrize("distance", [1e3, 1e9])
-def test_far_rows_take_no_round_cluster(distance):
+def test_far_rows_take_no_round_cluster():
     X, y = lengths(4)
-    assert accuracy(np.vstack([X, distance * np.eye(4)[:2]]), y) == 1
+    assert accuracy(np.vstack([X, np.diag([1e3, 1e3, 1e4, 1e9])]), y) == 1
 
 
 def test_a_small_cluster_stays_if_no_group_needs_its_place():
@@ -148,7 +144,7 @@ def test_near_copies_count_once(copied, times, jitter):
 
 def test_a_row_with_many_copies_takes_no_round_cluster():
     X, y = lengths(4)
-    assert accuracy(np.vstack([X, np.tile([2.0, 2, 2, 2], (3000, 1))]), y) == 1
+    assert accuracy(np.vstack([X, np.tile([10, 10, 10, 22], (3000, 1))]), y) == 1
 
 
 def test_hashed_text_needs_memory_only_for_its_nonzeros():

@@ -1,6 +1,7 @@
 """The estimator: cluster a sample, fit a density to its clusters, and label every row."""
 
 import warnings
+from dataclasses import KW_ONLY
 from functools import partial
 from typing import Any, Self
 
@@ -14,15 +15,9 @@ from ctrlfast._arrays import Array, to_host
 from ctrlfast._clustering import mixture, sample, stages
 from ctrlfast._clustering.mixture import Mixture
 from ctrlfast._clustering.stages import Clustering, Options
+from ctrlfast._data import parameters
 from ctrlfast._data.rows import local, map_rows
-from ctrlfast._data.validation import (
-    all_or_nothing,
-    check_choice,
-    check_integer,
-    check_positive,
-    check_rows,
-    make_generator,
-)
+from ctrlfast._data.validation import all_or_nothing, check_rows, make_generator
 from ctrlfast._util.memory import check_memory
 from ctrlfast._util.table import format_table
 
@@ -35,11 +30,12 @@ _WIDE = 2048
 # The sample gains the worst-fitting of ten times as many rows, up to a tenth of those searched.
 _SCREENED_PER_ROW = 10
 _MISFIT_SHARE = 0.1
-_TYPICAL_ROWS = 10
+_TYPICAL = 10
 _ALTERNATIVES = 3
 _SECONDS_BEFORE_PROGRESS = 2
 
 
+@parameters.declared
 class SubspaceClustering(ClusterMixin, BaseEstimator):
     """Find the subspaces that unlabelled rows lie near.
 
@@ -127,37 +123,20 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
     """
 
     __module__ = "ctrlfast"
-    # Models from earlier releases lack this parameter.
-    normalize: bool | str = "auto"
 
-    def __init__(
-        self,
-        n_clusters: int | str = "auto",
-        *,
-        max_clusters: int = 50,
-        ridge: float | str = "auto",
-        n_neighbors: int | str = "auto",
-        signed: bool | str = "auto",
-        normalize: bool | str = "auto",
-        eps_sq: float | str = "auto",
-        rank: int | str = "auto",
-        sample_size: int | str = "auto",
-        backend: str = "auto",
-        random_state: Any = None,
-        verbose: bool = False,
-    ) -> None:
-        self.n_clusters = n_clusters
-        self.max_clusters = max_clusters
-        self.ridge = ridge
-        self.n_neighbors = n_neighbors
-        self.signed = signed
-        self.normalize = normalize
-        self.eps_sq = eps_sq
-        self.rank = rank
-        self.sample_size = sample_size
-        self.backend = backend
-        self.random_state = random_state
-        self.verbose = verbose
+    n_clusters: int | str = parameters.integer("auto")
+    _: KW_ONLY
+    max_clusters: int = parameters.integer(50, 2)
+    ridge: float | str = parameters.positive("auto")
+    n_neighbors: int | str = parameters.integer("auto")
+    signed: bool | str = "auto"
+    normalize: bool | str = "auto"
+    eps_sq: float | str = parameters.positive("auto")
+    rank: int | str = parameters.integer("auto")
+    sample_size: int | str = parameters.integer("auto")
+    backend: str = parameters.choice("auto", "native", "reference")
+    random_state: Any = None
+    verbose: bool = False
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Cluster the rows of X. If this fails, the estimator stays as it was.
@@ -181,11 +160,9 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
             delay = 0 if self.verbose else _SECONDS_BEFORE_PROGRESS
             with tqdm(total=1, desc="clustering", unit="step", delay=delay, **shown) as bar:
                 found, at_random = self._cluster_sample(X, bar)
-                density = self._fit_density(found, found.labels)
-                labels = to_host(map_rows(mixture.assign, X, density))
+                self.labels_, found = self._label_rows(X, found)
                 bar.update()
-            self._score_held_out(found, at_random)
-            self._keep_clusters(found, density, labels)
+            self._keep_density(found, at_random)
             self._keep_choices(found)
         return self
 
@@ -268,16 +245,11 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
         return None if isinstance(value, str) else value
 
     def _check_parameters(self) -> None:
-        for name in ("n_clusters", "n_neighbors", "rank", "sample_size"):
-            check_integer(name, getattr(self, name), also=("auto",))
-        check_integer("max_clusters", self.max_clusters, 2)
-        for name in ("ridge", "eps_sq"):
-            check_positive(name, getattr(self, name), also=("auto",))
+        parameters.check(self)
         for name in ("signed", "normalize"):
             value = getattr(self, name)
             if not isinstance(value, bool | np.bool_) and str(value) != "auto":
                 raise ValueError(f"{name} must be True, False or 'auto', not {value!r}")
-        check_choice("backend", self.backend, ("auto", "native", "reference"))
 
     def _sizes(self, X: Array) -> tuple[int, int]:
         """The rows to search on, and those of the whole sample."""
@@ -328,30 +300,31 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
     def _fit_density(self, found: Clustering, labels: np.ndarray) -> Mixture:
         return mixture.fit(found.drawn, found.Z, labels, found.scale, self._given("rank"))
 
-    def _score_held_out(self, found: Clustering, among: np.ndarray) -> None:
-        refit = partial(self._fit_density, found)
-        self.held_out_scores_ = mixture.held_out_scores(found.drawn, found.labels, refit, among)
+    def _label_rows(self, X: Array, found: Clustering) -> tuple[np.ndarray, Clustering]:
+        """Each row's cluster, numbered from the largest, and `found` with the same numbers."""
+        labels = to_host(map_rows(mixture.assign, X, self._fit_density(found, found.labels)))
+        sizes = np.bincount(labels + 1, minlength=found.labels.max() + 2)[1:]
+        # A cluster that holds no row gets -1, as does the label -1 itself.
+        names = np.append(np.where(sizes, np.argsort(np.argsort(-sizes, kind="stable")), -1), -1)
+        return names[labels], found._replace(labels=names[found.labels])
 
-    def _keep_clusters(self, found: Clustering, density: Mixture, labels: np.ndarray) -> None:
-        """Set the clusters' attributes. Those that hold rows are numbered from the largest."""
-        drawn, sizes = found.drawn, np.bincount(labels + 1)[1:]
-        order = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]
-        names = np.full(len(sizes) + 1, -1)
-        names[order] = np.arange(len(order))
-        self.labels_, self.n_clusters_ = names[labels], len(order)
-        for name, value in density.select(order)._asdict().items():
-            setattr(self, f"{name}_", value)
+    def _keep_density(self, found: Clustering, at_random: np.ndarray) -> None:
+        """Set the attributes of the density, and those that score the sample by it."""
+        drawn, refit = found.drawn, partial(self._fit_density, found)
+        density = refit(found.labels)
+        vars(self).update({f"{name}_": value for name, value in density._asdict().items()})
+        self.n_clusters_ = k = len(density.weights)
+        self.held_out_scores_ = mixture.held_out_scores(drawn, found.labels, refit, at_random)
         ranked = drawn.indices[np.argsort(-mixture.score(drawn.rows, density, drawn.lengths))]
-        owners = self.labels_[ranked]
-        self.typical_indices_ = [ranked[owners == j][:_TYPICAL_ROWS] for j in range(len(order))]
-        place = np.argsort(drawn.indices)
-        self.sample_indices_ = drawn.indices[place]
-        self.affinity_matrix_ = found.graph.affinity[place][:, place].sorted_indices()
+        self.typical_indices_ = [ranked[self.labels_[ranked] == j][:_TYPICAL] for j in range(k)]
 
     def _keep_choices(self, found: Clustering) -> None:
         """Set the attributes that say what was chosen and how surely, and warn of doubts."""
         k, asked = self.n_clusters_, self._given("n_clusters")
         self.criterion_, scores, clear = found.counts
+        place = np.argsort(found.drawn.indices)
+        self.sample_indices_ = found.drawn.indices[place]
+        self.affinity_matrix_ = found.graph.affinity[place][:, place].sorted_indices()
         self.ridge_, self.signed_, self.n_neighbors_ = found.graph.setting
         self.eigengap_, self.eps_sq_ = found.graph.spectrum.gap(k), found.eps_sq
         self.normalize_, self.count_scores_ = not found.scale, scores

@@ -42,21 +42,6 @@ class Mixture(NamedTuple):
     # What every row is divided by. None divides each by its own length.
     scale: float | None
 
-    def select(self, order: np.ndarray) -> "Mixture":
-        """The clusters in `order`."""
-        owned = np.split(np.arange(len(self.variances)), np.cumsum(self.ranks)[:-1])
-        rows = np.concatenate([owned[j] for j in order])
-        return Mixture(
-            self.weights[order] / self.weights[order].sum(),
-            self.means[order],
-            self.ranks[order],
-            self.components[rows],
-            self.variances[rows],
-            self.noise_variances[order],
-            self.spectra[order],
-            self.scale,
-        )
-
 
 def fit(
     drawn: DistinctRows, Z: Coordinates, labels: np.ndarray, scale: float | None, rank: int | None

@@ -36,13 +36,9 @@ def reassemble(
     Z, noise = coder.Z, coder.Z.noise
     # Outliers are so dear to code that they would win a cluster.
     kept = np.concatenate([shape.typical(Z, own) for _, own in class_members(best.labels)])
-    cuts, typical = [spectral.cut(each.spectrum, count) for each in built], coder.on(kept)
-    finest = np.argmin([typical.length(cut[kept], coder.precision(_FINE * noise)) for cut in cuts])
-    # A small subspace that `best` has missed looks like outliers, but makes a clear piece.
-    for _, members in class_members(cuts[finest]):
-        if np.isin(members, kept).mean() < 0.5 and shape.describe(Z, members).clear:
-            kept = np.union1d(kept, members)
-    coder, pieces = coder.on(kept), np.unique_inverse(cuts[finest][kept])[1]
+    coder, cuts = coder.on(kept), [spectral.cut(each.spectrum, count)[kept] for each in built]
+    finest = np.argmin([coder.length(cut, coder.precision(_FINE * noise)) for cut in cuts])
+    pieces = np.unique_inverse(cuts[finest]).inverse_indices
     share, levels = _noise_levels(coder.Z, pieces)
     if share < _CLEAR_PIECES:
         return best
@@ -53,7 +49,7 @@ def reassemble(
     if share >= _CLEAR_CLUSTERS:
         level = min(level, np.quantile(levels, 0.9))
     eps_sq = eps_sq or coder.precision(max(level, _FINEST * noise))
-    merged = coder.merge(pieces, eps_sq, k or 1, k or count)
+    merged = coder.refine(coder.merge(pieces, eps_sq, k or 1, k or count))
     source, coarse = built[int(finest)], np.unique_inverse(best.labels[kept])[1]
     if not k:
         coarse = coder.merge(coarse, eps_sq, 1, count)
@@ -76,7 +72,8 @@ def _noise_levels(Z: Coordinates, labels: np.ndarray) -> tuple[float, list[float
     rows, levels = 0, []
     for _, members in class_members(labels):
         own = shape.describe(Z, members)
-        if own.rank and own.clear:
+        # A rank counts only if enough rows vouch for it.
+        if own.rank and 2 * own.rank < len(own.members):
             rows += len(members)
             levels.append(own.variances[own.rank :].sum() / max(Z.rows.shape[1] - own.rank, 1))
     return rows / len(labels), levels

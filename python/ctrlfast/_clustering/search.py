@@ -105,12 +105,9 @@ def ranked_cuts(
 
 
 def eigenvalue_scores(built: Sequence[Graph], most: int) -> dict[int, float]:
-    """For each k from 2 to `most`, the furthest that any graph's eigenvalues jump after k.
-
-    The early eigenvalues of any graph lie far apart in ratio, so a jump is weighted by √k.
-    """
+    """For each k from 2 to `most`, the furthest that any graph's eigenvalues jump after k."""
     jumps = np.max([each.spectrum.jumps() for each in built], axis=0)[2 : most + 1]
-    return {k: float(jump * k**0.5) for k, jump in enumerate(jumps, 2)}
+    return dict(enumerate(jumps.tolist(), 2))
 
 
 def modularity_scores(built: Sequence[Graph], most: int) -> dict[int, float]:

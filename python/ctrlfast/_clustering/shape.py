@@ -21,11 +21,6 @@ class ClusterShape(NamedTuple):
     left: np.ndarray
     rank: int | None
 
-    @property
-    def clear(self) -> bool:
-        """Whether there is a rank, with enough rows to vouch for it."""
-        return self.rank is not None and 2 * self.rank < len(self.members)
-
 
 def typical(Z: Coordinates, members: np.ndarray) -> np.ndarray:
     """Those of a cluster's rows that are no outliers."""

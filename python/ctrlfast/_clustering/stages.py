@@ -23,14 +23,12 @@ _CLEAR_GAP = 5
 _LEAST_ROWS_PER_CLUSTER = 8
 # A group has few rows if a cluster of the mean size has this many times more.
 _FEW = 10
-_MOST_ROUNDS = 3
+_MOST_ROUNDS = 4
 # An edge this faint only joins rows that have nothing in common.
 _FAINT_WEIGHT = 1e-4
 # What the other rows must save for each row that is set aside.
 _NATS_PER_STRAY = 10
 _K_MEANS_DIRECTIONS = 128
-# k-means takes no row as more than this many times longer or shorter than the median.
-_LENGTH_RANGE = 1e3
 # Coding lengths within this many nats per row count as equal.
 _NEGLIGIBLE_NATS = 0.1
 # Above this adjusted Rand index two partitions count as one.
@@ -88,16 +86,16 @@ def cluster(drawn: DistinctRows, options: Options) -> Clustering:
             f"n_clusters={options.n_clusters or 'auto'!r} needs {needed} distinct rows that are "
             f"not zero, and X has {len(drawn.indices)}"
         )
-    best = _counted(drawn, Z, options)
+    best = latest = _counted(drawn, Z, options)
+    # Once some strays are gone others may take their place, so a round need not gain at once.
     for _ in range(_MOST_ROUNDS):
-        kept = ~_strays(best)
-        if kept.all() or kept.sum() < _FEW * (options.n_clusters or 1):
+        drawn = latest.drawn.pick(~_strays(latest))
+        if not _FEW * (options.n_clusters or 1) <= len(drawn.indices) < len(latest.labels):
             break
-        drawn = best.drawn.pick(kept)
-        rest = _counted(drawn, sample.coordinates(drawn.rows), options)
-        if _saving(rest, best.labels[kept], options) < _NATS_PER_STRAY * (~kept).sum() / kept.sum():
-            break
-        best = rest
+        latest = _counted(drawn, sample.coordinates(drawn.rows), options)
+        kept = np.isin(best.drawn.indices, drawn.indices)
+        saved = _saving(latest, best.labels[kept], options) * kept.sum()
+        best = latest if saved > _NATS_PER_STRAY * (~kept).sum() else best
     return best
 
 
@@ -112,13 +110,11 @@ def _saving(found: Clustering, labels: np.ndarray, options: Options) -> float:
 
 def _strays(found: Clustering) -> np.ndarray:
     """Which rows lie in a group of few rows that has a cluster to itself, or is cut off."""
-    k, clusters = found.labels.max() + 1, found.labels + 1
-    few = len(clusters) / k / _FEW
-    # A nearly cut-off group of m rows takes an eigenvector, which gives each a leverage of 1/m.
-    leverages = (found.graph.spectrum.vectors[:, :k] ** 2).sum(axis=1)
+    clusters = found.labels + 1
+    few = len(clusters) / clusters.max() / _FEW
     small = (np.bincount(clusters, found.drawn.copies)[clusters] < few) & (clusters > 0)
     parts = connected_components(found.graph.affinity > _FAINT_WEIGHT)[1]
-    return small | (leverages * few > 1) | (np.bincount(parts)[parts] < few)
+    return small | (np.bincount(parts)[parts] < few)
 
 
 def _counted(drawn: DistinctRows, Z: Coordinates, options: Options) -> Clustering:
@@ -157,7 +153,7 @@ def _partition(
     """The best cut of any graph, repaired, unless round clusters code the rows better."""
     given, coder = options.n_clusters, CodingLength(Z, options.backend)
     scores = search.eigenvalue_scores(built, 2 * given if given else options.max_clusters)
-    apart = {k for k, score in scores.items() if score > _APART * k**0.5}
+    apart = {k for k, score in scores.items() if score > _APART}
     k = given or max(scores, key=scores.__getitem__, default=2)
     eps_sq = float(options.eps_sq or max(coder.precision(Z.noise), _FINEST_PRECISION))
 
@@ -187,7 +183,7 @@ def _round_if_shorter(
     """
     drawn, k = found.drawn, options.n_clusters or found.labels.max() + 1
     scale = float(np.median(drawn.lengths))
-    rows = found.Z.rows * np.clip(drawn.lengths / scale, 1 / _LENGTH_RANGE, _LENGTH_RANGE)[:, None]
+    rows = found.Z.rows * (drawn.lengths / scale)[:, None]
     Z = sample.coordinates(rows - rows.mean(axis=0), max(_K_MEANS_DIRECTIONS, k))
     weights = np.minimum(drawn.copies, _MOST_COPIES * np.median(drawn.copies))
     model = KMeans(k, n_init=min(10, 1 + 500 // k), random_state=options.seed)
