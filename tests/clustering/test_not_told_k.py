@@ -80,9 +80,8 @@ def test_noisy_subspaces_in_many_columns_are_not_split():
     assert clustering_accuracy(y, fit(X).labels_) > 0.99
 
 
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_the_long_thin_graphs_of_two_moving_bodies_are_not_cut_up():
-    assert fit(tracks(8, [120, 60], 15, drift=0.3)[0], normalize=True).n_clusters_ == 2
+    assert guess(tracks(8, [120, 60], 15, drift=0.3)[0], normalize=True).n_clusters_ == 2
 
 
 def test_rows_left_over_from_several_subspaces_make_no_cluster():

@@ -15,6 +15,8 @@ _CLEAR_CLUSTERS = 0.8
 # In units of the noise of all rows: the precision that compares fine cuts, and the finest of all.
 _FINE = 0.1
 _FINEST = 1e-3
+# In two or three columns any wedge has a clear rank, but more variance than this across it.
+_THIN = 0.005
 # What each cluster beyond the eigenvalues' count must save.
 _NATS_TO_OVERRULE = 100
 
@@ -80,5 +82,6 @@ def _noise_levels(Z: Coordinates, labels: np.ndarray) -> tuple[float, list[float
 
 
 def are_subspaces(coder: CodingLength, labels: np.ndarray) -> bool:
-    """Whether most rows lie in clusters with a clear rank. The label -1 is left out."""
-    return _noise_levels(coder.on(labels >= 0).Z, labels[labels >= 0])[0] >= _CLEAR_CLUSTERS
+    """Whether most rows lie in thin clusters with a clear rank. The label -1 is left out."""
+    share, levels = _noise_levels(coder.on(labels >= 0).Z, labels[labels >= 0])
+    return share >= _CLEAR_CLUSTERS and bool(np.median(levels) < _THIN)

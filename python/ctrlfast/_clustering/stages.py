@@ -35,6 +35,7 @@ _NEGLIGIBLE_NATS = 0.1
 _SAME = 0.98
 # k-means weighs a row by its copies, up to this many times their median number.
 _MOST_COPIES = 4
+_JUDGED_ROWS = 2000
 
 
 class Options(NamedTuple):
@@ -195,10 +196,15 @@ def _round_if_shorter(
         lost = coder.length(labels, found.eps_sq) - coder.length(found.labels + 1, found.eps_sq)
         table = rows.shape[1] <= held_out.DIRECTIONS and lost < _NEGLIGIBLE_NATS
         shapes = held_out.ANY_SHAPES if table else held_out.SIMILAR_SHAPES
+        judged = np.arange(len(rows))
         if step := sample.binary_step(drawn):
+            # The clusters of such rows show in how often each occurs.
+            repeats = np.ceil(weights / max(weights.sum() / _JUDGED_ROWS, 1))
+            judged = np.repeat(judged, repeats.astype(int))
             # A density would reward any cut along a column of two values, unless noise blurs them.
-            rows = np.random.default_rng(options.seed).normal(rows, step / scale / 2)
-        if held_out.length(rows, labels, shapes) >= held_out.length(rows, found.labels):
+            rows = np.random.default_rng(options.seed).normal(rows[judged], step / scale / 2)
+        rival = held_out.length(rows, labels[judged], shapes)
+        if rival >= held_out.length(rows, found.labels[judged]):
             return found
     graph = max(built, key=lambda each: search.modularity(each.affinity, labels))
     counts = found.counts._replace(clear=False)
