@@ -64,6 +64,9 @@ SAVED = {
     "title": ("d.csv", f"Measurements\n\n{CLEAN}", "--skip-rows 2"),
     "cp1252": ("d.csv", CLEAN.encode("cp1252"), "--encoding cp1252"),
     "utf-16": ("d.txt", as_csv(sep="\t").encode("utf-16"), "--encoding utf-16"),
+    "marked utf-16": ("d.txt", as_csv(sep="\t").encode("utf-16"), ""),
+    "UCI": ("d.data", CLEAN, ""),
+    "Parquet by its first bytes": ("d.parquet.gzip", FRAME.to_parquet(compression="gzip"), ""),
     "other separator": ("d.csv", as_csv(sep=":"), "--sep :"),
     "long text": ("d.csv", as_csv(FRAME.assign(n=["word " * 500_000] + [""] * 39)), "--drop n"),
     "lists of tags": ("d.tsv", as_csv(FRAME.assign(n="['a', 'b']"), sep="\t"), "--drop n"),
@@ -133,16 +136,23 @@ WORDS = ["the", ",", '"', "#", "1990", "a\xa0b", '"', "|", *(f"w{i}" for i in ra
 VECTORS = "".join(f"{w} {' '.join(map(str, row))} \n" for w, row in zip(WORDS, X, strict=True))
 
 
+def keyed_vectors(sep):
+    return "".join(f"w{i}{sep}{' '.join(map(str, row))}\n" for i, row in enumerate(X))
+
+
 @pytest.mark.parametrize(
     ("name", "save"),
     [
         ("d.vec", lambda name: write(name, f"40 16\n{VECTORS}")),
         ("glove.txt", lambda name: write(name, VECTORS.replace(" \n", "\n"))),
+        ("d.txt", lambda name: write(name, keyed_vectors("\t"))),
+        ("d.csv", lambda name: write(name, keyed_vectors(","))),
+        ("d.txt", lambda name: np.savetxt(name, X, header="a " * 14 + "b\nrows: 40\ncolumns: 16")),
         ("d.txt", lambda name: np.savetxt(name, X, "%25.16e", "")),
         ("d.txt", lambda name: np.savetxt(name, X, "%25.16e\t", "")),
         ("d.csv", lambda name: np.savetxt(name, X, header="on\nmany words " * 9, footer="end")),
     ],
-    ids=["word2vec", "GloVe", "MATLAB", "MATLAB with tabs", "savetxt"],
+    ids=["word2vec", "GloVe", "tab", "comma", "Octave", "MATLAB", "MATLAB with tabs", "savetxt"],
 )
 def test_matrices_and_word_vectors(run, name, save):
     save(name)
@@ -404,6 +414,8 @@ def test_parquet_gives_the_clean_model(run, case, stream, request):
         ({"v": [[1.0], [1.0, 2.0]], "kind": [0, 1]}, "another length"),
         ({"v": ["a", "b"], "kind": [0, 1]}, "--drop v"),
         ({"v": [{"a": 1}, {"a": 2}], "kind": [0, 1]}, "--drop v"),
+        ({"v": pa.array([{"a": 2}] * 2, pa.map_("str", "int8")), "kind": [0, 1]}, "--drop v"),
+        ({"v": [[1.0, 2.0], [1.0, None]], "kind": [0, 1]}, "in sample 2"),
         ({"v": [1.0, 2.0], "kind": [0.5, 1]}, "label 0.5"),
         ({"v": [], "kind": []}, "no rows"),
     ],

@@ -19,6 +19,10 @@ def through_csv(cells):
     return pd.read_csv(io.StringIO(pd.DataFrame({"e": cells}).to_csv()))["e"]
 
 
+def as_tensor(row):
+    return f"tensor({row.tolist()},\n       device='cuda:0', dtype=torch.float64)"
+
+
 COLUMNS = {
     "pandas-arrays": (pd.DataFrame, lambda rows: pd.Series(list(rows))),
     "pandas-lists": (pd.DataFrame, lambda rows: pd.Series(rows.tolist())),
@@ -29,6 +33,8 @@ COLUMNS = {
     "printed-lists": (pd.DataFrame, lambda rows: through_csv(rows.tolist())),
     "printed-arrays": (pd.DataFrame, lambda rows: through_csv(list(rows))),
     "printed-scalars": (pd.DataFrame, lambda rows: through_csv(list(map(list, rows)))),
+    "printed-tuples": (pd.DataFrame, lambda rows: through_csv(list(map(tuple, rows.tolist())))),
+    "printed-tensors": (pd.DataFrame, lambda rows: through_csv(list(map(as_tensor, rows)))),
     "polars-lists": (pl.DataFrame, lambda rows: pl.Series(rows.tolist())),
     "polars-arrays": (pl.LazyFrame, pl.Series),
     "arrow-lists": (pa.table, lambda rows: pa.array(rows.tolist())),
@@ -88,7 +94,9 @@ def test_a_cell_that_is_no_such_vector_is_named(cell):
             check_matrix(rows)
 
 
-@pytest.mark.parametrize("cells", [["2024_01", "2024_02"], np.array([1, 2], "datetime64[ns]")])
+@pytest.mark.parametrize(
+    "cells", [["2024_01", "2024_02"], ["(1,234)", "(2,500)"], np.array([1, 2], "datetime64[ns]")]
+)
 def test_ids_and_dates_are_no_numbers(cells):
     with pytest.raises(ValueError, match="column 'e' of X must hold real numbers"):
         check_matrix(pd.DataFrame({"e": cells}))

@@ -186,7 +186,7 @@ def _add_data(parser: argparse.ArgumentParser, labels: str | None) -> None:
         help="whether the first row names the columns (default: unless it holds numbers)",
     )  # fmt: skip
     add("--no-quotes", action="store_false", dest="quotes", help="double quotes are plain text")
-    add("--encoding", default="utf-8", metavar="NAME", help="such as cp1252 (default: utf-8)")
+    add("--encoding", metavar="NAME", help="such as cp1252 (default: UTF-8, or marked UTF-16)")
 
 
 def _add_output(parser: argparse.ArgumentParser) -> None:

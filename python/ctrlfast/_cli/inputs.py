@@ -90,7 +90,7 @@ def read(
 def _is_table(path: Path) -> bool:
     """Whether the file is a table or holds arrays. Any other is refused."""
     path.stat()
-    if path.is_dir() or path.suffix.lower() in parquet.SUFFIXES or text.text_suffix(path):
+    if path.is_dir() or text.text_suffix(path) or parquet.is_part(path):
         return not (path.suffix.lower() == ".dat" and arrays.is_idx(path))
     if path.suffix.lower() in arrays.OPENERS or arrays.is_idx(path):
         return False

@@ -12,16 +12,18 @@ from typing import Any
 
 import numpy as np
 
-# What stands between the numbers of a list or an array that Python, NumPy or JSON has printed.
-_PUNCTUATION = str.maketrans("[](),", "     ")
-_NUMPY_SCALAR = re.compile(r"np\.\w+")
+# A vector as Python, JSON, NumPy, PyTorch or PostgreSQL prints it. (1,234) could be one number.
+_PRINTED = re.compile(r"\s*(\[.*\]|\(.*, .*\)|(array|tensor)\(\[.*\)|\{[-\d].*\})\s*", re.DOTALL)
+# What such a text holds beside its numbers.
+_WORDS = re.compile(r"np\.\w+|array|tensor|(dtype|device|grad_fn|requires_grad)=\S+")
+_PUNCTUATION = str.maketrans("[](){},", 7 * " ")
 _ELEMENT = re.compile(r"\[\d+\]$")
 
 
 def is_vector(cell: Any) -> bool:
-    """Whether a cell holds a list or an array, or the text of one in brackets."""
+    """Whether a cell holds a list or an array, or the text of one."""
     if isinstance(cell, str):
-        return cell.lstrip().startswith("[") and cell.rstrip().endswith("]")
+        return bool(_PRINTED.fullmatch(cell))
     return isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) > 0
 
 
@@ -57,7 +59,7 @@ def _numbers(cell: Any) -> Any:
             raise ValueError("not a number")
         return float(cell)
     if isinstance(cell, str):
-        values = np.array(_NUMPY_SCALAR.sub("", cell).translate(_PUNCTUATION).split(), float)
+        values = np.array(_WORDS.sub("", cell).translate(_PUNCTUATION).split(), float)
     elif (values := np.asarray(cell)).dtype.kind not in "biuf":
         values = np.array([_numbers(item) for item in cell])
     if not values.size:

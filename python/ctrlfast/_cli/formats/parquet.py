@@ -36,10 +36,10 @@ def read_column(path: Path, name: str | None) -> np.ndarray:
     return as_labels(files.column(columns.of_labels(files.schema.names, name, path)))
 
 
-def _is_part(path: Path) -> bool:
+def is_part(path: Path) -> bool:
     """Whether `path` is a Parquet file, by its name or its first bytes, or a folder with one."""
     if path.is_dir():
-        return any(map(_is_part, path.glob("[!._]*")))
+        return any(map(is_part, path.glob("[!._]*")))
     with path.open("rb") as file:
         return path.suffix.lower() in SUFFIXES or file.read(4) == b"PAR1"
 
@@ -49,7 +49,7 @@ class _Files:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        found = filter(_is_part, path.glob("[!._]*")) if path.is_dir() else [path]
+        found = filter(is_part, path.glob("[!._]*")) if path.is_dir() else [path]
         parts = sorted(found, key=lambda p: re.sub(r"\d+", lambda m: m[0].zfill(20), p.name))
         self.groups: list[tuple[Path, int]] = []
         self.starts = [0]
@@ -126,7 +126,7 @@ class _Reader:
 def _cells(column: Any) -> np.ndarray:
     """An Arrow column in NumPy. Equally long lists or tensors become a matrix in one step."""
     column = getattr(column, "storage", column)
-    if hasattr(column, "value_lengths") and not column.null_count:
+    if re.match(r"\w*list<", str(column.type)) and not column.null_count:
         lengths = column.value_lengths().to_numpy()
         if lengths.min() == lengths.max() > 0:
             return _cells(column.flatten()).reshape(len(column), -1)

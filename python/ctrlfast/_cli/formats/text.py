@@ -19,12 +19,14 @@ from ctrlfast._data.vectors import is_vector
 from ctrlfast._util.memory import check_memory
 
 # The usual separator of each kind of file.
-SEPARATORS = {".csv": ",", ".tsv": "\t", ".txt": "\t", ".dat": "\t", ".vec": " "}
+SEPARATORS = {".csv": ",", ".data": ",", ".tsv": "\t", ".txt": "\t", ".dat": "\t", ".vec": " "}
 _COMPRESSED = (".gz", ".bz2", ".zst")
 # Control characters that stand in for a carriage return, a line feed and a separator in quotes.
 _HIDDEN = b"\x1d\x1e\x1f"
 _EMPTY = b"\x1c"  # stands for "" between spaces
 _HIDDEN_NUMBER = re.compile(rb"[\x1d-\x1f] *(?:\[|[-+.\d][-+.,\deE]* *[\x1d-\x1f])")
+# A first line such as `the<tab>0.1 0.2 0.3`, where spaces alone would join 0.1 to the word.
+_KEYED_VECTOR = re.compile(rb"[^\s,;|]+([,;\t|])(?:[-+.\deE]+ ){2,}[-+.\deE]+ ?\r?\n")
 _ENCODING = "name its encoding, as in --encoding cp1252 or --encoding utf-16"
 _TITLE = "skip a title above the header with --skip-rows N"
 # These methods of bytes, for a whole vector of lines in one call.
@@ -80,10 +82,12 @@ def _contents(path: Path, args: argparse.Namespace) -> bytes:
     with reading(path, opening=True):
         packed = path.suffix in _COMPRESSED
         data = library("pyarrow", path).input_stream(path).read() if packed else path.read_bytes()
-    if args.encoding != "utf-8":
-        data = data.decode(args.encoding, "surrogateescape").encode("utf-8", "surrogateescape")
+    # Excel and PowerShell write UTF-16 with a byte-order mark.
+    encoding = args.encoding or ("utf-16" if data.startswith(b"\xff\xfe") else "utf-8")
+    if encoding != "utf-8":
+        data = data.decode(encoding, "surrogateescape").encode("utf-8", "surrogateescape")
     if b"\0" in data[:64].partition(b"\n")[0]:
-        raise Refusal(f"it is not {args.encoding} text: {_ENCODING}")
+        raise Refusal(f"it is not {encoding} text: {_ENCODING}")
     skipped = re.match(rb"(?:\xef\xbb\xbf)*(?:[^\r\n]*(?:\r\n?|\n)){0,%d}" % args.skip_rows, data)
     return data.removeprefix(skipped[0] if skipped else b"")
 
@@ -101,6 +105,8 @@ class _Text:
     def __init__(self, path: Path, args: argparse.Namespace, spaces: bool = True) -> None:
         check_memory(3 * path.stat().st_size, f"reading {path}", "save it as Parquet")
         self.path, self.args, data = path, args, dialect.unpadded(_contents(path, args))
+        if (key := _KEYED_VECTOR.match(data)) and not args.sep and key[1] != args.decimal.encode():
+            data = data.replace(key[1], b" ")
         usual = SEPARATORS[text_suffix(path)]
         tried = ["", " ", usual] if spaces else ["", usual]
         found = dialect.sniff(data, [args.sep] if args.sep else tried, args.decimal, path)
@@ -172,6 +178,8 @@ class _Text:
         if not self.header and self.args.header is not False:
             self.lines[skipped - 1] = self._as_header(self.lines[skipped - 1], self.lines[skipped:])
         whole = _count(self.lines[:skipped], self.sep) == self.width - 1
+        if self.sep == b" ":  # a comment, as Octave writes several, may have any number of words
+            whole[:-1] &= _count(self.lines[: skipped - 1], b"# ") == 0
         self.header |= whole.any()
         title = self.numbers[: whole.argmax() if whole.any() else skipped]
         confirm = f"--skip-rows {max(title, default=0)} confirms that"
