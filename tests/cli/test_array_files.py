@@ -83,6 +83,12 @@ def test_matlab_files_of_both_kinds(run, save, variables, arguments, labels):
     assert_the_clean_model("m.ctrl", labels)
 
 
+def test_an_array_of_structs(run):
+    mat(s=np.array([(X[:, :3], y), (X, y)], [("X", object), ("c", object)]))
+    assert run("fit d.mat:s.2.X d.mat:s.1.c -d 8 -o m.ctrl").err == ""
+    assert_the_clean_model("m.ctrl", y)
+
+
 TENSORS = {"X": torch.tensor(X), "y": torch.tensor(y)}
 FLOAT8 = {"X": TENSORS["X"].to(torch.float8_e4m3fn)}
 

@@ -104,15 +104,17 @@ def _build_parser() -> argparse.ArgumentParser:
     transform.add_argument("model", type=Path, metavar="MODEL")
     _add_data(transform, None)
     _add_output(transform)
-    method = transform.add_mutually_exclusive_group()
-    for flag, name, summary in [
-        ("--inverse", "inverse_transform", "DATA holds codes: decode them"),
-        ("--predict", "predict", "write each row's class or cluster"),
-        ("--proba", "predict_proba", "write each row's probability of every class"),
-        ("--log-odds", "decision_function", "write each row's log-odds of every class"),
-        ("--score", "score_samples", "write how typical each row is: outliers score low"),
+    # A method of the model, the name of its result in a file, and that result in words.
+    transform.set_defaults(result=("transform", "Z", "codes"))
+    add = transform.add_mutually_exclusive_group().add_argument
+    for flag, *result in [
+        ("--inverse", "inverse_transform", "X", "rows decoded from the codes in DATA"),
+        ("--predict", "predict", "y", "each row's class or cluster"),
+        ("--proba", "predict_proba", "P", "each row's probability of every class"),
+        ("--log-odds", "decision_function", "odds", "each row's log-odds of every class"),
+        ("--score", "score_samples", "score", "each row's score, which is low for outliers"),
     ]:
-        method.add_argument(flag, action="store_const", const=name, dest="method", help=summary)
+        add(flag, action="store_const", const=result, dest="result", help=f"write {result[2]}")
 
     evaluate = command("evaluate", "measure a model and draw plots", "_cli.commands", "evaluate")
     evaluate.add_argument("model", type=Path, metavar="MODEL")

@@ -16,7 +16,6 @@ import ctrlfast
 from ctrlfast import metrics, plots
 from ctrlfast._arrays import Array, to_host
 from ctrlfast._cli import files, inputs, reports
-from ctrlfast._cli.formats import Data
 from ctrlfast._data.rows import in_memory_if_it_fits, take_rows
 from ctrlfast._io.saving import ESTIMATORS, estimator_class, load, read_model, save
 from ctrlfast._util.atomic import atomic_write
@@ -30,15 +29,6 @@ _EXTRAS = {
     **{name: [name] for name in ("torch", "jax", "dask", "cupy", "cvxpy")},
 }
 _WORDS = {"true": True, "false": False, "none": None}
-# For each method, the name of its result in a file, and what a model needs for it.
-_RESULTS = {
-    "transform": ("Z", "codes"),
-    "inverse_transform": ("X", "decoder"),
-    "predict": ("y", "classes"),
-    "predict_proba": ("P", "probabilities"),
-    "decision_function": ("odds", "log-odds"),
-    "score_samples": ("score", "scores"),
-}
 
 
 def fit(args: argparse.Namespace) -> None:
@@ -91,12 +81,11 @@ def transform(args: argparse.Namespace) -> None:
     files.check_array_output(args)
     files.check_output(args.out, args.data, args.model)
     model = _load(args)
-    method = args.method or "transform"
-    name, meaning = _RESULTS[method]
+    method, name, meaning = args.result
     if not hasattr(model, method):
         hint = ": use --predict" if hasattr(model, "predict") else ""
         raise ValueError(
-            f"{args.model} holds a {type(model).__name__}, which has no {meaning}{hint}"
+            f"{args.model} holds a {type(model).__name__}, which cannot give {meaning}{hint}"
         )
     if method == "inverse_transform":
         X = files.placed((data := _read_codes(args)).X, args.gpu)
@@ -159,7 +148,7 @@ def _configured(model: Any, settings: list[str], **options: Any) -> Any:
     return model.set_params(**{name: value for name, value in options.items() if value is not None})
 
 
-def _fit(model: Any, data: Data, args: argparse.Namespace, y: np.ndarray | None) -> str:
+def _fit(model: Any, data: inputs.Data, args: argparse.Namespace, y: np.ndarray | None) -> str:
     """Fit the model, and say what on."""
     # Training by steps reads a few rows from anywhere, which is slow in a compressed file.
     by_steps = "batch_size" in model.get_params() and getattr(model, "solver", "gdmax") == "gdmax"
@@ -194,7 +183,7 @@ def _headings(model: Any, name: str, result: np.ndarray) -> list[str]:
     return list(getattr(model, "feature_names_in_", numbered)) if name == "X" else numbered
 
 
-def _read_codes(args: argparse.Namespace) -> Data:
+def _read_codes(args: argparse.Namespace) -> inputs.Data:
     """The codes in a file. Columns that `transform` wrote are put back in its order."""
     data = inputs.read(args, "none", usual="Z")
     written = [f"z{j}" for j in range(data.X.shape[1])]

@@ -48,7 +48,7 @@ def read(
     if args.label is not None and source is not None:
         raise ValueError(f"both --label and {source} give the labels: keep one")
     if _is_table(path):
-        data = _read_table(args, features)
+        data = _read_table(path, name, args, features)
         hint = f"name their column of {path} with --label, or their file after the data"
         if model is None:
             _check_counting(data, path)
@@ -107,8 +107,7 @@ def _axis(args: argparse.Namespace, n_axes: int) -> int:
     return (args.sample_axis or 0) % n_axes
 
 
-def _read_table(args: argparse.Namespace, features: list[str]) -> Data:
-    path, name = split_source(args.data)
+def _read_table(path: Path, name: Any, args: argparse.Namespace, features: list[str]) -> Data:
     if name is not None:
         raise ValueError(f"{path} is a table: choose its columns with --label and --drop")
     if (across := _axis(args, 2) == 1) and (args.label is not None or args.keep):

@@ -83,12 +83,11 @@ def check_finite(result: Array, X: Array, *, name: str = "X") -> None:
 
 
 def _is_finite(array: Array) -> bool:
-    if sparse.issparse(array):
-        return _is_finite(array.data)
     if isinstance(array, StoredRows):
         return all(_is_finite(slab) for _, slab in array.slabs())
+    values = array.data if sparse.issparse(array) else array
     # NaN and both infinities reach the extremes, and these need no mask as large as the array.
-    return array.size == 0 or (math.isfinite(array.min()) and math.isfinite(array.max()))
+    return values.size == 0 or (math.isfinite(values.min()) and math.isfinite(values.max()))
 
 
 def host_labels(y: Any) -> np.ndarray:

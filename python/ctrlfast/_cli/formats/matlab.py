@@ -45,16 +45,11 @@ def _from_scipy(value: Any) -> Any:
         return {}
     if sparse.issparse(value):
         return value
-    if value.dtype.names:
-        records = [_fields(record) for record in value.ravel("F")]
-        return records[0] if len(records) == 1 else _numbered(records)
-    if value.dtype == object:
+    if value.dtype.names and value.size == 1:
+        return lazy(value.dtype.names, lambda name: _from_scipy(value.flat[0][name]))
+    if value.dtype.names or value.dtype == object:  # several structs, or cells
         return _cells([_from_scipy(cell) for cell in value.ravel("F")], value.shape)
     return value
-
-
-def _fields(record: Any) -> dict[str, Any]:
-    return lazy(record.dtype.names, lambda name: _from_scipy(record[name]))
 
 
 def _from_hdf5(node: Any) -> Any:
@@ -78,10 +73,6 @@ def _from_hdf5(node: Any) -> Any:
 def _cells(cells: list[Any], shape: tuple[int, ...]) -> Any:
     """One array if each cell is a string or a number, else the cells by their numbers."""
     if any(isinstance(cell, dict) or np.prod(cell.shape) > 1 for cell in cells):
-        return _numbered(cells)
+        return lazy(range(1, len(cells) + 1), lambda number: cells[number - 1])
     values = [cell[()].item() if np.prod(cell.shape) else "" for cell in cells]
     return np.array(values).reshape(shape, order="F")
-
-
-def _numbered(values: list[Any]) -> dict[str, Any]:
-    return lazy(range(1, len(values) + 1), lambda number: values[number - 1])

@@ -83,7 +83,7 @@ def _contents(path: Path, args: argparse.Namespace) -> bytes:
         packed = path.suffix in _COMPRESSED
         data = library("pyarrow", path).input_stream(path).read() if packed else path.read_bytes()
     # Excel and PowerShell write UTF-16 with a byte-order mark.
-    encoding = args.encoding or ("utf-16" if data.startswith(b"\xff\xfe") else "utf-8")
+    encoding = args.encoding or ("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8")
     if encoding != "utf-8":
         data = data.decode(encoding, "surrogateescape").encode("utf-8", "surrogateescape")
     if b"\0" in data[:64].partition(b"\n")[0]:
