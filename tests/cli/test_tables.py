@@ -194,6 +194,7 @@ def test_a_column_that_counts_the_rows_is_pointed_out(run):
     [
         ("00{}.5,+01.5", "", [0.5, 1.5]),
         ("{}.5,1.5,", "--drop -1", [0.5, 1.5]),
+        ("{}.5,1.5,,", "", [0.5, 1.5]),
         ("# 7\t{}.5\t1.5", "--drop 0", [0.5, 1.5]),
         ("{},5", "--decimal ,", [0.5]),
     ],
@@ -202,6 +203,12 @@ def test_lines_that_could_mislead_the_sniffer(run, line, options, row):
     write("d.txt", "\n".join([line.format(0)] * 3 + [line.format(4)]))
     assert "to 4 rows" in run(f"fit d.txt {options} -m PCAGame -d 1 -o m.ctrl").out
     assert cf.load("m.ctrl").mean_.tolist() == [row[0] + 1, *row[1:]]
+
+
+def test_a_word_in_a_dropped_column_makes_no_header(run):
+    write("d.csv", as_csv(FEATURES.assign(note=["first"] + [""] * 39), header=False))
+    assert "taken as a sample" in run("fit d.csv y.npy --drop -1 -d 8 -o m.ctrl").err
+    assert_the_clean_model("m.ctrl", y)
 
 
 def test_a_first_row_of_numbers(run):

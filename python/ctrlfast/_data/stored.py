@@ -48,7 +48,7 @@ class StoredRows:
     def __getitem__(self, key: Any) -> np.ndarray:
         rows, columns = key if isinstance(key, tuple) else (key, slice(None))
         wanted = range(len(self))[rows] if isinstance(rows, slice) else self._indices(rows)
-        shape = len(wanted), len(range(self.shape[1])[columns])
+        shape = len(wanted), len(range(*columns.indices(self.shape[1])))
         what = f"reading {shape[0]} rows of {shape[1]} features at once"
         check_memory(shape[0] * shape[1] * self.dtype.itemsize, what, "use fewer rows")
         if isinstance(wanted, range) and wanted.step == 1 and wanted:

@@ -85,7 +85,7 @@ def check_finite(result: Array, X: Array, *, name: str = "X") -> None:
 def _is_finite(array: Array) -> bool:
     if isinstance(array, StoredRows):
         return all(_is_finite(slab) for _, slab in array.slabs())
-    values = array.data if sparse.issparse(array) else array
+    values: Any = array.data if sparse.issparse(array) else array
     # NaN and both infinities reach the extremes, and these need no mask as large as the array.
     return values.size == 0 or (math.isfinite(values.min()) and math.isfinite(values.max()))
 

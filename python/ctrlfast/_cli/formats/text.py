@@ -45,11 +45,14 @@ def read_table(path: Path, args: argparse.Namespace, wanted: list[str]) -> Data:
     if first[0] not in asked:
         first[0] = first[0].removeprefix("# ")  # as numpy.savetxt writes a header
     numbers = [c for c in first if is_number(c.replace(args.decimal, ".")) or is_vector(c)]
+    mostly_numbers = 2 * len(numbers) > len(first)
     # pandas names the columns of an array 0, 1, 2 and so on.
-    count = 2 * len(numbers) > len(first) and numbers == list(map(str, range(len(numbers))))
+    count = mostly_numbers and numbers == list(map(str, range(len(numbers))))
     # The first line is the header if the user or the model names a column in it.
     known = asked & {*first} - {*numbers} or (wanted and {*wanted} <= {*first})
-    guess = bool(known or text.header or count or is_index(first[0]))
+    # To the sniffer, one word above numbers makes a header, even in a column of notes.
+    sniffed = text.sniffed_header and not mostly_numbers
+    guess = bool(known or sniffed or text.header_in_title or count or is_index(first[0]))
     header, top = guess if args.header is None else args.header, text.numbers[:1]
     names, named = text.take_header() if header else text.positions(), header and not count
     label, kept, features = columns.pick(names, args, wanted if named else [])
@@ -110,7 +113,8 @@ class _Text:
         usual = SEPARATORS[text_suffix(path)]
         tried = ["", " ", usual] if spaces else ["", usual]
         found = dialect.sniff(data, [args.sep] if args.sep else tried, args.decimal, path)
-        self.sep, self.header, self.width = found.sep.encode(), found.header, len(found.numeric)
+        self.sep, self.width = found.sep.encode(), len(found.numeric)
+        self.sniffed_header, self.header_in_title = found.header, False
         self._hide = bytes.maketrans(b"\r\n" + self.sep, _HIDDEN)
         self._show = bytes.maketrans(_HIDDEN, b"\r\n" + self.sep)
         # In word2vec's and GloVe's files a word stands before each vector, and may be a quote.
@@ -175,12 +179,12 @@ class _Text:
 
     def _leave_out_title(self, skipped: int) -> None:
         """Leave out the lines that the sniffer has `skipped`, but for a header among them."""
-        if not self.header and self.args.header is not False:
+        if not self.sniffed_header and self.args.header is not False:
             self.lines[skipped - 1] = self._as_header(self.lines[skipped - 1], self.lines[skipped:])
         whole = _count(self.lines[:skipped], self.sep) == self.width - 1
         if self.sep == b" ":  # a comment, as Octave writes several, may have any number of words
             whole[:-1] &= _count(self.lines[: skipped - 1], b"# ") == 0
-        self.header |= whole.any()
+        self.header_in_title = whole.any()
         title = self.numbers[: whole.argmax() if whole.any() else skipped]
         confirm = f"--skip-rows {max(title, default=0)} confirms that"
         self.warn(title, f"is a title ({confirm}), and gives no row")
@@ -213,14 +217,16 @@ class _Text:
     def positions(self) -> list[str]:
         """The names of the columns of a table with no header.
 
-        The words of word vectors and an empty last column get none, so that they are no features.
+        The words of word vectors and empty last columns get none, so that they are no features.
         """
         starts = [line.partition(self.sep)[0] for line in self.lines[:30]]
         numbers = sum(is_number(start.decode("latin-1")) for start in starts)
         words = self.counted or (self.words and 2 * numbers < len(starts))
         names = ["" if words else "0", *map(str, range(1, len(self.first)))]
-        closed = all(line.endswith(self.sep) for line in self.lines)
-        return [*names[:-1], ""] if closed else names
+        empty = 0
+        while all(line.endswith(self.sep * (empty + 1)) for line in self.lines):
+            empty += 1
+        return names[: len(names) - empty] + [""] * empty
 
     def take_header(self) -> list[str]:
         """The names in the first line, which is then no longer a record."""
