@@ -98,9 +98,9 @@ def _standardise(rows: Any) -> tuple[np.ndarray, np.ndarray]:
         deviations, np.median(deviations[deviations > 0]) if offsets.any() else 1
     )
     long = np.count_nonzero(abs(offsets) > 1.001 * deviations, axis=1) > _SHORT
-    return long, np.random.default_rng(0).normal(size=(len(deviations), _DIRECTIONS)) / deviations[
-        :, None
-    ]
+    return long, np.random.default_rng(0).uniform(
+        -1, 1, (len(deviations), _DIRECTIONS)
+    ) / deviations[:, None]
 
 
 def _near_copies(places: np.ndarray, labels: np.ndarray, counts: np.ndarray) -> np.ndarray:

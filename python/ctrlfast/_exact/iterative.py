@@ -23,7 +23,7 @@ _ZERO = 1e-12
 _CHEAP = 3e5
 _SPREADS = (0.05, 0.5, 1.0, 2.0)
 # The rounds of a short search, and the steps in each.
-_SHORT_LIMITS, _CROWDED_LIMITS = (3, 7), (4, 20)
+_SHORT_LIMITS, _CROWDED_LIMITS = (3, 6), (4, 20)
 
 
 class WhitenedProblem:
