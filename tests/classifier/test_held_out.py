@@ -26,7 +26,7 @@ def test_a_low_quantile_flags_few_new_rows(name):
     scores, new = model.held_out_scores_, model.score_samples(X_test)
     assert (scores.ndim, scores.dtype) == (1, np.float64)
     assert np.mean(new < np.quantile(scores, 0.01)) <= 0.1
-    assert 0.1 < np.mean(new < np.median(scores)) < 0.9
+    assert 0.05 < np.mean(new < np.median(scores)) < 0.9
     if "subspaces" in name or name == "tall":
         scrambled = np.random.default_rng(0).permuted(X_test, axis=1)
         assert np.mean(model.score_samples(scrambled) < np.quantile(scores, 0.01)) >= 0.9

@@ -25,8 +25,6 @@ _SHORT = 8
 _NEAR = 0.04
 # More near copies than this, or than this share of a class, are a cluster that new rows will join.
 _MOST_COPIES, _LARGEST_SHARE = 32, 0.2
-# Distances are measured along this many random directions.
-_DIRECTIONS = 64
 # A row that is this many times commoner than most may be in the sample by luck.
 _COMMON = 32
 _MAX_SCORES, _MIN_POINTS = 2**21, 200
@@ -47,9 +45,10 @@ class Points:
         rows = sparse.csr_array(sample.rows) if sparse.issparse(sample.rows) else sample.rows
         rows, labels, counts = rows.astype(np.float64), sample.labels, sample.counts
         _, firsts, same_row, n_labels = np.unique(sample.hashes, True, True, True)
-        long, directions = _standardise(rows)
-        places = (rows @ directions)[firsts[same_row]]
-        near = _near_copies(places, labels, counts)
+        standard = _standardised(take_rows(rows, slice(None)))
+        # The margin keeps the entries of an even two-valued column off the boundary.
+        long = np.count_nonzero(abs(standard) > 1.001, axis=1) > _SHORT
+        near = _near_copies(standard, labels, counts)
         in_class = _in_whole_class(near, counts.sum() / class_counts.sum())
         # Copying gives a row no second label.
         copied = long & (n_labels[same_row] == 1) & (in_class < _MOST_COPIES)
@@ -65,7 +64,8 @@ class Points:
         # Sort along a random line, and jump through by the golden ratio. Unlike the order of the
         # keys, this one survives rounding. Common rows then go first, so that no cut parts
         # their labels.
-        order = np.lexsort((labels, places[:, 0]))
+        places = standard @ np.random.default_rng(0).uniform(-1, 1, standard.shape[1])
+        order = np.lexsort((labels, places[firsts[same_row]]))
         order = order[np.argsort(np.arange(len(order)) * 0.618034 % 1)]
         order = order[np.argsort(-totals[same_row[order]], kind="stable")]
         return cls(rows, labels, copies, weights)[order[(copies < class_counts[labels])[order]]]
@@ -89,26 +89,20 @@ def drawn_by_weight(weights: np.ndarray) -> np.ndarray:
     return np.searchsorted(np.cumsum(weights), (np.arange(size) + 0.5) * weights.sum() / size)
 
 
-def _standardise(rows: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Which rows are too long to repeat by chance, and random directions to compare rows along."""
-    offsets = take_rows(rows, slice(None)) - rows.mean(axis=0)
-    deviations = np.sqrt(squares(offsets.T) / len(offsets))
-    # No column may drown the others, and none that holds only jitter may be magnified.
-    deviations = np.maximum(
-        deviations, np.median(deviations[deviations > 0]) if offsets.any() else 1
-    )
-    long = np.count_nonzero(abs(offsets) > 1.001 * deviations, axis=1) > _SHORT
-    return long, np.random.default_rng(0).uniform(
-        -1, 1, (len(deviations), _DIRECTIONS)
-    ) / deviations[:, None]
+def _standardised(rows: np.ndarray) -> np.ndarray:
+    """Centred rows in which no column drowns the others, and none of mere jitter is magnified."""
+    rows = rows - rows.mean(axis=0)
+    deviations = np.sqrt(squares(rows.T) / len(rows))
+    rows /= np.maximum(deviations, np.median(deviations[deviations > 0]) if rows.any() else 1)
+    return rows
 
 
-def _near_copies(places: np.ndarray, labels: np.ndarray, counts: np.ndarray) -> np.ndarray:
+def _near_copies(rows: np.ndarray, labels: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """How many other rows of its class are far closer to each row than the next one is."""
-    near = np.zeros(len(places))
+    near = np.zeros(len(rows))
     for _, members in class_members(labels):
-        own = places[members] - places[members[0]]
-        distances = own @ (-2 * own.T) + squares(own) + squares(own)[:, None]
+        own = rows[members] - rows[members[0]]
+        distances = squares(own) + squares(own)[:, None] - 2 * (own @ own.T)
         # Distances that are lost to rounding all get one small value.
         np.maximum(distances, 1e-12 * distances.max(), out=distances)
         nearest = np.sort(distances)[:, : min(_MOST_COPIES, int(_LARGEST_SHARE * len(own))) + 1]
