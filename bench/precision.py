@@ -142,12 +142,12 @@ def _cpu_search(seeds: range, steps: int) -> Iterator[hard_terms.Trial]:
     for number, isa in enumerate(reversed(isas)):
         _native.set_cpu_isa(isa)
         own = seeds[number * len(seeds) // len(isas) : (number + 1) * len(seeds) // len(isas)]
-        yield from hard_terms.search(hard_terms.CpuKernels(), own, 256, 4096, steps)
+        yield from hard_terms.search(hard_terms.CpuKernels(), own, 200, 600, steps)
 
 
 def hard(first: int, on_cpu: int, under_shim: int) -> str:
     """Prints the worst errors by family and route, and returns those by backend."""
-    searches = {"CPU": _cpu_search(range(first, first + on_cpu), steps=300)}
+    searches = {"CPU": _cpu_search(range(first, first + on_cpu), steps=100)}
     if under_shim:
         seeds = range(first + on_cpu, first + on_cpu + under_shim)
         searches["CUDA, under the host shim"] = _shim_search(seeds, steps=12)

@@ -205,7 +205,7 @@ CF_SHARED bool float32_may_hold(Float32Term t) {
 // So r = Rv for the residual R = AB − I, and e is the error of w. The rows are used rather than
 // their Gram, and Xᵀw is small, so float is enough for r. On average, v·r is tr R, which is the
 // error of logdet A; r·r is ‖R‖²_F; and e·(r − e) = α‖Xᵀe‖² is the square of the gradient's error.
-constexpr int kProbes = 4, kProbeRounds = 4;
+constexpr int kProbes = 4, kProbeRounds = 8;
 
 // Entry `number` of a term's probes, counted through all rounds: uniform, with variance 1. They are
 // drawn from the term's own bits, so results repeat, and yet no direction is always missed.
@@ -238,12 +238,13 @@ struct Probes {
 
   // k probes see least of an error that lies along one direction: χ²ₖ/k of its square. Once in
   // 100,000 times that is below 1/margin², and an error of the tolerance's size would pass.
-  CF_SHARED Verdict verdict(const Float32Term& t, int rounds) const {
-    constexpr float kMargins[kProbeRounds] = {21.2f, 5.6f, 3.6f, 2.9f};
+  CF_SHARED Verdict verdict(const Float32Term& t, int rounds,
+                            int most_rounds = kProbeRounds) const {
+    constexpr float kMargins[kProbeRounds] = {21.2f, 5.6f, 3.6f, 2.9f, 2.5f, 2.25f, 2.1f, 1.95f};
     const float count = static_cast<float>(rounds * kProbes);
     if (vouch(t, count, kMargins[rounds - 1])) return Verdict::stands;
-    return rounds < kProbeRounds && vouch(t, count, kMargins[kProbeRounds - 1]) ? Verdict::undecided
-                                                                                : Verdict::redo;
+    return rounds < most_rounds && vouch(t, count, kMargins[most_rounds - 1]) ? Verdict::undecided
+                                                                              : Verdict::redo;
   }
 
  private:

@@ -132,6 +132,7 @@ __device__ __noinline__ inline bool probes_vouch(Float32Term found, const Probed
     return combine(order, packets,
                    [&](int k) { return -term.inverse(k > i ? k : i, k > i ? i : k); });
   };
+  constexpr int kMostRounds = 4;  // One block probes, and the whole device redoes.
   Probes probes;
 #pragma unroll 1
   for (int round = 0;; ++round) {
@@ -153,7 +154,8 @@ __device__ __noinline__ inline bool probes_vouch(Float32Term found, const Probed
       const ProbePacket e = times_inverse(i, r);
       for (int j = 0; j < kProbes; ++j) probes.add(v(i, j), r[i].lane[j], e.lane[j]);
     }
-    const Verdict verdict = merge_block(probes, term.by_warp).verdict(found, round + 1);
+    const Verdict verdict =
+        merge_block(probes, term.by_warp).verdict(found, round + 1, kMostRounds);
     if (verdict != Verdict::undecided) return verdict == Verdict::stands;
   }
 }
