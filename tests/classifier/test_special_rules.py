@@ -5,7 +5,7 @@ import warnings
 
 import numpy as np
 import pytest
-from sklearn.datasets import load_iris, load_wine
+from sklearn.datasets import load_digits, load_iris, load_wine
 
 import ctrlfast as cf
 from ctrlfast._classifier import validation
@@ -96,6 +96,11 @@ def test_a_large_mean_is_no_subspace():
 def test_pairs_of_rows_far_from_the_origin_are_no_subspaces():
     y = np.arange(5).repeat(2)
     assert fitted(noise(10, 50) + 10 + noise(5, 50)[y], y).choice_["regime"] == "no subspaces"
+
+
+def test_one_class_with_a_rank_does_not_speak_for_most_rows():
+    X, y = load_digits(return_X_y=True)
+    assert fitted(X[::2], y[::2]).choice_["regime"] == "no subspaces"
 
 
 def test_a_dead_column_makes_no_subspace():

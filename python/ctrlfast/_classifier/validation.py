@@ -73,7 +73,10 @@ def try_gaussians(
             rules.append((rule, ridge, rule.familiarity(distances)))
             leads.append(_leads(scores, priors, points.labels))
     pairs = zip(rules, _calibrate(leads, points), strict=True)
-    return [RuleTrial(*rule, points.weights, *result) for rule, result in pairs]
+    return [
+        RuleTrial(rule, ridge, familiarity, points.weights, *result)
+        for (rule, ridge, familiarity), result in pairs
+    ]
 
 
 def best_gaussians(

@@ -62,7 +62,8 @@ class Moments:
     def from_state(cls, state: dict[str, Any]) -> "Moments":
         """From `state()`."""
         known = {field.name: state[field.name] for field in fields(cls)}
-        return cls(**known | {"sample": state["sample"] and ValidationSample(**state["sample"])})
+        known["sample"] = state["sample"] and ValidationSample(**state["sample"])
+        return cls(**known)
 
     def state(self) -> dict[str, Any]:
         state = {field.name: getattr(self, field.name) for field in fields(self)}

@@ -16,7 +16,7 @@ _CLEAR_OF_NOISE = 3
 def find_subspaces(moments: Moments, dtype: np.dtype) -> list[ClassSpectrum] | None:
     """Each class's spectrum, cut at its rank, or None if the classes show no ranks.
 
-    A class that is too small to show one is cut at the noise of the others.
+    A class that is too small to show one is cut at the noise of the others, if those hold most rows.
     """
     counts, found = moments.counts, {}
     clear: list[ClassSpectrum] = []
@@ -30,6 +30,8 @@ def find_subspaces(moments: Moments, dtype: np.dtype) -> list[ClassSpectrum] | N
             small.append(j)
         elif not spectrum.has_gap:
             return None
+    if 2 * counts[small].sum() > counts.sum():
+        return None
     floor = float(np.median([spectrum.floor for spectrum in clear]))
     for j in small:
         whole = class_spectrum(moments, j, None, dtype)

@@ -52,8 +52,8 @@ def row_energies(X: Any, dtype: Any) -> np.ndarray:
 def gram(A: Array, left: Array | None = None) -> Array:
     """M Mᵀ in float64, for M = A or M = left @ A. Without `left`, A may be sparse."""
     if sparse.issparse(A):
-        A = A.astype(np.float64)
-        return (A @ A.T).toarray()
+        rows: Any = A.astype(np.float64)
+        return (rows @ rows.T).toarray()
     if left is None and A.dtype == np.float64:
         return A @ A.T
     total: Any = 0
