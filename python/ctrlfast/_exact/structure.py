@@ -16,7 +16,7 @@ _CLEAR_OF_NOISE = 3
 def find_subspaces(moments: Moments, dtype: np.dtype) -> list[ClassSpectrum] | None:
     """Each class's spectrum, cut at its rank, or None if the classes show no ranks.
 
-    A class that is too small to show one is cut at the noise of the others, if those hold most rows.
+    A class too small to show one is cut at the noise of the others, if those hold most rows.
     """
     counts, found = moments.counts, {}
     clear: list[ClassSpectrum] = []
