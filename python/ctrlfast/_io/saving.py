@@ -49,7 +49,7 @@ def save(m: Any, path: FilePath) -> None:
     --------
     >>> import ctrlfast as cf
     >>> X, y = cf.datasets.make_subspaces(20, 10, [2, 3], random_state=0)
-    >>> cf.save(cf.CTRLMSP(5).fit(X, y), "model.ctrl")
+    >>> cf.save(cf.CTRLMSP(10).fit(X, y), "model.ctrl")
     >>> cf.load("model.ctrl").score(X, y)
     1.0
     """
