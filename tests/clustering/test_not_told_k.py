@@ -91,3 +91,11 @@ def test_rows_left_over_from_several_subspaces_make_no_cluster():
         shape = rng.integers(40, 200, k), rng.choice([30, 50, 100, 200]), rng.integers(2, 11, k)
         X, _ = make_subspaces(*shape, noise=next(noises), random_state=rng)
     assert fit(X, normalize=True).n_clusters_ == k
+
+
+def test_blobs_that_blend_away_from_the_origin_are_not_called_subspaces():
+    guess(make_blobs(300, 10, centers=3, cluster_std=8, random_state=0)[0] + 50, max_clusters=6)
+
+
+def test_the_number_of_subspaces_that_intersect():
+    assert fit(make_subspaces(200, 9, [6] * 5, random_state=0)[0], normalize=True).n_clusters_ == 5

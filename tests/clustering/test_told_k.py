@@ -100,6 +100,11 @@ def test_a_small_moving_body_is_parted_from_a_large_background(seed, frames):
     assert accuracy(*tracks(seed, [150, 20], frames)) > 0.95
 
 
+def test_subspaces_are_not_sorted_by_lengths_that_vary_widely():
+    X, y = make_subspaces(80, 10, [3] * 3, noise=0.01, random_state=0)
+    assert accuracy(X * np.random.default_rng(0).lognormal(0, 4, (240, 1)), y) > 0.98
+
+
 def topics(rng, y):
     counts, words = np.zeros((len(y), 160)), 50 * y[:, None] + rng.integers(0, 60, (len(y), 12))
     np.add.at(counts, (np.arange(len(y))[:, None], words), 1)

@@ -74,8 +74,10 @@ def _noise_levels(Z: Coordinates, labels: np.ndarray) -> tuple[float, list[float
     rows, levels = 0, []
     for _, members in class_members(labels):
         own = shape.describe(Z, members)
+        # Any blob loses one direction when its rows are scaled to length 1, and is no subspace.
+        blob = own.rank == Z.rows.shape[1] - 1 and own.variances.sum() < 0.5
         # A rank counts only if enough rows vouch for it.
-        if own.rank and 2 * own.rank < len(own.members):
+        if own.rank and 2 * own.rank < len(own.members) and not blob:
             rows += len(members)
             levels.append(own.variances[own.rank :].sum() / max(Z.rows.shape[1] - own.rank, 1))
     return rows / len(labels), levels
