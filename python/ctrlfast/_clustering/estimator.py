@@ -312,7 +312,8 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
         """Set the attributes of the density, and those that score the sample by it."""
         drawn, refit = found.drawn, partial(self._fit_density, found)
         density = refit(found.labels)
-        vars(self).update({f"{name}_": value for name, value in density._asdict().items()})
+        for name, value in density._asdict().items():
+            setattr(self, f"{name}_", value)
         self.n_clusters_ = k = len(density.weights)
         self.held_out_scores_ = mixture.held_out_scores(drawn, found.labels, refit, at_random)
         ranked = drawn.indices[np.argsort(-mixture.score(drawn.rows, density, drawn.lengths))]

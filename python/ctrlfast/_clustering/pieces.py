@@ -74,8 +74,9 @@ def _noise_levels(Z: Coordinates, labels: np.ndarray) -> tuple[float, list[float
     rows, levels = 0, []
     for _, members in class_members(labels):
         own = shape.describe(Z, members)
-        # Any blob loses one direction when its rows are scaled to length 1, and is no subspace.
-        blob = own.rank == Z.rows.shape[1] - 1 and own.variances.sum() < 0.5
+        # Unit rows vary little along their mean, which does not make a blob a subspace.
+        full = (own.rank or 0) >= 0.9 * (Z.rows.shape[1] - 1)
+        blob = full and np.linalg.norm(Z.rows[members].mean(axis=0)) > 0.2
         # A rank counts only if enough rows vouch for it.
         if own.rank and 2 * own.rank < len(own.members) and not blob:
             rows += len(members)

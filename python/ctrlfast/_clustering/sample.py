@@ -1,7 +1,7 @@
 """The rows that the graph is built on: distinct, of unit length, and on the host."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -32,12 +32,12 @@ class DistinctRows(NamedTuple):
     lengths: np.ndarray
     copies: np.ndarray  # how many of the rows that were read each stands for
 
-    def pick(self, chosen: slice | np.ndarray) -> Self:
-        return self._make(field[chosen] for field in self)
+    def pick(self, chosen: slice | np.ndarray) -> "DistinctRows":
+        return DistinctRows._make(field[chosen] for field in self)
 
-    @classmethod
-    def join(cls, parts: list[Self]) -> Self:
-        return cls._make(
+    @staticmethod
+    def join(parts: list["DistinctRows"]) -> "DistinctRows":
+        return DistinctRows._make(
             sparse.vstack(each) if sparse.issparse(each[0]) else np.concatenate(each)
             for each in zip(*parts, strict=True)
         )
