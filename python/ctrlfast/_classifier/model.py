@@ -11,7 +11,7 @@ from ctrlfast._classifier.points import Points, drawn_by_weight
 from ctrlfast._classifier.sample import ValidationSample
 from ctrlfast._classifier.subspaces import Subspaces
 from ctrlfast._classifier.validation import CLEAR, RuleTrial, best_gaussians, try_subspaces
-from ctrlfast._data.validation import beside
+from ctrlfast._data.validation import asarray_like
 from ctrlfast._stats.rda import RDA
 from ctrlfast._stats.statistics import ClassStatistics, Eigenbasis
 
@@ -44,11 +44,11 @@ class Classifier:
         logits = (self.gaussians or self.subspaces).scores(self._used(Z)) * self.inverse_temperature
         seen = np.flatnonzero(self.counts)
         if self.gaussians:
-            logits += beside(np.log(self.counts[seen, None]), Z)
+            logits += asarray_like(np.log(self.counts[seen, None]), Z)
         if len(seen) == len(self.counts):
             return logits.T
         padded = namespace(Z).full((len(self.counts), len(Z)), -np.inf)
-        padded[beside(seen, Z)] = logits
+        padded[asarray_like(seen, Z)] = logits
         return padded.T
 
     def log_probabilities(self, Z: Array) -> Array:

@@ -13,7 +13,7 @@ from scipy import sparse
 
 from ctrlfast._arrays import Array, namespace, to_host
 from ctrlfast._data.rows import row_blocks, spans, take_rows
-from ctrlfast._data.validation import beside
+from ctrlfast._data.validation import asarray_like
 
 MAX_ROWS = 1024
 _MAX_ENTRIES = 2**22
@@ -88,7 +88,7 @@ def stacked(parts: list[Array]) -> Array:
     if all(map(sparse.issparse, parts)):
         return sparse.vstack(parts, format="csr")
     parts = [take_rows(part, slice(None)) for part in parts]
-    return namespace(parts[-1]).concatenate([beside(part, parts[-1]) for part in parts])
+    return namespace(parts[-1]).concatenate([asarray_like(part, parts[-1]) for part in parts])
 
 
 def _row_keys(X: Array) -> np.ndarray:

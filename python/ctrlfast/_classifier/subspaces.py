@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from ctrlfast._arrays import Array, namespace, to_host
-from ctrlfast._data.validation import beside
+from ctrlfast._data.validation import asarray_like
 from ctrlfast._stats.eigen import squares
 from ctrlfast._stats.rda import LEAST_REMAINDER, class_sums
 
@@ -38,7 +38,7 @@ class Subspaces:
         xp = namespace(Z)
         peaks = xp.abs(Z).max(axis=1, keepdims=True)
         Z = Z / xp.where(peaks > 0, peaks, 1.0)
-        along = beside(self.factors, Z) @ Z.T
+        along = asarray_like(self.factors, Z) @ Z.T
         along *= along
         # Woodbury's identity, for orthogonal rows.
         shares = class_sums(along, self.ranks, 1 / (squares(self.factors) + 1 / self.alpha))

@@ -15,7 +15,7 @@ from ctrlfast._arrays import Array, namespace, on_device
 from ctrlfast._clustering import shape
 from ctrlfast._clustering.sample import Coordinates, DistinctRows, polar, row_entries
 from ctrlfast._data.rows import class_members, spans, stack_rows
-from ctrlfast._data.validation import beside
+from ctrlfast._data.validation import asarray_like
 
 _DEGREES = 4
 _SPECTRUM_KEPT = 128
@@ -118,7 +118,7 @@ class Scorer:
         if sparse.issparse(means) and not on_device(like):
             self.axes = sparse.vstack([components, means]).T.tocsr()
         else:
-            self.axes = beside(np.vstack([_dense(components), _dense(means)]).T.copy(), like)
+            self.axes = asarray_like(np.vstack([_dense(components), _dense(means)]).T.copy(), like)
         terms = (
             _dense(components @ means.T)[members],
             members * (1 - levels[owners] / variances)[:, None],
@@ -126,7 +126,7 @@ class Scorer:
             _DEGREES * levels,
             np.log(weights) + constant - volumes / 2,
         )
-        self.terms = [beside(term, like) for term in terms]
+        self.terms = [asarray_like(term, like) for term in terms]
 
     def log_densities(self, X: Array, factors: Array | float) -> Array:
         """(n, k): the logarithm of each cluster's weight times its density. -inf for a zero row."""
@@ -148,7 +148,7 @@ class Scorer:
 
 def _map(X: Array, mixture: Mixture, reduce: Any, lengths: np.ndarray | None = None) -> Array:
     if X.shape[0] == 0:
-        return reduce(beside(np.zeros((0, 1)), X))
+        return reduce(asarray_like(np.zeros((0, 1)), X))
     scorer = Scorer(mixture, X)
     width = len(mixture.variances) + row_entries(X)
     blocks = spans(X.shape[0], max(_LEAST_ROWS_AT_ONCE, _ENTRIES_AT_ONCE // width))

@@ -21,7 +21,7 @@ def float_type(X: Array) -> np.dtype:
     return np.dtype(np.float32 if X.dtype.kind == "f" and X.dtype.itemsize <= 4 else np.float64)
 
 
-def beside(array: Array, X: Array, dtype: Any = None) -> Array:
+def asarray_like(array: Array, X: Array, dtype: Any = None) -> Array:
     """`array` in the memory that holds X, copied only if it must be."""
     if on_device(X):
         return namespace(X).asarray(array, dtype=dtype)
@@ -161,7 +161,7 @@ def encode_labels(y: Any, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
 def labels_at(classes: np.ndarray, indices: Array) -> Array:
     """`classes[indices]`: on the device of `indices`, unless the labels are not numbers."""
     if classes.dtype.kind in "biuf":
-        return beside(classes, indices)[indices]
+        return asarray_like(classes, indices)[indices]
     return classes[to_host(indices)]
 
 

@@ -15,7 +15,7 @@ from ctrlfast._classifier.model import Classifier
 from ctrlfast._classifier.points import Points, drawn_by_weight
 from ctrlfast._classifier.sample import ValidationSample
 from ctrlfast._data.rows import class_members, take_rows
-from ctrlfast._data.validation import beside
+from ctrlfast._data.validation import asarray_like
 from ctrlfast._exact.fit import Fit
 from ctrlfast._exact.moments import Moments
 from ctrlfast._stats.eigen import squares
@@ -72,8 +72,8 @@ def _without(moments: Moments, held: Points) -> Moments:
         sums, probed = moments.kept(j), known
         if moments.width:
             probed = known @ moments.omega(moments.width, known.shape[1]).matrix.T
-            rest.cores[j] = moments.cores[j] - beside(probed.T * gone @ probed, sums)
-        rest.sums[j] = sums - beside(probed.T * gone @ known, sums)
-        rest.totals[j] = moments.totals[j] - beside(gone @ known, sums)
+            rest.cores[j] = moments.cores[j] - asarray_like(probed.T * gone @ probed, sums)
+        rest.sums[j] = sums - asarray_like(probed.T * gone @ known, sums)
+        rest.totals[j] = moments.totals[j] - asarray_like(gone @ known, sums)
     fields = vars(replace(sample, counts=left)).values()
     return replace(rest, sample=ValidationSample(*(field[left > 0] for field in fields)))

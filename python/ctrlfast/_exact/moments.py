@@ -15,7 +15,7 @@ from scipy import sparse
 from ctrlfast._arrays import Array, namespace, to_host
 from ctrlfast._classifier.sample import ValidationSample, stacked
 from ctrlfast._data.rows import class_members, slabs, spans, take_rows
-from ctrlfast._data.validation import beside, check_finite, float_type
+from ctrlfast._data.validation import asarray_like, check_finite, float_type
 from ctrlfast._exact.probes import FOLDED_FROM, Omega
 from ctrlfast._stats.products import TILE_ROWS, column_tiles, gram, row_energies
 from ctrlfast._util.memory import check_memory
@@ -145,7 +145,7 @@ class Moments:
         for j, total in enumerate(self.sums):
             core: Array = cores[j]
             if total is not None and self.width is None:
-                omega = beside(self.omega(width, len(total)).matrix, total, np.float64)
+                omega = asarray_like(self.omega(width, len(total)).matrix, total, np.float64)
                 sums[j] = omega @ total
                 cores[j] = sums[j] @ omega.T
             elif total is not None:
@@ -166,7 +166,7 @@ class Moments:
         like = take_rows(X, slice(0))
         lists: Any = {
             name: [
-                part if part is None or sparse.issparse(part) else beside(part, like)
+                part if part is None or sparse.issparse(part) else asarray_like(part, like)
                 for part in getattr(self, name)
             ]
             for name in _PER_CLASS
@@ -203,7 +203,7 @@ class Moments:
         for j in np.flatnonzero(outgrown):
             rows: Array = self.rows[j]
             if namespace(rows) is not namespace(like):
-                rows = beside(take_rows(rows, slice(None)), like)
+                rows = asarray_like(take_rows(rows, slice(None)), like)
             self.rows[j] = None
             result = result._summed(rows, np.full(rows.shape[0], j))
         return replace(result, energies=energies)
@@ -229,7 +229,7 @@ class Moments:
             if id(total) not in known:
                 buffers.append(total)
             if self.sums[j] is not None:
-                total[...] = beside(self.sums[j], like)
+                total[...] = asarray_like(self.sums[j], like)
             self.sums[j] = total
             if self.width is not None:
                 self.cores[j] = _add(self.cores[j], xp.zeros((self.width, self.width)))
@@ -303,7 +303,7 @@ def plan(sketch_size: Any, k: int, D: int, n_components: int) -> tuple[int | Non
 def _add(left: Array | None, right: Array | None) -> Array | None:
     if left is None or right is None:
         return right if left is None else left
-    return beside(left, right) + right
+    return asarray_like(left, right) + right
 
 
 def _join(left: Array | None, right: Array | None) -> Array | None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ctrlfast._arrays import Array
 from ctrlfast._data.rows import spans
-from ctrlfast._data.validation import beside
+from ctrlfast._data.validation import asarray_like
 from ctrlfast._stats.products import inner, row_energies
 
 # A prime, so that columns which matter together, as those of an image do, fall apart when folded.
@@ -59,7 +59,7 @@ class Omega:
     def project(self, X: Array, dtype: np.dtype) -> tuple[Array, np.ndarray]:
         """X Ωᵀ, computed in `dtype`, and on the host each row's sum of squares."""
         if not (self.folded and isinstance(X, np.ndarray)):
-            return inner(X, beside(self.matrix, X), dtype), row_energies(X, dtype)
+            return inner(X, asarray_like(self.matrix, X), dtype), row_energies(X, dtype)
         first, second = (part.astype(dtype) for part in self._parts)
         pieces, rest = divmod(self.n_features, _FOLD_WIDTH)
         projected, energies = np.empty((len(X), self.width), dtype), np.empty(len(X))

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from ctrlfast._arrays import Array, namespace, to_host
-from ctrlfast._data.validation import beside
+from ctrlfast._data.validation import asarray_like
 from ctrlfast._exact import certificate, codes, iterative
 from ctrlfast._exact.moments import Moments
 from ctrlfast._exact.objective import Objective
@@ -133,7 +133,9 @@ class MomentGame:
                 cross += product.T
             else:
                 factors.append(codes.rows_factor(product / count**0.5))
-                cross += product.T @ (kept if sparse.issparse(kept) else beside(kept, F, F.dtype))
+                cross += product.T @ (
+                    kept if sparse.issparse(kept) else asarray_like(kept, F, F.dtype)
+                )
         G[: len(F)] = codes.pseudo_inverse(cross @ F.T) @ cross
         return factors, G.T
 

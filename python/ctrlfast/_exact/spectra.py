@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from ctrlfast._arrays import Array, namespace, to_host
-from ctrlfast._data.validation import beside
+from ctrlfast._data.validation import asarray_like
 from ctrlfast._exact.moments import Moments
 from ctrlfast._stats.eigen import leading_eigenpairs, with_fixed_signs
 from ctrlfast._stats.products import combine, gram
@@ -113,7 +113,7 @@ def _spectrum_of_rows(rows: Any, trace: float, rank: Any) -> ClassSpectrum:
     kept, tail, has_gap, _ = _cut(to_host(values) / n, D, trace, (n - int(copies.sum()), D), rank)
     kept = kept[:0] if rank == "gap" and not has_gap else kept
     check_memory(8 * len(kept) * D, f"{len(kept)} directions", "pass a smaller rank", rows)
-    weights = weights[: len(kept)] / beside(np.sqrt(n * kept[:, None]), weights)
+    weights = weights[: len(kept)] / asarray_like(np.sqrt(n * kept[:, None]), weights)
     vectors = (
         weights @ rows if thin else combine(weights, rows, namespace(rows).empty((len(kept), D)))
     )

@@ -11,7 +11,7 @@ import numpy as np
 from ctrlfast._arrays import Array, to_host
 from ctrlfast._classifier.points import Points
 from ctrlfast._classifier.validation import RuleTrial, try_gaussians
-from ctrlfast._data.validation import beside
+from ctrlfast._data.validation import asarray_like
 from ctrlfast._exact import codes, iterative
 from ctrlfast._exact.moments import Moments
 from ctrlfast._exact.objective import Objective
@@ -64,7 +64,7 @@ class ValidatedGame:
         most = max(4 * int(self.ranks.mean()), 16)
         problem = iterative.WhitenedProblem(
             [squares(L[:most]) for L in factors],
-            [beside(unit_rows(L[:most]), like) for L in factors],
+            [asarray_like(unit_rows(L[:most]), like) for L in factors],
             np.array([squares(L[most:]).sum() / max(len(axes) - most, 1) for L in factors]),
             counts / counts.sum(),
             ridge,
@@ -77,7 +77,7 @@ class ValidatedGame:
         unit = self.moments.mean_square
         if rows.by_column:
             unit = np.average(rows.statistics.energies(), weights=counts) / len(rows.scales)
-        return Solution(beside(encoder, like), len(F), ridge / unit, history)
+        return Solution(asarray_like(encoder, like), len(F), ridge / unit, history)
 
     def _completed(self, F: np.ndarray, axes: np.ndarray) -> np.ndarray:
         """F along its principal axes, with faint copies of what the rule needs and the game drops.
@@ -128,7 +128,7 @@ class ValidatedGame:
         weights = codes.pseudo_inverse(gram(roots.T)) @ roots.T @ rows.statistics.pooled_rows()
         G[: len(F)] = rows.lift(weights) / rows.scales**2
         factors = map(codes.rows_factor, encoded.moment_rows())
-        return [beside(factor, F) for factor in factors], beside(G.T, F)
+        return [asarray_like(factor, F) for factor in factors], asarray_like(G.T, F)
 
     def on_codes(self, F: Array) -> RuleTrial[RDA]:
         """The rule of the rows, for the codes of the encoder F. Its ridge is encoded with them."""

@@ -12,7 +12,7 @@ from ctrlfast._data.kinds import is_dask
 from ctrlfast._data.rows import local, map_rows
 from ctrlfast._data.transformer import RowTransformer
 from ctrlfast._data.validation import (
-    beside,
+    asarray_like,
     check_finite,
     check_integer,
     check_rows,
@@ -279,6 +279,6 @@ class LinearEstimator(RowTransformer):
 def multiply(X: Array, weights: Array, name: str = "X") -> Array:
     """X weightsᵀ, beside X and in its floating type."""
     with np.errstate(over="ignore", invalid="ignore"):
-        product = inner(X, beside(weights, X), float_type(X))
+        product = inner(X, asarray_like(weights, X), float_type(X))
     check_finite(product, X, name=name)
     return product

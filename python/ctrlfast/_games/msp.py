@@ -15,7 +15,7 @@ from ctrlfast._classifier.mixin import CodeClassifier
 from ctrlfast._classifier.model import CLASSIFIERS, Classifier
 from ctrlfast._data import parameters
 from ctrlfast._data.rows import map_rows
-from ctrlfast._data.validation import beside, check_integer, float_type, make_generator
+from ctrlfast._data.validation import asarray_like, check_integer, float_type, make_generator
 from ctrlfast._exact import codes
 from ctrlfast._exact.advice import advise
 from ctrlfast._exact.earlier_formats import Format1Fit, released_classifier
@@ -235,10 +235,10 @@ class CTRLMSP(CodeClassifier, LinearEstimator):
             owners = np.full(n, self.classes_.tolist().index(label))
         else:
             raise ValueError(f"label must be one of the fitted classes {seen}, not {label!r}")
-        draws = beside(generator.standard_normal((n, factors.shape[1])), factors)
+        draws = asarray_like(generator.standard_normal((n, factors.shape[1])), factors)
         Z = namespace(factors).empty((n, factors.shape[2]), decoder.dtype)
         for j in np.unique(owners).tolist():
-            rows = beside(np.flatnonzero(owners == j), factors)
+            rows = asarray_like(np.flatnonzero(owners == j), factors)
             Z[rows] = draws[rows] @ factors[j]
         return Z @ decoder.T
 

@@ -13,7 +13,7 @@ from ctrlfast._data import parameters
 from ctrlfast._data.rows import dense_blocks, local, map_rows
 from ctrlfast._data.transformer import RowTransformer
 from ctrlfast._data.validation import (
-    beside,
+    asarray_like,
     check_finite,
     check_matrix,
     check_rows,
@@ -212,7 +212,7 @@ class PCAGame(RowTransformer):
 
     def _centred(self, block: Array) -> Array:
         block = check_matrix(block)
-        return block - beside(self.mean_, block, block.dtype)
+        return block - asarray_like(self.mean_, block, block.dtype)
 
     def transform(self, X: Any) -> Array:
         """Encode rows: Z = (X - mean) Fᵀ.
@@ -228,7 +228,7 @@ class PCAGame(RowTransformer):
             The codes.
         """
         X = local(self._rows(X))
-        F = beside(self.encoder_, X, float_type(X))
+        F = asarray_like(self.encoder_, X, float_type(X))
         return map_rows(lambda block: self._centred(block) @ F.T, X, dense=True)
 
     def inverse_transform(self, Z: Any) -> Array:
@@ -245,7 +245,7 @@ class PCAGame(RowTransformer):
             The decoded rows.
         """
         Z = self._codes(Z)
-        return Z @ beside(self.decoder_, Z, Z.dtype).T + beside(self.mean_, Z, Z.dtype)
+        return Z @ asarray_like(self.decoder_, Z, Z.dtype).T + asarray_like(self.mean_, Z, Z.dtype)
 
     def score(self, X: Any, y: Any = None) -> float:
         """The players' utility per row: minus the mean squared distance from X̂ to X.
@@ -263,7 +263,7 @@ class PCAGame(RowTransformer):
             At most 0. Higher is better.
         """
         X = local(self._rows(X))
-        F, G = (beside(weights, X, np.float64) for weights in (self.encoder_, self.decoder_))
+        F, G = (asarray_like(weights, X, np.float64) for weights in (self.encoder_, self.decoder_))
         errors = (block - block @ F.T @ G.T for block in map(self._centred, dense_blocks(X)))
         return -sum(float((error**2).sum()) for error in errors) / X.shape[0]
 

@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.utils.metaestimators import available_if
 
 from ctrlfast._arrays import Array, namespace, to_host
-from ctrlfast._data.validation import beside
+from ctrlfast._data.validation import asarray_like
 from ctrlfast._exact.moments import Moments
 from ctrlfast._exact.spectra import ClassSpectrum, class_spectra
 from ctrlfast._games import gdmax
@@ -162,8 +162,8 @@ class CTRLSSP(LinearEstimator):
                     f"encoder drops the weakest: use n_components={subspace.rank} for an isometry",
                     stacklevel=5,
                 )
-            images = inner(encoder, beside(subspace.vectors, encoder), np.float64)
-            moment = images * beside(subspace.values, images) @ images.T
+            images = inner(encoder, asarray_like(subspace.vectors, encoder), np.float64)
+            moment = images * asarray_like(subspace.values, images) @ images.T
             reached = float(rate_from_moment(moment, eps_sq=self.eps_sq, backend=self.backend))
             bound = self._rate(subspace.values[:d])
             gap = max(0.0, 1 - reached / bound)

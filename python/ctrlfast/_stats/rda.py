@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from ctrlfast._arrays import Array, namespace, on_device
-from ctrlfast._data.validation import beside
+from ctrlfast._data.validation import asarray_like
 from ctrlfast._stats.eigen import principal_rows, squares
 from ctrlfast._stats.statistics import Eigenbasis
 
@@ -56,7 +56,9 @@ class RDA:
     def scores(self, Z: Array) -> Array:
         """(k, n) log-densities, up to a constant."""
         odds, _, volumes = self._shapes(self.pooling)
-        return self._density(self.distances(Z) - beside(self.excess[:, None], Z), volumes, odds)
+        return self._density(
+            self.distances(Z) - asarray_like(self.excess[:, None], Z), volumes, odds
+        )
 
     def log_densities(self, Z: Array) -> Array:
         """(k, n) Gaussian log-densities plus p/2·log 2π, which compare across ridges and poolings.
@@ -66,15 +68,17 @@ class RDA:
         odds, _, volumes = self._shapes(self.pooling)
         volumes = volumes[:, None] - len(self.whiten) * np.log(self._sizes(odds))
         volumes -= np.log(squares(self.whiten)).sum()
-        return -(self.distances(Z) + beside(volumes, Z)) / 2
+        return -(self.distances(Z) + asarray_like(volumes, Z)) / 2
 
     def distances(self, Z: Array) -> Array:
         """(k, n) squared Mahalanobis distances."""
-        distances, along = self._offsets((Z - beside(self.centre, Z)) @ beside(self.whiten, Z).T)
+        distances, along = self._offsets(
+            (Z - asarray_like(self.centre, Z)) @ asarray_like(self.whiten, Z).T
+        )
         odds, weights, _ = self._shapes(self.pooling)
         if odds:
             distances -= class_sums(along**2, self.ranks, weights)
-            distances *= beside(self._sizes(odds), Z)
+            distances *= asarray_like(self._sizes(odds), Z)
         return distances
 
     def familiarity(self, distances: Array) -> Array:
@@ -127,11 +131,11 @@ class RDA:
 
     def _offsets(self, U: Array) -> tuple[Array, Array]:
         """Of whitened points, the squared distances (k, n) and the offsets along axes (R, n)."""
-        distances, along = beside(-2 * self.means, U) @ U.T, beside(self.axes, U) @ U.T
+        distances, along = asarray_like(-2 * self.means, U) @ U.T, asarray_like(self.axes, U) @ U.T
         distances += namespace(U).einsum("ij,ij->i", U, U)
-        distances += beside(squares(self.means)[:, None], U)
+        distances += asarray_like(squares(self.means)[:, None], U)
         origins = np.einsum("ij,ij->i", self.axes, np.repeat(self.means, self.ranks, axis=0))
-        along -= beside(origins[:, None], U)
+        along -= asarray_like(origins[:, None], U)
         return distances, along
 
     def _shapes(self, pooling: float) -> tuple[float, np.ndarray, np.ndarray]:
@@ -157,7 +161,9 @@ class RDA:
         if odds:
             freedom = p / 2 + 2
             lengths = (freedom + p) * xp.log(freedom + xp.maximum(lengths * (p / self.typical), 0))
-        return -(lengths + beside(volumes[:, None] - p * np.log(self._sizes(odds)), lengths)) / 2
+        return (
+            -(lengths + asarray_like(volumes[:, None] - p * np.log(self._sizes(odds)), lengths)) / 2
+        )
 
 
 def class_sums(values: Array, ranks: np.ndarray, weights: np.ndarray) -> Array:
@@ -167,6 +173,6 @@ def class_sums(values: Array, ranks: np.ndarray, weights: np.ndarray) -> Array:
         return (
             sparse.csr_array((weights, np.arange(ends[-1]), ends), (len(ranks), ends[-1])) @ values
         )
-    weights, edges = beside(weights, values), ends.tolist()
+    weights, edges = asarray_like(weights, values), ends.tolist()
     parts = map(slice, edges, edges[1:])
     return namespace(values).stack([weights[own] @ values[own] for own in parts])

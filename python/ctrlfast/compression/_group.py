@@ -9,7 +9,7 @@ import numpy as np
 
 from ctrlfast._arrays import Array, namespace, to_host
 from ctrlfast._data import parameters
-from ctrlfast._data.validation import beside, check_matrix, check_positive, make_generator
+from ctrlfast._data.validation import asarray_like, check_matrix, check_positive, make_generator
 from ctrlfast.compression import _conic, _max_norm
 from ctrlfast.compression._coder import CompressionModel, as_float64, by_blocks
 
@@ -142,7 +142,7 @@ class GroupCoder(CompressionModel):
         rng = make_generator(self.random_state)
         clean, radius = self._denoise(X, rng)
         seed, rate = int(rng.integers(2**32)), float(self.sampling_rate)
-        mask = beside(_sampling_mask(clean.shape, seed, rate), clean)
+        mask = asarray_like(_sampling_mask(clean.shape, seed, rate), clean)
         return GroupCode(clean[mask], clean.shape, seed, rate, radius)
 
     def decode(self, code: GroupCode) -> Array:
@@ -197,11 +197,11 @@ class GroupCoder(CompressionModel):
         self.side_bits_ = 0
 
     def _encode(self, X: Array) -> Array:
-        V = beside(self.factor_, X)
+        V = asarray_like(self.factor_, X)
         return self._coordinates(X, V) @ V[self.indices_].T
 
     def _decode(self, Z: Array) -> Array:
-        V = beside(self.factor_, Z)
+        V = asarray_like(self.factor_, Z)
         return self._coordinates(Z, V[self.indices_]) @ V.T
 
     def _coordinates(self, X: Array, V: Array) -> Array:
@@ -248,12 +248,14 @@ class GroupCoder(CompressionModel):
             U, V = self._factors(X, mask, radius)
             return U @ V.T
         known: Any = self.n_atoms, self.sparsity  # `_check` has found both
-        return beside(_conic.fit_sum_of_squares(*_host_problem(X, mask), self.degree, *known), X)
+        return asarray_like(
+            _conic.fit_sum_of_squares(*_host_problem(X, mask), self.degree, *known), X
+        )
 
     def _factors(self, X: Array, mask: Array | None, radius: float) -> tuple[Array, Array]:
         if self.solver == "cvxpy":
             U, V = _conic.fit_max_norm(*_host_problem(X, mask), radius)
-            return beside(U, X), beside(V, X)
+            return asarray_like(U, X), asarray_like(V, X)
         stages = _max_norm.thresholds(self.smoothing)
         return _max_norm.fit_factors(X, mask, radius, self.width, stages)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ctrlfast._arrays import Array, namespace
 from ctrlfast._data import parameters
-from ctrlfast._data.validation import beside, check_finite, make_generator
+from ctrlfast._data.validation import asarray_like, check_finite, make_generator
 from ctrlfast._stats.eigen import leading_eigenpairs, with_fixed_signs
 from ctrlfast.compression import _spectral_solvers as solvers
 from ctrlfast.compression._coder import (
@@ -158,13 +158,13 @@ class SpectralAutoencoder(CompressionModel):
         """Unit rows, as the quadratic forms see them."""
         xp = namespace(X)
         if self.projection_ is not None:
-            X = normalise(X @ beside(self.projection_, X))
+            X = normalise(X @ asarray_like(self.projection_, X))
         if self.side_bits_:
             return X
         return xp.concatenate([X, xp.ones((len(X), 1))], axis=1) / math.sqrt(2)
 
     def _encode(self, X: Array) -> Array:
-        norms, A = _nonzero_norms(X), beside(self.encoder_, X)
+        norms, A = _nonzero_norms(X), asarray_like(self.encoder_, X)
         if self.unit_rows_:
             require_unit_rows(X)
         codes = by_blocks(
@@ -175,7 +175,7 @@ class SpectralAutoencoder(CompressionModel):
         return codes if self.unit_rows_ else namespace(X).concatenate([codes, norms], axis=1)
 
     def _decode(self, Z: Array) -> Array:
-        xp, B = namespace(Z), beside(self.decoder_, Z)
+        xp, B = namespace(Z), asarray_like(self.decoder_, Z)
         v = by_blocks(
             lambda codes: xp.linalg.eigh(solvers.mix(codes, B))[1][:, :, -1].copy(),
             Z[:, : len(B)],
@@ -185,9 +185,9 @@ class SpectralAutoencoder(CompressionModel):
             # Only the sign of the last entry matters, so there is no division by it.
             v = normalise(xp.where(v[:, -1:] < 0, -v[:, :-1], v[:, :-1]))
         if self.projection_ is not None:
-            v = v @ beside(self.projection_, Z).T
+            v = v @ asarray_like(self.projection_, Z).T
         if self.side_bits_:
-            v = signed_towards(v, beside(self.mean_, Z))
+            v = signed_towards(v, asarray_like(self.mean_, Z))
         return v if self.unit_rows_ else v * Z[:, -1:]
 
 

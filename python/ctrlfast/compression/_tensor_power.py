@@ -4,7 +4,7 @@ import numpy as np
 
 from ctrlfast._arrays import Array, namespace
 from ctrlfast._data import parameters
-from ctrlfast._data.validation import beside, check_finite
+from ctrlfast._data.validation import asarray_like, check_finite
 from ctrlfast._stats.eigen import leading_eigenpairs, with_fixed_signs
 from ctrlfast.compression._coder import (
     CompressionModel,
@@ -86,18 +86,20 @@ class TensorPowerPCA(CompressionModel):
     def _encode(self, X: Array) -> Array:
         if self.unit_rows_:
             require_unit_rows(X)
-        rows, coefficients = beside(self.rows_, X), beside(self.coefficients_, X)
+        rows, coefficients = asarray_like(self.rows_, X), asarray_like(self.coefficients_, X)
         return by_blocks(lambda x: (x @ rows.T) ** self.degree @ coefficients, X, len(rows))
 
     def _decode(self, Z: Array) -> Array:
-        rows, coefficients = beside(self.rows_, Z), beside(self.coefficients_, Z)
+        rows, coefficients = asarray_like(self.rows_, Z), asarray_like(self.coefficients_, Z)
         if self.degree == 1:
             return Z @ (coefficients.T @ rows)
         xp, degree = namespace(Z), self.degree
         directions = normalise(rows)
         # A code's inner products with these are its tensor's values at the rows' directions.
         sizes = row_norms(rows) ** degree
-        landmarks = coefficients * beside(self.eigenvalues_, Z) / xp.where(sizes > 0, sizes, 1.0)
+        landmarks = (
+            coefficients * asarray_like(self.eigenvalues_, Z) / xp.where(sizes > 0, sizes, 1.0)
+        )
 
         def decode_block(codes: Array) -> Array:
             # The components are orthonormal, so a unit code is a tensor of unit norm.
