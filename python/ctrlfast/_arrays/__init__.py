@@ -2,25 +2,14 @@
 
 import sys
 from collections.abc import Iterable
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from ctrlfast._arrays.base import Array, Library
+from ctrlfast._arrays.base import Array as Array
+from ctrlfast._arrays.base import Library
 from ctrlfast._arrays.cupy import CUPY
 from ctrlfast._arrays.numpy import NUMPY
-
-__all__ = [
-    "Array",
-    "Library",
-    "is_tensor",
-    "library_of",
-    "namespace",
-    "needs_jax",
-    "on_device",
-    "to_host",
-]
 
 
 def _is_instance(x: Any, module: str, name: str) -> bool:
@@ -35,8 +24,7 @@ def on_device(x: Any) -> bool:
 
 def namespace(x: Any) -> Any:
     """The `cupy` module for a CuPy array, otherwise `numpy`."""
-    xp: ModuleType = CUPY.xp if on_device(x) else np
-    return xp
+    return CUPY.xp if on_device(x) else np
 
 
 def to_host(x: Any) -> np.ndarray:

@@ -24,12 +24,8 @@ class Shaped(Protocol):
 A = TypeVar("A", bound=Shaped)
 
 # The order of `Dtype` in csrc/common/problem.h.
-DTYPE_CODES = {
-    name: code
-    for code, name in enumerate(
-        ("float16", "bfloat16", "float32", "float64", "int32", "int64", "bool")
-    )
-}
+_DTYPES = "float16", "bfloat16", "float32", "float64", "int32", "int64", "bool"
+DTYPE_CODES = {name: code for code, name in enumerate(_DTYPES)}
 
 
 def not_capturable(name: str) -> ValueError:
@@ -61,13 +57,13 @@ class Library(ABC, Generic[A]):
     def scalar(self, x: A, name: str, like: A) -> A | float:
         """A one-element array of this library, as a number or a float32 or float64 array."""
 
-    @abstractmethod
-    def cast(self, x: A, dtype: Any) -> A:
+    def cast(self, x: Any, dtype: Any) -> A:
         """`x` in another dtype, with no copy where it has that dtype."""
+        return x.astype(dtype, copy=False)
 
-    def empty(self, shape: Shape, like: A, dtype: Any = None) -> A:
+    def empty(self, shape: Shape, like: Any, dtype: Any = None) -> A:
         """An uninitialised C-ordered array, by default in the result type of `like`."""
-        return self.xp.empty(shape, dtype or self.result_dtype(like))
+        return self.xp.empty(shape, dtype or (np.float64 if like.itemsize == 8 else np.float32))
 
     def stream(self, like: A) -> tuple[int, int] | None:
         """The CUDA device's number and the caller's stream on it, or None on the host."""

@@ -1,6 +1,5 @@
 """JAX arrays and tracers. They have no addresses: _rates/jax reaches them through XLA."""
 
-from types import ModuleType
 from typing import Any
 
 import jax
@@ -19,7 +18,7 @@ def is_concrete(x: Any) -> bool:
 
 def platform_of(x: Any) -> str | None:
     """Where an array lies, such as "cpu" or "gpu". A traced one lies nowhere yet."""
-    return next(iter(x.devices())).platform if isinstance(x, jax.Array) and is_concrete(x) else None
+    return next(iter(x.devices())).platform if hasattr(x, "devices") and is_concrete(x) else None
 
 
 def _is_real(x: Array) -> bool:
@@ -27,9 +26,7 @@ def _is_real(x: Array) -> bool:
 
 
 class Jax(Library):
-    @property
-    def xp(self) -> ModuleType:
-        return jnp
+    xp = jnp
 
     def floats(self, x: Any, name: str, like: Array = None) -> Array:
         if not isinstance(x, jax.Array):
@@ -58,9 +55,6 @@ class Jax(Library):
     def scalar(self, x: Array, name: str, like: Array) -> Array:
         x = self.floats(x, name).reshape(())
         return x.astype(self.result_dtype(x))
-
-    def cast(self, x: Array, dtype: Any) -> Array:
-        return x.astype(dtype)
 
     def result_dtype(self, like: Array) -> np.dtype:
         return np.dtype(np.float64 if like.dtype == np.float64 else np.float32)

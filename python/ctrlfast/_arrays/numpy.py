@@ -1,12 +1,11 @@
 """NumPy arrays, and whatever converts to one: lists, DataFrames, memory maps."""
 
 from operator import attrgetter
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from ctrlfast._arrays.base import Library, Shape
+from ctrlfast._arrays.base import Library
 
 _FLOATS = frozenset(map(np.dtype, ("float16", "float32", "float64")))
 _LABELS = frozenset(map(np.dtype, ("int32", "int64")))
@@ -33,10 +32,7 @@ def unboxed(x: np.ndarray) -> np.ndarray:
 
 class NumPy(Library[np.ndarray]):
     describe = attrgetter("__class__", "dtype", "shape", "flags.aligned")
-
-    @property
-    def xp(self) -> ModuleType:
-        return np
+    xp = np
 
     def floats(self, x: Any, name: str, like: object = None) -> np.ndarray:
         if type(x) is not np.ndarray:
@@ -74,12 +70,6 @@ class NumPy(Library[np.ndarray]):
 
     def scalar(self, x: np.ndarray, name: str, like: object) -> float:
         return float(self.floats(x, name).item())
-
-    def cast(self, x: np.ndarray, dtype: Any) -> np.ndarray:
-        return x.astype(dtype, copy=False)
-
-    def empty(self, shape: Shape, like: np.ndarray, dtype: Any = None) -> np.ndarray:
-        return np.empty(shape, dtype or (np.float64 if like.itemsize == 8 else np.float32))
 
 
 NUMPY = NumPy()

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterator
 from operator import attrgetter
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -95,10 +94,7 @@ def _is_certain(condition: Any) -> bool:
 class Torch(Library[Tensor]):
     describe = attrgetter("__class__", "dtype", "shape", "device", "layout")
     exchanged_type = torch_private.exchanged_type
-
-    @property
-    def xp(self) -> ModuleType:
-        return torch
+    xp = torch
 
     def floats(self, x: object, name: str, like: Tensor | None = None) -> Tensor:
         if not isinstance(x, Tensor):
@@ -205,9 +201,6 @@ class Torch(Library[Tensor]):
             if self.is_eager() and not y.is_meta:
                 raise
             raise ValueError(problem) from error
-
-    def result_dtype(self, like: Tensor) -> torch.dtype:
-        return torch.float64 if like.dtype == torch.float64 else torch.float32
 
 
 TORCH = Torch()

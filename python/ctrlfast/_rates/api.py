@@ -1,28 +1,12 @@
 """The public rates. Each is a short description of its terms."""
 
-from collections.abc import Iterable
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from ctrlfast._arrays import Array, is_tensor, library_of, needs_jax
-from ctrlfast._arrays.numpy import NUMPY
 from ctrlfast._rates import checks, execute, native, terms
-from ctrlfast._rates.terms import Request, Wanted
-
-
-def _operator(first: object, others: Iterable[object]) -> ModuleType | None:
-    """For inputs that differentiate, the module with their `rates`."""
-    if is_tensor(first):
-        import ctrlfast._rates.torch.operator as for_torch
-
-        return for_torch
-    if needs_jax(first, others):
-        import ctrlfast._rates.jax.operator as for_jax
-
-        return for_jax
-    return None
+from ctrlfast._rates.terms import Request, Result, Wanted
 
 
 def _sum_to_shape(gradient: Array, shape: tuple[int, ...]) -> Array:
@@ -36,14 +20,21 @@ def _evaluate(request: Request, return_grad: bool) -> Any:
     per_class = request.terms is terms.CLASS_RATES
     paired, soft = request.rows2 is not None, request.membership is not None
     wanted = Wanted(per_class, return_grad, return_grad and paired, return_grad and soft)
-    operator = _operator(request.rows1, request)
-    if operator is None:
-        library = library_of(request.rows1)
-        result = execute.rates(library, native.checked(library, request)[0], wanted)
+    # PyTorch and JAX differentiate their arrays, so each has an operator of its own.
+    if is_tensor(request.rows1):
+        import ctrlfast._rates.torch.operator as for_torch
+
+        result: Result = for_torch.rates(request, wanted)
+    elif needs_jax(request.rows1, request):
+        import ctrlfast._rates.jax.operator as for_jax
+
+        result = for_jax.rates(request, wanted)
     else:
-        result = operator.rates(request, wanted)
-    value: Array = result.values if per_class else result.total
-    if operator is None and library is NUMPY:
+        library = library_of(request.rows1)
+        checked, is_usual = native.checked(library, request)
+        result = (native.rates if is_usual else execute.rates)(library, checked, wanted)
+    value = result.values if per_class else result.total
+    if type(value) is np.ndarray:
         value = value[()]
     if not return_grad:
         return value

@@ -57,8 +57,7 @@ def require_classes(y: object, membership: object) -> None:
 
 def require_pairs(library: Library, Z: object, Z_hat: object, y: object) -> None:
     """Labels show whether Z and Ẑ have as many rows. Without them, this does."""
-    shape, other = getattr(Z, "shape", ()), getattr(Z_hat, "shape", ())
-    if y is None and _differ(library, shape, other):
+    if y is None and _differ(library, getattr(Z, "shape", ()), getattr(Z_hat, "shape", ())):
         raise ValueError("Z and Z_hat must be arrays of one shape; otherwise use rate_distance")
 
 

@@ -42,7 +42,7 @@ class Operations(NamedTuple):
     take: Callable[[Array, Array, int], Array]  # np.take_along_axis
     class_sizes: Callable[[Array, int], Array]  # labels 0…k (..., n) to sizes (..., k) of 0…k-1
     triangle: Callable[[Array], Array]  # the R of a thin QR factorisation
-    invert: Callable[[Array], Array]  # an upper triangle
+    solve: Callable[[Array, Array], Array]  # (R, B) to R⁻¹B, for an upper triangle R
     cholesky: Callable[[Array], Array]  # lower, and never raising
     vjp: Callable[..., Any]
     sum_over: Callable[[Callable[[Any], Arrays], Any], Arrays]  # (f, n) to f(0) + … + f(n - 1)
@@ -110,7 +110,7 @@ def _half_logdet(ops: Operations, W: Array, weights: Array | None = None) -> Arr
     fixed = ops.constant(W) if weights is None else ops.constant(W) * ops.constant(weights) ** 0.5
     identity = ops.promote(axis[:, None] == axis)
     identity = xp.broadcast_to(identity, (*fixed.shape[:-2], *identity.shape))
-    X = ops.invert(ops.triangle(xp.concatenate([fixed, identity], axis=-2)))
+    X = ops.solve(ops.triangle(xp.concatenate([fixed, identity], axis=-2)), identity)
     Y = W @ X
     lower = ops.cholesky(X.mT @ X + Y.mT @ (Y if weights is None else weights * Y))
     return xp.log(lower.diagonal(0, -2, -1) / abs(X.diagonal(0, -2, -1))).sum(-1)

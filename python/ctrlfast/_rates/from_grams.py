@@ -1,4 +1,4 @@
-"""A request in two halves, so that Grams can be summed over processes between them.
+"""A request evaluated from its Grams, so that these can be summed over processes on the way.
 
 With G a term's Gram and nₜ its mass, its value is a function of S = G/nₜ. The gradient for a row z
 of weight m is m·zM, with M = 2(∂/∂S)/nₜ, and the gradient for that weight is ½zMzᵀ plus the
@@ -6,40 +6,30 @@ derivative through nₜ. All of this is in float64.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from ctrlfast._arrays import Array, Library
-from ctrlfast._arrays.base import A
 from ctrlfast._rates import execute
 from ctrlfast._rates.rows import kept
 from ctrlfast._rates.terms import KINDS, MATRICES, Request, Result, Wanted
 
 
-def collect(library: Library, request: Request[A]) -> list[A]:
-    """Arrays that add up over sets of rows: each source's class Grams, then its class masses.
-
-    With a membership, the Gram and the number of all rows follow: the classes need not add up to
-    them.
-    """
-    grams, sources = (
-        execute.choose(library, request.rows1, request.backend).grams,
-        request.sources(),
-    )
-    sums = [x for source in sources for x in grams(library, source, request.n_classes)]
-    if request.membership is not None:
-        sums += grams(library, sources[0]._replace(membership=None), 1)
-    return sums
-
-
 def rates(
-    library: Library, request: Request, wanted: Wanted, sums: list[Any]
+    library: Library, request: Request, wanted: Wanted, add_up: Callable[[list], list]
 ) -> tuple[Result, list[Any], Any]:
-    """The result for all rows behind `sums`, with gradients for those in the request.
+    """The result for the rows of all processes, with gradients for those in the request.
 
-    Each source's class masses come with it, and the first source's number of rows (at least 1).
+    `add_up` sums each of a list of arrays over the processes. Each source's class masses come with
+    the result, and the first source's number of rows (at least 1).
     """
     xp, soft, sources = library.xp, request.membership, request.sources()
     backend = execute.choose(library, request.rows1, request.backend)
+    sums = [x for source in sources for x in backend.grams(library, source, request.n_classes)]
+    if soft is not None:
+        # Soft classes need not add up to the Gram and the number of all rows.
+        sums += backend.grams(library, sources[0]._replace(membership=None), 1)
+    sums = add_up(sums)
     grams, masses = sums[::2], sums[1::2]
     counts = [mass.sum(-1)[..., None] for mass in (masses if soft is None else masses[1:])]
     pairs = xp.clip(sum(masses[: len(sources)]), 1, None)

@@ -12,7 +12,7 @@ from ctrlfast._arrays import Array, Library
 from ctrlfast._arrays.base import Shape
 from ctrlfast._rates.derivatives import Operations, classes_of
 from ctrlfast._rates.rows import count_kept, kept
-from ctrlfast._rates.terms import Family, Request, Terms
+from ctrlfast._rates.terms import Family, Request, Terms, closed_loop
 
 # In place of a sum of shares that is 0, whose rates are 0 too. One row's share is far larger.
 _TINY = 1e-30
@@ -36,8 +36,8 @@ def mean_loss(total: Array, factor: float | None, balance: tuple[Any, int] | Non
     return total if not total.ndim else total.mean() if factor is None else total.sum()
 
 
-def class_shares(library: Library, ops: Operations, request: Request) -> Array:
-    """The `shares` of a checked request."""
+def class_shares(library: Library, ops: Operations, request: Request) -> tuple[Any, Any]:
+    """The `shares` of a checked request, and its `count_rows`."""
     Z, k, soft = request.rows1, request.n_classes, request.membership
     if soft is None:
         sources = request.sources()[: 1 + request.has_mask()]
@@ -45,7 +45,8 @@ def class_shares(library: Library, ops: Operations, request: Request) -> Array:
     else:
         weights = kept(ops.xp, ops.constant(soft), request.mask1)
         sizes = [weights.sum(-2, dtype=library.result_dtype(Z))]
-    return as_shares(library, request, sizes, count_rows(library, request))
+    n = count_rows(library, request)
+    return as_shares(library, request, sizes, n), n
 
 
 def count_rows(library: Library, request: Request) -> Any:
@@ -102,13 +103,7 @@ def ctrl_terms(
     first = _weight(reduction_weight, "reduction_weight")
     second = _weight(reduction_hat_weight, "reduction_hat_weight")
     distance = _weight(distance_weight, "distance_weight")
-    return Terms(
-        pooled1=Family(-first),
-        pooled2=Family(-second),
-        within1=Family(per_source=first, per_pair=distance),
-        within2=Family(per_source=second, per_pair=distance),
-        joint=Family(-distance),
-    )
+    return closed_loop(-first, -second, -distance)
 
 
 def ctrl_parts(values: Array, shares: Array) -> dict[str, Array]:

@@ -101,8 +101,10 @@ def check_source(library: Library, source: Source, k: int) -> Any:
         problem = "membership holds a weight that is negative or not finite"
         by_row[problem] = ~((membership >= 0) & library.xp.isfinite(membership)).all(-1)
     for problem, rows in by_row.items():
-        bad = (rows if mask is None else rows & (mask != 0)).any(-1) | bad
-        if library.stream(Z) is None and bad.any():
+        rows = rows if mask is None else rows & (mask != 0)
+        if library.stream(Z) is not None:
+            bad = rows.any(-1) | bad
+        elif rows.any():
             raise ValueError(problem)
     return bad
 

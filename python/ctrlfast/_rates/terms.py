@@ -65,13 +65,20 @@ RATE_REDUCTION = Terms(pooled1=Family(1.0), within1=Family(per_source=-1.0))
 RATE_DISTANCE = Terms(
     within1=Family(per_pair=-1.0), within2=Family(per_pair=-1.0), joint=Family(1.0)
 )
-CTRL_OBJECTIVE = Terms(
-    pooled1=Family(1.0),
-    pooled2=Family(1.0),
-    within1=Family(per_source=-1.0, per_pair=-1.0),
-    within2=Family(per_source=-1.0, per_pair=-1.0),
-    joint=Family(1.0),
-)
+
+
+def closed_loop(first: float, second: float, distance: float) -> Terms:
+    """first·ΔR(Z) + second·ΔR(Ẑ) + distance·Σⱼ distance(Zⱼ, Ẑⱼ)."""
+    return Terms(
+        pooled1=Family(first),
+        pooled2=Family(second),
+        within1=Family(per_source=-first, per_pair=-distance),
+        within2=Family(per_source=-second, per_pair=-distance),
+        joint=Family(distance),
+    )
+
+
+CTRL_OBJECTIVE = closed_loop(1.0, 1.0, 1.0)
 
 
 class Wanted(NamedTuple):
@@ -135,8 +142,8 @@ class Request(NamedTuple, Generic[A]):
 
     def arrays(self) -> dict[str, Any]:
         """The fields that hold arrays, by name."""
-        fields = ((name, getattr(self, name)) for name in (*ARRAYS, *DIRECTIONS))
-        return {name: x for name, x in fields if x is not None and type(x) is not float}
+        names = ARRAYS[:-1] if type(self.eps_sq) is float else ARRAYS
+        return {name: x for name in names + DIRECTIONS if (x := getattr(self, name)) is not None}
 
     def changed(self, names: Iterable[str], change: Callable[[Any], Any]) -> "Request":
         """This request with `change` applied to each of these fields that is not None."""

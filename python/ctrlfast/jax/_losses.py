@@ -55,7 +55,7 @@ def _evaluate(
         )
     if with_parts or balance:
         request = request.changed((*BY_ROW, "membership"), unsharded)
-    shares = losses.class_shares(JAX, OPERATIONS, request) if with_parts else None
+    shares = losses.class_shares(JAX, OPERATIONS, request)[0] if with_parts else None
     sizes = (losses.count_rows(JAX, request), Z.shape[-1]) if balance else None
     return losses.mean_loss(total, factor, sizes), values, shares
 

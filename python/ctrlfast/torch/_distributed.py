@@ -8,7 +8,6 @@ whichever is smaller.
 Higher derivatives and forward mode gather the rows differentiably, and use the local operator.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +19,7 @@ from ctrlfast._arrays.base import DTYPE_CODES
 from ctrlfast._arrays.torch import TORCH, is_capturing, is_plain_autograd
 from ctrlfast._arrays.torch_private import GROUPS, keep_in_order, process_group
 from ctrlfast._rates import checks, execute, from_grams, losses
-from ctrlfast._rates.terms import BY_ROW, DIFFERENTIABLE, Request, Result, Wanted
+from ctrlfast._rates.terms import BY_ROW, DIFFERENTIABLE, Request, Wanted
 from ctrlfast._rates.torch import arguments, operator, passes
 from ctrlfast._rates.torch.curvature import OPERATIONS
 from ctrlfast.torch._gather import Gather, from_every_rank
@@ -79,42 +78,36 @@ def _own(gradients: Sequence[Tensor | None], counts: list[int], group: Any) -> l
     return [None if x is None else x.narrow(-2, start, count) for x in gradients]
 
 
-def _share_rows(request: Request, wanted: Wanted, counts: list[int], group: Any) -> tuple:
-    request = _gathered(request, counts, group)
-    result = execute.rates(TORCH, request, wanted)
-    own = Result(result.total, result.values, *_own(result[2:], counts, group))
-    n = result.total.new_zeros(()) + losses.count_rows(TORCH, request)
-    return own, losses.class_shares(TORCH, OPERATIONS, request), n
-
-
-def _sum_grams(request: Request, wanted: Wanted, group: Any) -> tuple:
-    checks.check_order(request.rows1.shape[-1], "Z")
-    sums = from_grams.collect(TORCH, request)
-    # One collective for all of them, since each has a fixed cost.
-    flat = torch.cat([x.reshape(-1) for x in sums])
+def _add_up(arrays: list[Tensor], group: Any) -> list[Tensor]:
+    """The sum of each over the ranks, in one collective, since each has a fixed cost."""
+    flat = torch.cat([x.reshape(-1) for x in arrays])
     dist.all_reduce(flat, group=group)
-    pieces = flat.split([x.numel() for x in sums])
-    sums = [piece.view(x.shape) for piece, x in zip(pieces, sums, strict=True)]
-    result, sizes, n = from_grams.rates(TORCH, request, wanted, sums)
-    # Without a mask, every entry has as many rows.
-    n = (n.max() if request.mask1 is None else n).to(result.total.dtype)
-    return result, losses.as_shares(TORCH, request, sizes, n), n
+    pieces = flat.split([x.numel() for x in arrays])
+    return [piece.view(x.shape) for piece, x in zip(pieces, arrays, strict=True)]
 
 
-def _job(group: Any, wanted: Wanted, request: Request) -> tuple[Any, ...]:
+def _job(request: Request, wanted: Wanted, group: Any) -> tuple[Any, ...]:
     Z, k = request.rows1, request.n_classes
     d = Z.shape[-1]
     width = d if request.membership is None else d + k
     # A CUDA graph cannot wait for the row counts, and the Grams need none.
     counts = None if is_capturing(Z) else _row_counts(request, group)
     if counts is not None and sum(counts) * width < k * d * d:
-        result, shares, n_rows = _share_rows(request, wanted, counts, group)
+        request = _gathered(request, counts, group)
+        total, values, *gradients = execute.rates(TORCH, request, wanted)
+        gradients = _own(gradients, counts, group)
+        shares, n = losses.class_shares(TORCH, OPERATIONS, request)
+        n = total.new_zeros(()) + n
     else:
-        result, shares, n_rows = _sum_grams(request, wanted, group)
-    total, values, *gradients = result
+        checks.check_order(d, "Z")
+        result, sizes, n = from_grams.rates(TORCH, request, wanted, lambda x: _add_up(x, group))
+        total, values, *gradients = result
+        # Without a mask, every entry has as many rows.
+        n = (n.max() if request.mask1 is None else n).to(total.dtype)
+        shares = losses.as_shares(TORCH, request, sizes, n)
     # DDP averages the ranks' gradients, and those of the global batch are their sum.
     gradients = [None if x is None else (x * group.size()).contiguous() for x in gradients]
-    return total, values, *gradients, shares.contiguous(), n_rows.contiguous()
+    return total, values, *gradients, shares.contiguous(), n.contiguous()
 
 
 def _call_of(flat: Sequence[Any]) -> list[Any]:
@@ -125,8 +118,7 @@ def _call_of(flat: Sequence[Any]) -> list[Any]:
 def _compute(*flat: Any) -> tuple[Any, ...]:
     request, wanted = arguments.unflatten(_call_of(flat))
     request = checks.check(TORCH, request, may_be_empty=True)
-    job = functools.partial(_job, process_group(flat[_GROUP]), wanted)
-    return passes.run(job, request)
+    return passes.run(_job, request, wanted, process_group(flat[_GROUP]))
 
 
 def _allocate(*flat: Any) -> tuple[Any, ...]:
@@ -180,8 +172,7 @@ def _rates(given: Request, group_name: str) -> tuple[Tensor, Any, Any, Any]:
         group = process_group(group_name)
         request = _gathered(request, _row_counts(request, group), group)
         total, values, *_ = operator.rates(request, wanted)
-        shares = losses.class_shares(TORCH, OPERATIONS, request)
-        return total, values, shares, losses.count_rows(TORCH, request)
+        return total, values, *losses.class_shares(TORCH, OPERATIONS, request)
     request, _ = passes.with_fixed_eps_sq(request)
     flat = arguments.flatten(request, passes.with_gradients(request, wanted))
     total, values, *_, shares, n = passes.dispatch(

@@ -91,8 +91,7 @@ class _Loss(torch.nn.Module):
                 native.checked(TORCH, request)[0] if is_eager else checks.check(TORCH, request)
             )
             total, values, *_ = operator.rates(request, Wanted(values=True))
-            shares = losses.class_shares(TORCH, OPERATIONS, request)
-            n = losses.count_rows(TORCH, request)
+            shares, n = losses.class_shares(TORCH, OPERATIONS, request)
         else:
             total, n = operator.rates(request, TOTAL_ALONE).total, Z.shape[-2]
         if total.ndim or balance:

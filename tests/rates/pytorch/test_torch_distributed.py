@@ -118,9 +118,9 @@ def run_case(case, rank, group):
     if case.compiled:
         model.loss.compile(fullgraph=True, backend="aot_eager")
     model = torch.nn.parallel.DistributedDataParallel(model, process_group=group)
-    with mock.patch.object(_distributed, "_share_rows", wraps=_distributed._share_rows) as spy:
+    with mock.patch.object(_distributed, "_add_up", wraps=_distributed._add_up) as spy:
         results = step(model, *(x.split(case.split)[rank] for x in data(case)))
-    return results, spy.called
+    return results, not spy.called
 
 
 def run_mishaps(rank):

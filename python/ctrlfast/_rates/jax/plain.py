@@ -15,11 +15,6 @@ def count(y: Array, k: int) -> Array:
     return jnp.vectorize(functools.partial(jnp.bincount, length=k), signature="(n)->(k)")(y)
 
 
-def _invert(upper: Array) -> Array:
-    identity = jnp.broadcast_to(jnp.eye(upper.shape[-1], dtype=upper.dtype), upper.shape)
-    return jax.lax.linalg.triangular_solve(upper, identity, left_side=True)
-
-
 def _sum_over(part: Callable[[Array | int], Arrays], parts: int) -> Arrays:
     """Under a checkpoint, so that a further derivative keeps no part's intermediates either."""
     if parts == 1:
@@ -39,7 +34,7 @@ OPERATIONS = Operations(
     take=functools.partial(jnp.take_along_axis, mode="clip"),
     class_sizes=count,
     triangle=functools.partial(jnp.linalg.qr, mode="r"),
-    invert=_invert,
+    solve=functools.partial(jax.lax.linalg.triangular_solve, left_side=True),
     cholesky=jnp.linalg.cholesky,
     vjp=jax.vjp,
     sum_over=_sum_over,

@@ -53,22 +53,29 @@ def each(request: Any, change: Callable[[Tensor], Tensor]) -> Any:
     return type(request)(*[change(x) if isinstance(x, Tensor) else x for x in request])
 
 
-def over_axis(function: Any, size: int, axes: Sequence, arguments: Sequence) -> tuple[Tensors, Any]:
-    """The rule for vmap of a Function that takes a flat call: the mapped axis leads the batch."""
-    eps_sq = NAMES.index("eps_tensor")
-    mapped = list(arguments)
-    places = [i for i, x in enumerate(arguments) if isinstance(x, Tensor)]
-    for i in places:
-        x = arguments[i]
-        mapped[i] = x.expand(size, *x.shape) if axes[i] is None else x.movedim(axes[i], 0)
-    if axes[eps_sq] is not None or mapped[0].ndim > checks.MAX_BATCH_AXES + 2:
-        entries = ([x[j] if i in places else x for i, x in enumerate(mapped)] for j in range(size))
-        results = zip(*(function.apply(*entry) for entry in entries), strict=True)
-        outputs = tuple(None if x[0] is None else torch.stack(x) for x in results)
-    else:
-        mapped[eps_sq] = arguments[eps_sq]
-        for i in map(NAMES.index, BY_ROW):
-            while i in places and mapped[i].ndim < mapped[0].ndim - 1:
-                mapped[i] = mapped[i][:, None]
-        outputs = function.apply(*mapped)
-    return outputs, tuple(None if x is None else 0 for x in outputs)
+class FlatFunction(torch.autograd.Function):
+    """A Function that takes a flat call. `passes.apply` finds each by its name."""
+
+    def __init_subclass__(cls) -> None:
+        FUNCTIONS[cls.__name__] = cls
+
+    @classmethod
+    def vmap(cls, info: Any, axes: Sequence[Any], *flat: Any) -> tuple[Tensors, Any]:
+        """The mapped axis leads the batch where it can. Otherwise each entry gets a call."""
+        eps_sq = NAMES.index("eps_tensor")
+        mapped, size = list(flat), info.batch_size
+        places = [i for i, x in enumerate(flat) if isinstance(x, Tensor)]
+        for i in places:
+            x = flat[i]
+            mapped[i] = x.expand(size, *x.shape) if axes[i] is None else x.movedim(axes[i], 0)
+        if axes[eps_sq] is not None or mapped[0].ndim > checks.MAX_BATCH_AXES + 2:
+            columns = [x if i in places else [x] * size for i, x in enumerate(mapped)]
+            results = zip(*map(cls.apply, *columns), strict=True)
+            outputs = tuple(None if x[0] is None else torch.stack(x) for x in results)
+        else:
+            mapped[eps_sq] = flat[eps_sq]
+            for i in map(NAMES.index, BY_ROW):
+                while i in places and mapped[i].ndim < mapped[0].ndim - 1:
+                    mapped[i] = mapped[i][:, None]
+            outputs = cls.apply(*mapped)
+        return outputs, tuple(None if x is None else 0 for x in outputs)

@@ -31,11 +31,6 @@ def _sum_over(function: Callable[[int], dict[str, Tensor]], n: int) -> dict[str,
     )
 
 
-def _invert(upper: Tensor) -> Tensor:
-    identity = torch.eye(upper.shape[-1], dtype=upper.dtype, device=upper.device)
-    return torch.linalg.solve_triangular(upper, identity, upper=True)
-
-
 OPERATIONS = derivatives.Operations(
     xp=torch,
     promote=passes.promote,
@@ -44,7 +39,7 @@ OPERATIONS = derivatives.Operations(
     take=torch.take_along_dim,
     class_sizes=_count,
     triangle=lambda x: torch.linalg.qr(x, mode="r").R,
-    invert=_invert,
+    solve=functools.partial(torch.linalg.solve_triangular, upper=True),
     cholesky=lambda x: torch.linalg.cholesky_ex(x).L,
     vjp=torch.func.vjp,
     sum_over=_sum_over,
@@ -80,8 +75,7 @@ def hessian_product(
         ) from error
 
 
-@passes.compilable
-class Tied(torch.autograd.Function):
+class Tied(arguments.FlatFunction):
     """Takes a flat call, whether its inputs have changed since, and its three gradients.
 
     A call that has a direction comes with None for each, and its products are computed here.
@@ -122,10 +116,6 @@ class Tied(torch.autograd.Function):
                 [name for name, dtype in dtypes.items() if dtype],
             )
             return tuple(found[k].to(dtype) if k in found else None for k, dtype in dtypes.items())
-
-    @staticmethod
-    def vmap(info: Any, axes: Sequence[Any], *flat: Any) -> Any:
-        return arguments.over_axis(Tied, info.batch_size, axes, flat)
 
 
 def changed_in_place() -> TypeError:

@@ -67,19 +67,20 @@ def _inputs(request: Request[Tensor]) -> Tensors:
 
 
 def _apply(request: Request[Tensor], wanted: Wanted) -> Sequence[Any]:
-    if passes.is_recording():
+    if (torch.compiler.is_compiling() or torch.jit.is_tracing()) and is_plain_autograd():
+        # The graph that is being recorded holds the bare operator.
         return torch.ops.ctrlfast.rates(*flatten(request, wanted))
     if not TORCH.is_eager() or not all(TORCH.is_plain(x) for x in request if isinstance(x, Tensor)):
         return passes.apply("Rates", *flatten(request, wanted))
     with torch.no_grad():
-        result = Result(*passes.run(functools.partial(_job, wanted), request))
+        result = Result(*passes.run(_job, request, wanted))
     if not any(map(passes.may_vary, _inputs(request))):
         return result
     output = _attach(*_inputs(request), (request, result))
     return result._replace(**{"values" if request.terms == CLASS_RATES else "total": output})
 
 
-def _job(wanted: Wanted, request: Request[Tensor]) -> Result[Tensor]:
+def _job(request: Request[Tensor], wanted: Wanted) -> Result[Tensor]:
     if request.term_weights is not None:
         shape = *request.rows1.shape[:-2], request.terms.size(request.n_classes)
         request = request.changed(["term_weights"], lambda x: x.double().expand(shape).contiguous())
@@ -92,7 +93,7 @@ def _compute(*flat: Any) -> tuple[Any, ...]:
     for Z, V in ((request.rows1, request.direction1), (request.rows2, request.direction2)):
         if V is not None and (Z is None or TORCH.floats(V, "a direction", Z).shape != Z.shape):
             raise ValueError("a direction must have the shape of its rows")
-    return passes.run(functools.partial(_job, wanted), request)
+    return passes.run(_job, request, wanted)
 
 
 def allocate(*flat: Any) -> tuple[Tensor | None, ...]:
@@ -288,8 +289,7 @@ torch.library.define(
 torch.library.impl("ctrlfast::factors", "CompositeImplicitAutograd", _factors)
 
 
-@passes.compilable
-class Rates(torch.autograd.Function):
+class Rates(arguments.FlatFunction):
     @staticmethod
     def forward(*flat: Any) -> tuple[Any, ...]:
         return passes.dispatch(torch.ops.ctrlfast.rates, *flat)
@@ -302,7 +302,3 @@ class Rates(torch.autograd.Function):
         with forward_mode():
             tangent = None if ctx.output is None else _push_forward(ctx, tangents)
         return tuple(tangent if i == ctx.output else None for i in range(len(Result._fields)))
-
-    @staticmethod
-    def vmap(info: Any, axes: Sequence[Any], *flat: Any) -> Any:
-        return arguments.over_axis(Rates, info.batch_size, axes, flat)

@@ -16,20 +16,20 @@ from ctrlfast._rates.terms import CLASS_RATES, Request, Wanted
 from ctrlfast._rates.torch.arguments import FUNCTIONS, Tensors, each
 
 
-def run(job: Callable[[Request], Tensors], request: Request[Tensor]) -> tuple[Any, ...]:
-    """`job(request)` on real data."""
+def run(job: Callable[..., Tensors], request: Request[Tensor], *more: Any) -> tuple[Any, ...]:
+    """`job(request, *more)` on real data."""
     like = request.rows1
     if isinstance(request.eps_sq, Tensor) and request.eps_sq.is_cpu:
         request = request._replace(eps_sq=checks.check_eps_sq(TORCH, request.eps_sq.item(), like))
     if execute.choose(TORCH, like, request.backend) is not reference:
-        return tuple(job(request))
+        return tuple(job(request, *more))
     if not has_float64(like):
         # The precision contract needs float64, so such a device borrows the host's.
         request = each(request, Tensor.cpu)
     kind = like.device.type
     may_cast = torch.amp.is_autocast_available(kind)
     with torch.autocast(kind, enabled=False) if may_cast else contextlib.nullcontext():
-        result = job(request._replace(backend="reference"))
+        result = job(request._replace(backend="reference"), *more)
     return tuple(
         None if x is None else like.new_empty(x.shape, dtype=x.dtype).copy_(x) for x in result
     )
@@ -60,17 +60,6 @@ def apply(name: str, *arguments: Any) -> Any:
         raise TypeError(
             "torch.func.functionalize takes no autograd.Function, and so no rate; call it outside"
         ) from error
-
-
-def is_recording() -> bool:
-    """Whether a graph is being made that should hold the bare operator."""
-    return (torch.compiler.is_compiling() or torch.jit.is_tracing()) and is_plain_autograd()
-
-
-def compilable(function: Any) -> Any:
-    """Make a Function known to `apply`."""
-    FUNCTIONS[function.__name__] = function
-    return function
 
 
 def may_vary(x: Tensor | None) -> bool:
