@@ -28,6 +28,7 @@ Group run_group(const Rates& job, const Index* group, Index count) {
   const Panel<T> entries = scratch.panel<T>(lanes, n * d + lanes);
   T *const scale = scratch.take<T>((2 + m) * lanes), *const lane_alphas = scale + lanes;
   T* const excess = lane_alphas + lanes;
+  const double unmasked_alpha = job.pooled[0].alpha_scale * d / (n * job.eps_sq.get());
   double alphas[kMostLanes];
   const auto weight = [&](Index entry) {
     return job.pooled[0].constant * (job.term_weights ? job.term_weights[entry] : 1);
@@ -49,7 +50,7 @@ Group run_group(const Rates& job, const Index* group, Index count) {
         if (!is_kept(mask, i)) --kept, std::fill_n(entries.row(lane) + i * d, d, T{});
       }
     }
-    alphas[lane] = job.pooled[0].alpha_scale * d / (kept * job.eps_sq.get());
+    alphas[lane] = kept == n ? unmasked_alpha : unmasked_alpha * n / kept;
     lane_alphas[lane] = static_cast<T>(alphas[lane]);
     scale[lane] = static_cast<T>(alphas[lane] * weight(entry));
   }
@@ -63,8 +64,8 @@ Group run_group(const Rates& job, const Index* group, Index count) {
   Group left;
   for (Index lane = 0; lane < count; ++lane) {
     const Index entry = group[lane];
-    const double alpha = alphas[lane], logdet = sum_log1p(excess + lane, m, lanes),
-                 value = logdet / 2;
+    const double alpha = alphas[lane];
+    const double logdet = sum_log1p(excess + lane, m, lanes), value = logdet / 2;
     const Conditioning c{sums.trace[lane], sums.squares[lane], sums.smallest_excess[lane],
                          sums.inverse_diagonal[lane]};
     const auto holds = [&] {
@@ -81,9 +82,13 @@ Group run_group(const Rates& job, const Index* group, Index count) {
     }
     Output(job.values, input.dtype, entry).set(0, value);
     Output(job.total, input.dtype, entry).set(0, weight(entry) * value);
-    const Output gradient(job.gradient[0], input.dtype, entry * n * d);
-    if (gradient.data)
-      k.store(entries.row(lane), 0, n * d, 1, false, gradient.rows(slice({}, 0, 1), n * d));
+  }
+  // Neighbouring entries are stored together. One that was not trusted is written again later.
+  const Index run = group[count - 1] - group[0] == count - 1 ? count : 1;
+  for (Index lane = 0; job.gradient[0] && lane < count; lane += run) {
+    const Output gradient(job.gradient[0], input.dtype, group[lane] * n * d);
+    k.store(entries.row(lane), entries.ld, n * d, 1, false,
+            gradient.rows(slice({}, 0, run), n * d));
   }
   return left;
 }

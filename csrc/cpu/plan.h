@@ -61,7 +61,14 @@ struct Output {
       }
     });
   }
-  void set(Index i, double value) const { fill(i, 1, value); }
+  void set(Index i, double value) const {
+    if (!data) return;
+    if (is_double) {
+      static_cast<double*>(data)[i] = value;
+    } else {
+      static_cast<float*>(data)[i] = static_cast<float>(value);
+    }
+  }
 
   // Fills the rows that `like` picks, of this array taken as d wide.
   void fill_rows(const Rows& like, Index d, double value) const {

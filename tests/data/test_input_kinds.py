@@ -249,7 +249,7 @@ def test_stored_rows_in_any_order(kind, monkeypatch):
 @pytest.mark.parametrize("name", ["CTRLMSP", "CTRLSSP", "PCAGame"])
 def test_stored_rows_are_never_held_whole(name, monkeypatch):
     monkeypatch.setattr("ctrlfast._data.stored._SLAB_ENTRIES", 2**15)
-    rows, labels = cf.datasets.make_subspaces(6000, 96, [2, 2, 2], random_state=0)
+    rows, labels = cf.datasets.make_subspaces(12_000, 96, [2, 2, 2], random_state=0)
     stored, model = hdf5(rows), ESTIMATORS[name]()
     tracemalloc.start()
     try:
