@@ -127,8 +127,8 @@ def _calibrate(
 ) -> list[tuple[float, np.ndarray, np.ndarray, float]]:
     """For the `_leads` of each rule, the last four fields of its `RuleTrial`."""
     stacked, labels = np.array(every_lead), points.labels
-    if not stacked.size:
-        return [(1.0, np.zeros(0), np.zeros(0, bool), 0.0)] * len(every_lead)
+    if not stacked.size:  # There are no points, or one class and so no rivals.
+        return [(1.0, np.zeros(len(labels)), np.ones(len(labels), bool), 1.0)] * len(every_lead)
     margins = np.sort(np.abs(stacked[:, 0].max(axis=1)), axis=1)
     unit = np.maximum(margins[:, margins.shape[1] // 2], 1e-6 * margins[:, -1])
     unit[unit == 0] = 1

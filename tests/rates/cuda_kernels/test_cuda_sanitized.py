@@ -39,7 +39,7 @@ CASES = {
     ],
     "test_cuda_limits.py": ["h100 and (bad_label or bad_weight)"],
     "test_cuda_tensor_cores.py": ["crowded and (float32 and ragged and shape1 or classes)"],
-    "../rates/test_rate_precision.py": ["shim"],
+    "../test_rate_precision.py": ["shim"],
 }
 
 
