@@ -132,7 +132,7 @@ def main() -> None:
     print(table)
     draw(results).savefig(out, dpi=70)
     if arguments.publish:
-        report.publish("figure-11", table)
+        report.publish("figure-11", table, "paper.md")
 
 
 if __name__ == "__main__":

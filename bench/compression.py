@@ -266,13 +266,13 @@ PUBLISHED = ("spectral-codes", "spectral-extremes", "denoising")
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=EXPERIMENTS, help="run these experiments")
-    parser.add_argument("--publish", action="store_true", help="write into docs/results.md")
+    parser.add_argument("--publish", action="store_true", help="write into docs/compression.md")
     args = parser.parse_args()
     for name in args.only or EXPERIMENTS:
         text = EXPERIMENTS[name]()
         print(f"{name}\n\n{text}\n", flush=True)
         if args.publish and name in PUBLISHED:
-            report.publish(name, text)
+            report.publish(name, text, "compression.md")
     if args.publish and not args.only:
         draw_curves()
     if missed:

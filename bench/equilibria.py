@@ -72,7 +72,7 @@ TABLES = {"seeds-1": figure_1, "seeds-6": figure_6, "noise": noise_sweep}
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=TABLES, help="make one table")
-    parser.add_argument("--publish", action="store_true", help="write into docs/results.md")
+    parser.add_argument("--publish", action="store_true", help="write into docs/paper.md")
     args = parser.parse_args()
     # The sweep goes past the noise at which the exact solver warns that it has lost the subspaces.
     warnings.simplefilter("ignore", UserWarning)
@@ -80,7 +80,7 @@ def main() -> None:
         text = TABLES[name]()
         print(text, end="\n\n", flush=True)
         if args.publish and name == "noise":
-            report.publish(f"paper-{name}", text)
+            report.publish(f"paper-{name}", text, "paper.md")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Print the paper's tables for both solvers, and refresh those that docs/results.md shows."""
+"""Print the paper's tables for both solvers, and refresh those that docs/paper.md shows."""
 
 import argparse
 import io
@@ -48,7 +48,7 @@ def refresh(number: int, solvers: list[Experiments]) -> None:
     text = format_table(list(lines[0]), [list(line.values()) for line in lines])
     print(f"Figure {number}\n\n{text}\n", flush=True)
     if number in PUBLISHED_TABLES:
-        report.publish(f"figure-{number}", text)
+        report.publish(f"figure-{number}", text, "paper.md")
 
 
 def main() -> None:

@@ -115,7 +115,7 @@ def main() -> None:
     draw(strips).savefig(folder / "mnist-decoded.png", dpi=75)
     if arguments.publish:
         note = f"One thread: {report.processor()}, PyTorch {torch.__version__}."
-        report.publish("networks-mnist", f"{table}\n\n{note}")
+        report.publish("networks-mnist", f"{table}\n\n{note}", "networks.md")
     if failures := missed(results[PAPER], results[DEFAULTS]):
         sys.exit(f"Missed: {'; '.join(failures)}")
 

@@ -24,9 +24,9 @@ def processor() -> str:
     return f"{name} ({ctrlfast.info()['cpu_isa']})"
 
 
-def publish(name: str, text: str) -> None:
-    """Replace what stands between `<!-- name -->` and `<!-- /name -->` in docs/results.md."""
-    path = DOCS / "results.md"
+def publish(name: str, text: str, page: str = "results.md") -> None:
+    """Replace what stands between `<!-- name -->` and `<!-- /name -->` on a page of docs/."""
+    path = DOCS / page
     start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
     old = path.read_text(encoding="utf-8")
     pattern = f"{re.escape(start)}.*?{re.escape(end)}"
