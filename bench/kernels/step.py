@@ -10,7 +10,7 @@ import ctrlfast as cf
 from bench import report
 from bench.kernels.results import Timings, times
 from ctrlfast._diagnostics import bench, timing
-from ctrlfast._diagnostics.cases import WHOLE_STEP, Case, errors_of, unit_rows
+from ctrlfast._diagnostics.cases import WHOLE_STEP, Case, errors_of, gaussian_rows
 from ctrlfast._diagnostics.frameworks import framework
 from ctrlfast._diagnostics.isolation import Worker
 from ctrlfast._diagnostics.reports import microseconds
@@ -62,7 +62,7 @@ def _check(
 
 def through_autograd(name: str, case: Case) -> float:
     """Seconds for the normalised rate when the framework asks for its gradient."""
-    Z = 3 * unit_rows(case.batch, case.n, case.d, dtype="float32")
+    Z = 3 * gaussian_rows(case.batch, case.n, case.d, dtype="float32")
     Z = Z[0] if case.batch == 1 else Z
 
     def loss(Z: Any) -> Any:
@@ -80,7 +80,7 @@ def through_autograd(name: str, case: Case) -> float:
 def padded(name: str) -> list[float]:
     """Seconds with no mask, and with one that keeps from 16 rows to all of them."""
     batch, n, _ = PADDED
-    Z = unit_rows(*PADDED, dtype="float32")
+    Z = gaussian_rows(*PADDED, dtype="float32")
     mask = np.arange(n) < np.linspace(16, n, batch).round()[:, None]
 
     def masked(Z: Any, mask: Any, **options: Any) -> Any:
@@ -94,7 +94,7 @@ def penalty(name: str, n: int, d: int, k: int) -> list[float]:
     """Seconds for ΔR + ‖∇ΔR‖² and its gradient, in plain operations and with ctrlfast."""
     library = framework(name, "cpu")
     xp = library.xp.numpy if name == "JAX" else library.xp
-    Z, labels = unit_rows(n, d, dtype="float32"), np.random.default_rng(0).permutation(n) % k
+    Z, labels = gaussian_rows(n, d, dtype="float32"), np.random.default_rng(0).permutation(n) % k
     y = library.put(labels)
     classes = [library.put(np.flatnonzero(labels == j)) for j in range(k)]
 

@@ -11,7 +11,7 @@ import ctrlfast as cf
 from bench import report
 from bench.kernels.results import Timings, pairings, times
 from ctrlfast._diagnostics import bench, timing
-from ctrlfast._diagnostics.cases import STANDARD, Case, reduction, unit_rows
+from ctrlfast._diagnostics.cases import STANDARD, Case, gaussian_rows, reduction
 from ctrlfast._diagnostics.frameworks import framework
 from ctrlfast._diagnostics.isolation import Worker
 from ctrlfast._diagnostics.reports import microseconds
@@ -105,7 +105,7 @@ class Sweep:
 
 
 def _second_thread(case: Case) -> float:
-    Z = unit_rows(case.batch, case.n, case.d, dtype="float32")
+    Z = gaussian_rows(case.batch, case.n, case.d, dtype="float32")
     timer = timing.wall_timer(functools.partial(cf.coding_rate, Z, **OPTIONS))
 
     def time_on(threads: int) -> float:
@@ -130,7 +130,7 @@ def _overheads(name: str, device: str) -> dict[str, float]:
 def _extra_memory(device: str) -> float:
     """Peak memory beyond the input, over the input. Run it in a fresh process."""
     library = framework("NumPy" if device == "cpu" else "PyTorch", device)
-    Z, y = map(library.put, (unit_rows(10**6, 128, dtype="float32"), np.arange(10**6) % 1000))
+    Z, y = map(library.put, (gaussian_rows(10**6, 128, dtype="float32"), np.arange(10**6) % 1000))
 
     def peak() -> int:
         on_host = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

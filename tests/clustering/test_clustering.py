@@ -11,6 +11,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 import ctrlfast as cf
 from ctrlfast._cli import demo
 from ctrlfast._clustering import coding, graph, sample, spectral
+from ctrlfast._stats.eigen import unit_rows
 from ctrlfast.datasets import make_subspaces
 from ctrlfast.metrics import clustering_accuracy
 
@@ -135,7 +136,7 @@ def test_progress_shows_when_asked_for(planted, capsys):
 
 
 def test_neighbours_are_the_largest_entries_of_the_rate_gradient_times_the_rows(planted):
-    rows, ridge = sample.unit_rows(planted[0]), 0.003
+    rows, ridge = unit_rows(planted[0]), 0.003
     weights = cf.coding_rate(rows, eps_sq=30 * ridge, return_grad=True)[1] @ rows.T
     weights /= np.sqrt(np.outer(weights.diagonal(), weights.diagonal()))
     np.fill_diagonal(weights, 0)
@@ -146,7 +147,7 @@ def test_neighbours_are_the_largest_entries_of_the_rate_gradient_times_the_rows(
 
 def test_coding_length_is_its_formula(planted):
     X, y, _ = planted
-    rows, expected = sample.unit_rows(X), 0
+    rows, expected = unit_rows(X), 0
     for j, share in enumerate(np.bincount(y) / len(y)):
         scaled = np.eye(30) + 30 / 0.2 * rows[y == j].T @ rows[y == j] / (y == j).sum()
         expected += share * (np.linalg.slogdet(scaled)[1] / 2 - np.log(share))

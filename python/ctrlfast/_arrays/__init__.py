@@ -12,14 +12,10 @@ from ctrlfast._arrays.cupy import CUPY
 from ctrlfast._arrays.numpy import NUMPY
 
 
-def _is_instance(x: Any, module: str, name: str) -> bool:
-    loaded = sys.modules.get(module)
-    return loaded is not None and isinstance(x, getattr(loaded, name))
-
-
 def on_device(x: Any) -> bool:
     """Whether `x` is a CuPy array."""
-    return _is_instance(x, "cupy", "ndarray")
+    cupy = sys.modules.get("cupy")
+    return cupy is not None and isinstance(x, cupy.ndarray)
 
 
 def namespace(x: Any) -> Any:
@@ -32,6 +28,18 @@ def to_host(x: Any) -> np.ndarray:
     if is_tensor(x):
         return x.numpy(force=True)
     return x.get() if on_device(x) else np.asarray(x)
+
+
+def asarray_like(array: Array, X: Array, dtype: Any = None) -> Array:
+    """`array` in the memory that holds X, copied only if it must be."""
+    if on_device(X):
+        return namespace(X).asarray(array, dtype=dtype)
+    return np.asarray(to_host(array), dtype=dtype)
+
+
+def float_type(X: Array) -> np.dtype:
+    """The type of results for X: float32 for floats of up to 32 bits, otherwise float64."""
+    return np.dtype(np.float32 if X.dtype.kind == "f" and X.dtype.itemsize <= 4 else np.float64)
 
 
 def is_tensor(x: object) -> bool:
@@ -57,7 +65,7 @@ def library_of(x: Any) -> Library:
         return tensors.TORCH
     if on_device(x):
         return CUPY
-    if _is_instance(x, "jax", "Array"):
+    if needs_jax(x, ()):
         import ctrlfast._arrays.jax as arrays
 
         return arrays.JAX

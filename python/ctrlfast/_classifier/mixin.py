@@ -11,8 +11,9 @@ from sklearn.utils.validation import check_is_fitted
 from ctrlfast._arrays import Array, namespace, to_host
 from ctrlfast._classifier.model import Classifier
 from ctrlfast._data.kinds import as_labels
-from ctrlfast._data.rows import row_blocks, stack_rows
+from ctrlfast._data.rows import by_blocks
 from ctrlfast._data.validation import comparable_labels, host_labels, labels_at
+from ctrlfast._stats.rda import logsumexp
 
 
 class CodeClassifier(ClassifierMixin):
@@ -138,12 +139,8 @@ class CodeClassifier(ClassifierMixin):
         return float(accuracy_score(*labels, sample_weight=weights))
 
 
-def _in_blocks(
-    Z: Array, method: Callable[..., Array], classifier: Classifier, *arguments: Any
-) -> Array:
-    blocks = row_blocks(len(Z), 4 * classifier.width) or [slice(0)]
-    results = (method(classifier, Z[rows], *arguments) for rows in blocks)
-    return stack_rows(results, len(Z))
+def _in_blocks(Z: Array, method: Callable, classifier: Classifier, *arguments: Any) -> Array:
+    return by_blocks(lambda codes: method(classifier, codes, *arguments), Z, 4 * classifier.width)
 
 
 def _labels(classifier: Classifier, Z: Array, classes: np.ndarray) -> Array:
@@ -163,8 +160,7 @@ def _log_odds(classifier: Classifier, Z: Array) -> Array:
     best = xp.arange(len(Z)), logits.argmax(axis=1)
     others = logits.copy()
     others[best] = -np.inf
-    second = others.max(axis=1, keepdims=True)
-    rivals = second + xp.log(xp.exp(others - second).sum(axis=1, keepdims=True))
+    rivals = logsumexp(others)
     total = xp.log1p(xp.exp(rivals))
     rest = total + xp.log1p(-xp.exp(others - total))
     rest[best] = rivals[:, 0]

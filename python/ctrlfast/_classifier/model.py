@@ -6,13 +6,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from ctrlfast._arrays import Array, namespace
+from ctrlfast._arrays import Array, asarray_like, namespace
 from ctrlfast._classifier.points import Points, drawn_by_weight
 from ctrlfast._classifier.sample import ValidationSample
 from ctrlfast._classifier.subspaces import Subspaces
 from ctrlfast._classifier.validation import CLEAR, RuleTrial, best_gaussians, try_subspaces
-from ctrlfast._data.validation import asarray_like
-from ctrlfast._stats.rda import RDA
+from ctrlfast._stats.rda import RDA, logsumexp
 from ctrlfast._stats.statistics import ClassStatistics, Eigenbasis
 
 CLASSIFIERS = ("auto", "subspace", "gaussian")
@@ -52,9 +51,9 @@ class Classifier:
         return padded.T
 
     def log_probabilities(self, Z: Array) -> Array:
-        xp, logits = namespace(Z), self.logits(Z)
+        logits = self.logits(Z)
         logits -= logits.max(axis=1, keepdims=True)
-        return logits - xp.log(xp.exp(logits).sum(axis=1, keepdims=True))
+        return logits - logsumexp(logits)
 
     def familiarity(self, Z: Array) -> Array:
         """(n,) what `score_samples` returns. Subspaces are blind to length, so Gaussians count."""

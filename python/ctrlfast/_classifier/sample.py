@@ -11,9 +11,8 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 
-from ctrlfast._arrays import Array, namespace, to_host
+from ctrlfast._arrays import Array, asarray_like, namespace, to_host
 from ctrlfast._data.rows import row_blocks, spans, take_rows
-from ctrlfast._data.validation import asarray_like
 
 MAX_ROWS = 1024
 _MAX_ENTRIES = 2**22

@@ -6,8 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from ctrlfast._arrays import Array, namespace, to_host
-from ctrlfast._data.validation import asarray_like
+from ctrlfast._arrays import Array, asarray_like, namespace, to_host
 from ctrlfast._stats.eigen import squares
 from ctrlfast._stats.rda import LEAST_REMAINDER, class_sums
 

@@ -3,9 +3,10 @@
 import numpy as np
 from scipy.special import xlogy
 
-from ctrlfast._clustering.sample import Coordinates, unit_rows
+from ctrlfast._clustering.sample import Coordinates
 from ctrlfast._data.rows import class_members
 from ctrlfast._rates.api import class_rates, logdet
+from ctrlfast._stats.eigen import unit_rows
 
 _MOST_DIRECTIONS = 128
 # Directions count from this multiple of the noise variance.

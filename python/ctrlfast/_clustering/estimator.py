@@ -6,19 +6,20 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClusterMixin
+from sklearn.base import ClusterMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
-from tqdm.auto import tqdm
 
 from ctrlfast._arrays import Array, to_host
 from ctrlfast._clustering import mixture, sample, stages
 from ctrlfast._clustering.mixture import Mixture
 from ctrlfast._clustering.stages import Clustering, Options
 from ctrlfast._data import parameters
+from ctrlfast._data.estimator import RowEstimator
 from ctrlfast._data.rows import local, map_rows
-from ctrlfast._data.validation import all_or_nothing, check_rows, make_generator
+from ctrlfast._data.validation import make_generator
 from ctrlfast._util.memory import check_memory
+from ctrlfast._util.progress import progress
 from ctrlfast._util.table import format_table
 
 # Every graph is tried on this many rows, and the best few again on the whole sample.
@@ -32,11 +33,10 @@ _SCREENED_PER_ROW = 10
 _MISFIT_SHARE = 0.1
 _TYPICAL = 10
 _ALTERNATIVES = 3
-_SECONDS_BEFORE_PROGRESS = 2
 
 
 @parameters.declared
-class SubspaceClustering(ClusterMixin, BaseEstimator):
+class SubspaceClustering(ClusterMixin, RowEstimator):
     """Find the subspaces that unlabelled rows lie near.
 
     Ridge regression writes each row as a sum of the others, and the largest weights make a graph.
@@ -129,8 +129,8 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
     max_clusters: int = parameters.integer(50, 2)
     ridge: float | str = parameters.positive("auto")
     n_neighbors: int | str = parameters.integer("auto")
-    signed: bool | str = "auto"
-    normalize: bool | str = "auto"
+    signed: bool | str = parameters.flag("auto")
+    normalize: bool | str = parameters.flag("auto")
     eps_sq: float | str = parameters.positive("auto")
     rank: int | str = parameters.integer("auto")
     sample_size: int | str = parameters.integer("auto")
@@ -153,12 +153,9 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
         SubspaceClustering
             The fitted estimator.
         """
-        self._check_parameters()
-        with all_or_nothing(self):
-            X = local(check_rows(self, X, reset=True, large=True))
-            shown = {"disable": False} if self.verbose else {"disable": None, "leave": False}
-            delay = 0 if self.verbose else _SECONDS_BEFORE_PROGRESS
-            with tqdm(total=1, desc="clustering", unit="step", delay=delay, **shown) as bar:
+        with self._fitting():
+            X = local(self._rows(X, reset=True))
+            with progress(verbose=self.verbose, total=1, desc="clustering") as bar:
                 found, at_random = self._cluster_sample(X, bar)
                 self.labels_, found = self._label_rows(X, found)
                 bar.update()
@@ -244,13 +241,6 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
         value = getattr(self, name)
         return None if isinstance(value, str) else value
 
-    def _check_parameters(self) -> None:
-        parameters.check(self)
-        for name in ("signed", "normalize"):
-            value = getattr(self, name)
-            if not isinstance(value, bool | np.bool_) and str(value) != "auto":
-                raise ValueError(f"{name} must be True, False or 'auto', not {value!r}")
-
     def _sizes(self, X: Array) -> tuple[int, int]:
         """The rows to search on, and those of the whole sample."""
         (n_rows, width), k = X.shape, self._given("n_clusters") or 1
@@ -269,7 +259,7 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
         check_memory(8 * size * entries, f"a graph of {size} rows of {width} features", remedy)
         return min(searched, size), size
 
-    def _cluster_sample(self, X: Array, bar: tqdm) -> tuple[Clustering, np.ndarray]:
+    def _cluster_sample(self, X: Array, bar: Any) -> tuple[Clustering, np.ndarray]:
         """The clusters of a sample, and the positions in X of the rows drawn at random."""
         n_rows, (searched, size) = X.shape[0], self._sizes(X)
         rng = make_generator(self.random_state)
@@ -345,10 +335,8 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
         if clear:
             return f"{verdict}, clearly marked ({gap})."
         if self._given("n_clusters"):
-            reason = (
-                f"they may blend ({gap})" if self.normalize_ else "subspaces fit the rows worse"
-            )
-            return f"{verdict}, as asked: {reason}."
+            why = f"they may blend ({gap})" if self.normalize_ else "subspaces fit the rows worse"
+            return f"{verdict}, as asked: {why}."
         others = ", ".join(map(str, self.alternatives_)) or "none"
         return (
             f"{verdict}, but that number is a guess: no count stands out ({gap}), and X may have "
@@ -357,13 +345,6 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
         )
 
     def _apply(self, function: Any, X: Any) -> Array:
-        check_is_fitted(self)
         # Models from earlier releases have no scale_, and see only directions.
         density = Mixture._make(getattr(self, f"{name}_", None) for name in Mixture._fields)
-        X = check_rows(self, X, reset=False, large=True)
-        return map_rows(function, X, density)
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
-        return tags
+        return map_rows(function, self._rows(X), density)

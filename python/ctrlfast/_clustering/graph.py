@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from ctrlfast._clustering.sample import Coordinates, unit_rows
+from ctrlfast._clustering.sample import Coordinates
 from ctrlfast._data.rows import spans
+from ctrlfast._stats.eigen import unit_rows
 
 _COSINES_AT_ONCE = 2**19
 _LEAST_ROWS_AT_ONCE = 256

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from ctrlfast._arrays import Array, namespace, on_device
+from ctrlfast._arrays import Array, asarray_like, namespace, on_device
 from ctrlfast._clustering import shape
 from ctrlfast._clustering.sample import Coordinates, DistinctRows, polar, row_entries
 from ctrlfast._data.rows import class_members, spans, stack_rows
-from ctrlfast._data.validation import asarray_like
+from ctrlfast._stats.rda import logsumexp
 
 _DEGREES = 4
 _SPECTRUM_KEPT = 128
@@ -167,10 +167,4 @@ def assign(X: Array, mixture: Mixture) -> Array:
 
 def score(X: Array, mixture: Mixture, lengths: np.ndarray | None = None) -> Array:
     """Each row's log-density. With `lengths`, X holds only the rows' directions."""
-
-    def total(densities: Array) -> Array:
-        xp, largest = namespace(densities), densities.max(axis=1)
-        shifted = densities - xp.where(largest > -np.inf, largest, 0)[:, None]
-        return largest + xp.log(xp.maximum(xp.exp(shifted).sum(axis=1), 1))
-
-    return _map(X, mixture, total, lengths)
+    return _map(X, mixture, lambda densities: logsumexp(densities)[:, 0], lengths)

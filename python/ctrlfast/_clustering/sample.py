@@ -84,11 +84,6 @@ def polar(X: Array) -> tuple[Array, Array]:
     return rows, energies**0.5 * largest
 
 
-def unit_rows(X: Array) -> Array:
-    """The first half of `polar`."""
-    return polar(X)[0]
-
-
 def draw(X: Array, order: np.ndarray, count: int) -> DistinctRows:
     """The first `count` rows in `order` that are not zero and equal no earlier one."""
     parts, copies = [], dict[int, int]()

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ctrlfast._clustering.sample import Coordinates, unit_rows
-from ctrlfast._stats.eigen import leading_eigenpairs
+from ctrlfast._clustering.sample import Coordinates
+from ctrlfast._stats.eigen import leading_eigenpairs, unit_rows
 from ctrlfast._stats.products import gram
 from ctrlfast._stats.ranks import last_gap
 

@@ -9,7 +9,7 @@ from scipy import linalg, sparse
 from sklearn.cluster import KMeans
 from sklearn.exceptions import ConvergenceWarning
 
-from ctrlfast._clustering.sample import unit_rows
+from ctrlfast._stats.eigen import unit_rows
 
 _DENSE_ROWS = 200
 _SPARE_VECTORS = 8

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar, dataclass_transform
 
-from ctrlfast._data.validation import check_choice, check_integer, check_positive
+from ctrlfast._data.validation import check_choice, check_flag, check_integer, check_positive
 
 T = TypeVar("T")
 
@@ -57,6 +57,21 @@ def positive(default: Any, *, zero: bool = False) -> Any:
 def choice(*choices: str) -> Any:
     """One of some names. The first is the default."""
     return _field(choices[0], partial(check_choice, choices=choices))
+
+
+def flag(default: bool | str) -> Any:
+    """True or False."""
+    return _field(default, partial(check_flag, also=_special(default, ())))
+
+
+def optional(kind: Any, wanted: str) -> Any:
+    """None, which is the default, or an instance of `kind`. `wanted` says that in words."""
+
+    def check(name: str, value: Any) -> None:
+        if value is not None and not isinstance(value, kind):
+            raise TypeError(f"{name} must be {wanted} or None, not {value!r}")
+
+    return _field(None, check)
 
 
 def _special(default: Any, also: tuple) -> tuple:

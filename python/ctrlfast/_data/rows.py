@@ -107,6 +107,12 @@ def map_rows(function: Callable[..., Array], X: Array, *args: Any, dense: bool =
     )
 
 
+def by_blocks(function: Callable[[Array], Array], rows: Array, entries_per_row: int) -> Array:
+    """`function(rows)`, a block at a time, for a function that needs that much space per row."""
+    blocks = row_blocks(len(rows), entries_per_row) or [slice(0)]
+    return stack_rows((function(rows[block]) for block in blocks), len(rows))
+
+
 def whole_rows(X: Any) -> Any:
     """A Dask array in blocks that hold whole rows."""
     if X.numblocks[1] == 1:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
-from tqdm.auto import tqdm
 
 from ctrlfast._util.memory import check_memory
+from ctrlfast._util.progress import progress
 
 _SLAB_ENTRIES = 2**21
 # Wide rows, and large chunks, make a slab grow up to this size.
@@ -60,7 +60,7 @@ class StoredRows:
     def slabs(self) -> Iterator[tuple[slice, np.ndarray]]:
         """Each span of rows with its values. On a terminal, a slow pass shows its progress."""
         n = len(self)
-        with tqdm(total=n, desc="reading", unit=" rows", delay=1, leave=False, disable=None) as bar:
+        with progress(total=n, desc="reading", unit=" rows") as bar:
             for start in range(0, n, self.slab_rows):
                 stop = min(n, start + self.slab_rows)
                 yield slice(start, stop), self._read(start, stop, slice(None))

@@ -2,30 +2,16 @@
 
 import math
 import numbers
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 from sklearn.utils.multiclass import type_of_target
-from sklearn.utils.validation import check_array, column_or_1d, validate_data
+from sklearn.utils.validation import check_array, column_or_1d
 
-from ctrlfast._arrays import Array, namespace, on_device, to_host
+from ctrlfast._arrays import Array, asarray_like, float_type, on_device, to_host
 from ctrlfast._data import kinds
 from ctrlfast._data.stored import StoredRows
-
-
-def float_type(X: Array) -> np.dtype:
-    """The type of results for X: float32 for floats of up to 32 bits, otherwise float64."""
-    return np.dtype(np.float32 if X.dtype.kind == "f" and X.dtype.itemsize <= 4 else np.float64)
-
-
-def asarray_like(array: Array, X: Array, dtype: Any = None) -> Array:
-    """`array` in the memory that holds X, copied only if it must be."""
-    if on_device(X):
-        return namespace(X).asarray(array, dtype=dtype)
-    return np.asarray(to_host(array), dtype=dtype)
 
 
 def check_matrix(X: Any, *, name: str = "X", large: bool = False) -> Array:
@@ -51,26 +37,6 @@ def check_matrix(X: Any, *, name: str = "X", large: bool = False) -> Array:
     X = X.astype(float_type(X), copy=False)
     check_finite(X, X, name=name)
     return X
-
-
-def check_rows(estimator: Any, X: Any, *, reset: bool, large: bool = False) -> Array:
-    """`check_matrix`, and record (`reset`) or compare the number and names of the features."""
-    X = kinds.columns_for(None if reset else estimator, X)
-    rows, names = check_matrix(X, large=large), kinds.header(X)
-    validate_data(estimator, rows if names is None else names, reset=reset, skip_check_array=True)
-    return rows
-
-
-def check_codes(estimator: Any, Z: Any, *, large: bool = False) -> Array:
-    """`check_matrix` for `inverse_transform`: Z must have the columns that `transform` gives."""
-    Z = kinds.collected(Z)
-    codes, given = check_matrix(Z, name="Z", large=large), kinds.column_names(Z)
-    if codes.shape[1] != (width := estimator._n_features_out):
-        raise ValueError(f"Z has {codes.shape[1]} columns, but the encoder produces {width}")
-    names = list(estimator.get_feature_names_out()) if given else []
-    if given != names and set(given) == set(names):
-        raise ValueError("the columns of Z must be in the same order as transform gave them")
-    return codes
 
 
 def check_finite(result: Array, X: Array, *, name: str = "X") -> None:
@@ -182,6 +148,11 @@ def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
     _check(name, value, isinstance(value, str) and value in choices, repr(choices[0]), choices[1:])
 
 
+def check_flag(name: str, value: Any, *, also: tuple = ()) -> None:
+    if not isinstance(value, bool | np.bool_):
+        _check(name, value, False, "True or False", also)
+
+
 def _check(name: str, value: Any, valid: bool, wanted: str, also: tuple) -> None:
     """Refuse a value that is neither `valid` nor among `also`. True and False are no numbers."""
     if isinstance(value, bool) or not (valid or (isinstance(value, str | None) and value in also)):
@@ -193,17 +164,3 @@ def make_generator(random_state: Any) -> np.random.Generator:
     if isinstance(random_state, np.random.RandomState):
         random_state = random_state.randint(2**31)
     return np.random.default_rng(random_state)
-
-
-@contextmanager
-def all_or_nothing(estimator: Any) -> Iterator[None]:
-    """Restore the estimator's attributes if the block fails or is interrupted.
-
-    The block must rebind attributes, and never change their contents in place.
-    """
-    before = dict(vars(estimator))
-    try:
-        yield
-    except BaseException:
-        estimator.__dict__ = before
-        raise

@@ -54,7 +54,8 @@ def equal_runs(sizes: Sequence[int]) -> list[tuple[slice, int]]:
     return runs
 
 
-def unit_rows(*shape: int, dtype: str, seed: int = 0) -> np.ndarray:
+def gaussian_rows(*shape: int, dtype: str, seed: int = 0) -> np.ndarray:
+    """Rows of length 1, in random directions."""
     rows = np.random.default_rng([seed, *shape]).standard_normal(shape, np.dtype(dtype))
     rows /= np.sqrt(np.einsum("...i,...i", rows, rows))[..., None]
     return rows
@@ -145,13 +146,13 @@ class Workload:
 
     def __init__(self, case: Case) -> None:
         self.case = case
-        self.rows = unit_rows(case.batch, case.n, case.d, dtype=case.dtype)
+        self.rows = gaussian_rows(case.batch, case.n, case.d, dtype=case.dtype)
         self.labels = np.repeat(np.arange(len(case.sizes)), case.sizes or 0)
         self.shuffle = np.random.default_rng(0).permutation(case.n)
         if case.rank:
             starts = np.cumsum(case.sizes[:-1], dtype=int)
             for j, block in enumerate(np.split(self.rows, starts, 1)):
-                basis = unit_rows(case.rank, case.d, dtype=case.dtype, seed=j)
+                basis = gaussian_rows(case.rank, case.d, dtype=case.dtype, seed=j)
                 block[...] = block[..., : case.rank] @ basis
             self.rows /= np.linalg.norm(self.rows, axis=-1, keepdims=True)
         if case.normalize:
@@ -175,7 +176,7 @@ class Workload:
     def players(self) -> tuple[np.ndarray, np.ndarray]:
         """The encoder, and the decoder's start."""
         d, D, dtype = self.case.d, self.case.features, self.case.dtype
-        return unit_rows(d, D, dtype=dtype), unit_rows(D, d, dtype=dtype, seed=1)
+        return gaussian_rows(d, D, dtype=dtype), gaussian_rows(D, d, dtype=dtype, seed=1)
 
     def phase(
         self, run: Callable[..., None], put: Callable[[np.ndarray], Array]

@@ -35,7 +35,7 @@ def _against_reference(outputs: Callable[[Workload, Any, str], tuple[Array, ...]
 @_against_reference
 def _soft(workload: Workload, put: Any, backend: str) -> tuple[Array, ...]:
     case, (Z, _, mask) = workload.case, workload.inputs(put)
-    weights = put(cases.unit_rows(case.n, len(case.sizes), dtype=case.dtype) ** 2)
+    weights = put(cases.gaussian_rows(case.n, len(case.sizes), dtype=case.dtype) ** 2)
     value, gradients = api.rate_reduction(
         Z, membership=weights, mask=mask, return_grad=True, backend=backend, **case.options
     )
@@ -98,7 +98,7 @@ def _hessian_product(workload: Workload, library: Framework) -> Errors:
         return rate(Z, mask=mask, backend="native", **options).sum()
 
     options, xp = workload.case.options, library.xp
-    direction = cases.unit_rows(*workload.rows.shape, dtype=workload.case.dtype, seed=1)
+    direction = cases.gaussian_rows(*workload.rows.shape, dtype=workload.case.dtype, seed=1)
     (Z, y, mask), V = workload.inputs(library.put), library.put(direction)
     if library.module == "torch":
         product = xp.autograd.functional.vhp(total, Z, V)[1]

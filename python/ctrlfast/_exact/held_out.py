@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 from sklearn.metrics import euclidean_distances
 
-from ctrlfast._arrays import to_host
+from ctrlfast._arrays import asarray_like, to_host
 from ctrlfast._classifier.model import Classifier
 from ctrlfast._classifier.points import Points, drawn_by_weight
 from ctrlfast._classifier.sample import ValidationSample
 from ctrlfast._data.rows import class_members, take_rows
-from ctrlfast._data.validation import asarray_like
 from ctrlfast._exact.fit import Fit
 from ctrlfast._exact.moments import Moments
 from ctrlfast._stats.eigen import squares

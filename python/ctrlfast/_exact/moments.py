@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from ctrlfast._arrays import Array, namespace, to_host
+from ctrlfast._arrays import Array, asarray_like, float_type, namespace, to_host
 from ctrlfast._classifier.sample import ValidationSample, stacked
 from ctrlfast._data.rows import class_members, slabs, spans, take_rows
-from ctrlfast._data.validation import asarray_like, check_finite, float_type
+from ctrlfast._data.validation import check_finite
 from ctrlfast._exact.probes import FOLDED_FROM, Omega
 from ctrlfast._stats.products import TILE_ROWS, column_tiles, gram, row_energies
 from ctrlfast._util.memory import check_memory

@@ -9,9 +9,8 @@ from functools import cached_property
 
 import numpy as np
 
-from ctrlfast._arrays import Array
+from ctrlfast._arrays import Array, asarray_like
 from ctrlfast._data.rows import spans
-from ctrlfast._data.validation import asarray_like
 from ctrlfast._stats.products import inner, row_energies
 
 # A prime, so that columns which matter together, as those of an image do, fall apart when folded.

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from ctrlfast._arrays import Array, namespace, to_host
-from ctrlfast._data.validation import asarray_like
+from ctrlfast._arrays import Array, asarray_like, namespace, to_host
 from ctrlfast._exact import certificate, codes, iterative
 from ctrlfast._exact.moments import Moments
 from ctrlfast._exact.objective import Objective

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from ctrlfast._arrays import Array, namespace, to_host
-from ctrlfast._data.validation import asarray_like
+from ctrlfast._arrays import Array, asarray_like, namespace, to_host
 from ctrlfast._exact.moments import Moments
 from ctrlfast._stats.eigen import leading_eigenpairs, with_fixed_signs
 from ctrlfast._stats.products import combine, gram

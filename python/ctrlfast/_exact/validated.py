@@ -8,10 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ctrlfast._arrays import Array, to_host
+from ctrlfast._arrays import Array, asarray_like, to_host
 from ctrlfast._classifier.points import Points
 from ctrlfast._classifier.validation import RuleTrial, try_gaussians
-from ctrlfast._data.validation import asarray_like
 from ctrlfast._exact import codes, iterative
 from ctrlfast._exact.moments import Moments
 from ctrlfast._exact.objective import Objective

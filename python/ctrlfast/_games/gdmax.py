@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from ctrlfast._arrays import Array, library_of, namespace, to_host
+from ctrlfast._arrays import Array, float_type, library_of, namespace, to_host
 from ctrlfast._data.rows import gather_rows, row_blocks, split_classes, take_rows
-from ctrlfast._data.validation import float_type, make_generator
+from ctrlfast._data.validation import make_generator
 from ctrlfast._games import decoder as reference
 from ctrlfast._games.loop import History, Schedule, play
 from ctrlfast._rates import execute, native

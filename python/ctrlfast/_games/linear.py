@@ -5,20 +5,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from ctrlfast._arrays import Array
+from ctrlfast._arrays import Array, asarray_like, float_type
 from ctrlfast._classifier.sample import ValidationSample
 from ctrlfast._data import parameters
+from ctrlfast._data.estimator import RowTransformer
 from ctrlfast._data.kinds import is_dask
 from ctrlfast._data.rows import local, map_rows
-from ctrlfast._data.transformer import RowTransformer
 from ctrlfast._data.validation import (
-    asarray_like,
     check_finite,
     check_integer,
-    check_rows,
     comparable_labels,
     encode_labels,
-    float_type,
     host_labels,
     make_generator,
 )
@@ -176,7 +173,7 @@ class LinearEstimator(RowTransformer):
     def _absorb(self, X: Any, y: Any, declared: Any, last: bool) -> tuple[Array, Any]:
         """Add rows to `moments_`. Returns X as validated, and its class indices unless on Dask."""
         state = vars(self).get("moments_")
-        X = check_rows(self, X, reset=state is None, large=True)
+        X = self._rows(X, reset=state is None)
         if self.solver == "gdmax":
             X = local(X)
         classes, sources = None, np.array([-1 if state is None else 0])

@@ -9,14 +9,12 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from ctrlfast._arrays import Array, to_host
 from ctrlfast._io.archive import read_tree, write_tree
+from ctrlfast._util.progress import progress
 
 History = dict[str, np.ndarray]
-
-_PROGRESS_DELAY = 2.0
 
 
 class Game(Protocol):
@@ -114,15 +112,7 @@ def play(
             _write(checkpoint, schedule, good)
     written = time.monotonic()
 
-    # Without `verbose`, the bar shows only on a terminal, and only once the fit proves long.
-    bar = tqdm(
-        total=schedule.rounds,
-        initial=good.done,
-        unit="step",
-        disable=False if verbose else None,
-        delay=0 if verbose else _PROGRESS_DELAY,
-        leave=bool(verbose),
-    )
+    bar = progress(verbose=verbose, total=schedule.rounds, initial=good.done)
     try:
         for batch in schedule.batches(good.done, good.seed):
             if until is not None and good.records and until(good.records[-1]):

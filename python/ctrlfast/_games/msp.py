@@ -10,12 +10,12 @@ from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from ctrlfast._arrays import Array, namespace
+from ctrlfast._arrays import Array, asarray_like, float_type, namespace
 from ctrlfast._classifier.mixin import CodeClassifier
 from ctrlfast._classifier.model import CLASSIFIERS, Classifier
 from ctrlfast._data import parameters
 from ctrlfast._data.rows import map_rows
-from ctrlfast._data.validation import asarray_like, check_integer, float_type, make_generator
+from ctrlfast._data.validation import check_integer, make_generator
 from ctrlfast._exact import codes
 from ctrlfast._exact.advice import advise
 from ctrlfast._exact.earlier_formats import Format1Fit, released_classifier

@@ -8,18 +8,11 @@ from typing import Any, Self
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from ctrlfast._arrays import Array, namespace
+from ctrlfast._arrays import Array, asarray_like, float_type, namespace
 from ctrlfast._data import parameters
+from ctrlfast._data.estimator import RowTransformer
 from ctrlfast._data.rows import dense_blocks, local, map_rows
-from ctrlfast._data.transformer import RowTransformer
-from ctrlfast._data.validation import (
-    asarray_like,
-    check_finite,
-    check_matrix,
-    check_rows,
-    float_type,
-    make_generator,
-)
+from ctrlfast._data.validation import check_finite, check_matrix, make_generator
 from ctrlfast._games.loop import Schedule, play
 from ctrlfast._stats.eigen import leading_eigenpairs, with_fixed_signs
 from ctrlfast._util.memory import check_memory
@@ -176,7 +169,7 @@ class PCAGame(RowTransformer):
             The fitted estimator.
         """
         with self._fitting():
-            X = local(check_rows(self, X, reset=True, large=True))
+            X = local(self._rows(X, reset=True))
             (n, D), xp = X.shape, namespace(X)
             d = int(self.n_components or min(n, D))
             if d > D:

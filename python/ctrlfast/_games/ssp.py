@@ -6,8 +6,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils.metaestimators import available_if
 
-from ctrlfast._arrays import Array, namespace, to_host
-from ctrlfast._data.validation import asarray_like
+from ctrlfast._arrays import Array, asarray_like, namespace, to_host
 from ctrlfast._exact.moments import Moments
 from ctrlfast._exact.spectra import ClassSpectrum, class_spectra
 from ctrlfast._games import gdmax

@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ctrlfast._arrays import Array, on_device, to_host
+from ctrlfast._arrays import Array, float_type, on_device, to_host
 from ctrlfast._data.rows import dense_blocks, take_rows
-from ctrlfast._data.validation import float_type
 from ctrlfast._networks.tensors import as_tensor, storable
 from ctrlfast._networks.two_layers import Decoder, Encoder, TwoLayers
 from ctrlfast._util.memory import check_memory

@@ -9,11 +9,14 @@ from dataclasses import KW_ONLY
 from typing import Any, Self
 
 import numpy as np
+import torch
+from torch import Tensor, nn
 
-from ctrlfast._arrays import Array, namespace, to_host
+from ctrlfast._arrays import Array, float_type, namespace, to_host
 from ctrlfast._classifier.mixin import CodeClassifier
 from ctrlfast._classifier.model import CLASSIFIERS, at_chance, fit_classifier
 from ctrlfast._data import parameters
+from ctrlfast._data.estimator import RowTransformer
 from ctrlfast._data.rows import (
     class_members,
     gather_rows,
@@ -23,32 +26,19 @@ from ctrlfast._data.rows import (
     spans,
     take_rows,
 )
-from ctrlfast._data.transformer import RowTransformer
-from ctrlfast._data.validation import (
-    check_finite,
-    check_rows,
-    encode_labels,
-    float_type,
-    make_generator,
-)
+from ctrlfast._data.validation import check_finite, encode_labels, make_generator
 from ctrlfast._exact.codes import moment_factor
 from ctrlfast._exact.earlier_formats import released_classifier
 from ctrlfast._games.loop import Schedule, play
 from ctrlfast._io.saving import fitted_attributes
+from ctrlfast._networks import building
+from ctrlfast._networks.players import NetworkGame, seeded
+from ctrlfast._networks.resuming import checkpoint_of
+from ctrlfast._networks.tensors import as_tensor, store
+from ctrlfast._networks.warmup import WarmedUp
 from ctrlfast._rates.terms import BACKENDS
-from ctrlfast._util.extras import require
+from ctrlfast._util.atomic import FilePath
 from ctrlfast._util.memory import check_memory
-
-require("torch", "torch", "A game between networks (CTRLSG, CTRL)")
-
-import torch  # noqa: E402
-from torch import Tensor, nn  # noqa: E402
-
-from ctrlfast._networks import building  # noqa: E402
-from ctrlfast._networks.players import NetworkGame, seeded  # noqa: E402
-from ctrlfast._networks.resuming import checkpoint_of  # noqa: E402
-from ctrlfast._networks.tensors import as_tensor, store  # noqa: E402
-from ctrlfast._networks.warmup import WarmedUp  # noqa: E402
 
 # What "auto" means: the steps to reach, and the most epochs to spend on them.
 _AUTO_GAME, _AUTO_WARMUP = (180, 50), (1500, 500)
@@ -62,8 +52,8 @@ class NetworkEstimator(CodeClassifier, RowTransformer):
 
     n_components: int | None = parameters.integer(None)
     _: KW_ONLY
-    encoder: nn.Module | None = None
-    decoder: nn.Module | None = None
+    encoder: nn.Module | None = parameters.optional(nn.Module, "a torch.nn.Module")
+    decoder: nn.Module | None = parameters.optional(nn.Module, "a torch.nn.Module")
     hidden_size: int = parameters.integer(150)
     eps_sq: float = parameters.positive(1.0)
     batch_size: int = parameters.integer(1000, 2)
@@ -73,7 +63,7 @@ class NetworkEstimator(CodeClassifier, RowTransformer):
     decoder_lr: float = parameters.positive(1e-4)
     warmup_lr: float = parameters.positive(1e-3)
     device: Any = None
-    checkpoint: str | os.PathLike[str] | None = None
+    checkpoint: FilePath | None = parameters.optional(str | os.PathLike, "a file's path")
     backend: str = parameters.choice(*BACKENDS)
     random_state: Any = None
     verbose: bool = False
@@ -85,14 +75,6 @@ class NetworkEstimator(CodeClassifier, RowTransformer):
 
     def _needs_classes(self) -> bool:
         return True
-
-    def _check_params(self) -> None:
-        super()._check_params()
-        for role in building.ROLES:
-            if not isinstance(network := getattr(self, role), nn.Module | None):
-                raise TypeError(f"{role} must be a torch.nn.Module or None, not {network!r}")
-        if not isinstance(self.checkpoint, str | os.PathLike | None):
-            raise TypeError(f"checkpoint must be a file's path or None, not {self.checkpoint!r}")
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Train copies of the networks. If this fails, the estimator stays as it was.
@@ -113,7 +95,7 @@ class NetworkEstimator(CodeClassifier, RowTransformer):
             device = building.choose_device(self.device, X, (self.encoder, self.decoder))
             shape, own = _shape(X), self.encoder is not None or self.decoder is not None
             self.image_shape_ = shape[1:] if own and len(shape) > 2 else ()
-            X = local(check_rows(self, self._flattened(X), reset=True, large=True))
+            X = local(self._rows(self._flattened(X), reset=True))
             check_finite(X, X)
             if y is None and not self._needs_classes():
                 y = np.zeros(X.shape[0], np.int64)

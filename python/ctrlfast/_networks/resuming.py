@@ -14,9 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ctrlfast._arrays import Array, to_host
+from ctrlfast._arrays import Array, float_type, to_host
 from ctrlfast._data.rows import dense_blocks
-from ctrlfast._data.validation import float_type
 from ctrlfast._games.loop import Checkpoint, History
 from ctrlfast._networks.players import NetworkGame
 from ctrlfast._networks.tensors import restored, storable

@@ -1,5 +1,6 @@
 """CTRL-SG: the sequential game between any two networks, with any Q and C."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY
 from typing import Any
 
@@ -174,16 +175,10 @@ class CTRLSG(NetworkEstimator):
     __module__ = "ctrlfast"
 
     _: KW_ONLY
-    quality: Objective | None = None
-    consistency: Objective | None = None
+    quality: Objective | None = parameters.optional(Callable, "a function of a batch")
+    consistency: Objective | None = parameters.optional(Callable, "a function of a batch")
     decoder_steps: int = parameters.integer(10, 0)
     cuda_graph: bool = True
-
-    def _check_params(self) -> None:
-        super()._check_params()
-        for name in ("quality", "consistency"):
-            if (objective := getattr(self, name)) is not None and not callable(objective):
-                raise TypeError(f"{name} must be a function of a batch or None, not {objective!r}")
 
     def _needs_classes(self) -> bool:
         return self.quality is None

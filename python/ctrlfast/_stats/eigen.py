@@ -68,6 +68,12 @@ def squares(rows: np.ndarray) -> np.ndarray:
     return np.einsum("ij,ij->i", rows, rows)
 
 
-def unit_rows(rows: np.ndarray) -> np.ndarray:
-    """The rows, none of them zero, scaled to length 1."""
-    return rows / np.sqrt(squares(rows))[:, None]
+def row_norms(rows: Array) -> Array:
+    """(n, 1) each row's length."""
+    return namespace(rows).linalg.norm(rows, axis=1, keepdims=True)
+
+
+def unit_rows(rows: Array) -> Array:
+    """The rows, scaled to length 1. A zero row stays zero."""
+    norms = row_norms(rows)
+    return rows / namespace(rows).where(norms > 0, norms, 1.0)

@@ -11,8 +11,7 @@ from typing import Self
 import numpy as np
 from scipy import sparse
 
-from ctrlfast._arrays import Array, namespace, on_device
-from ctrlfast._data.validation import asarray_like
+from ctrlfast._arrays import Array, asarray_like, namespace, on_device
 from ctrlfast._stats.eigen import principal_rows, squares
 from ctrlfast._stats.statistics import Eigenbasis
 
@@ -176,3 +175,10 @@ def class_sums(values: Array, ranks: np.ndarray, weights: np.ndarray) -> Array:
     weights, edges = asarray_like(weights, values), ends.tolist()
     parts = map(slice, edges, edges[1:])
     return namespace(values).stack([weights[own] @ values[own] for own in parts])
+
+
+def logsumexp(values: Array) -> Array:
+    """(n, 1) log Σ exp(values) over each row, on the host or a device. A row of -inf gives -inf."""
+    xp, largest = namespace(values), values.max(axis=1, keepdims=True)
+    shifted = values - xp.where(largest > -np.inf, largest, 0)
+    return largest + xp.log(xp.maximum(xp.exp(shifted).sum(axis=1, keepdims=True), 1))

@@ -8,11 +8,7 @@ from ctrlfast.compression._measures import (
     rate_distortion_curve,
     reconstruction_loss,
 )
-from ctrlfast.compression._norms import (
-    factorable_bound,
-    factorable_norm,
-    sampling_rademacher_width,
-)
+from ctrlfast.compression._norms import factorable_bound, factorable_norm, sampling_rademacher_width
 from ctrlfast.compression._spectral import SpectralAutoencoder
 from ctrlfast.compression._tensor_power import TensorPowerPCA
 

@@ -7,9 +7,10 @@ from typing import Any, Self
 import numpy as np
 
 from ctrlfast._arrays import Array, namespace
-from ctrlfast._data.rows import local, map_rows, row_blocks
-from ctrlfast._data.transformer import RowTransformer
-from ctrlfast._data.validation import check_finite, check_matrix, check_rows
+from ctrlfast._data.estimator import RowTransformer
+from ctrlfast._data.rows import local, map_rows
+from ctrlfast._data.validation import check_finite, check_matrix
+from ctrlfast._stats.eigen import row_norms
 from ctrlfast.compression._measures import reconstruction_loss
 
 # Rows that were normalised in half precision still count as unit rows.
@@ -40,7 +41,7 @@ class CompressionModel(RowTransformer):
             The fitted estimator.
         """
         with self._fitting():
-            X = check_rows(self, X, reset=True)
+            X = self._rows(X, reset=True, large=False)
             if 0 < max(float(X.max()), -float(X.min())) < sys.float_info.min:
                 raise ValueError("every entry of X is subnormal in float64: scale X up")
             self._fit(X)
@@ -119,23 +120,6 @@ def _apply(function: Callable[[Array], Array], rows: Array, name: str) -> Array:
 def as_float64(X: Array) -> Array:
     """X as C-ordered float64, so that results do not depend on how it was laid out."""
     return namespace(X).ascontiguousarray(X, dtype=np.float64)
-
-
-def by_blocks(function: Callable[[Array], Array], rows: Array, entries_per_row: int) -> Array:
-    """`function(rows)`, a block at a time, for a function that needs that much space per row."""
-    blocks = row_blocks(len(rows), entries_per_row)
-    return namespace(rows).concatenate([function(rows[block]) for block in blocks])
-
-
-def row_norms(X: Array) -> Array:
-    """(n, 1) Euclidean norms."""
-    return namespace(X).linalg.norm(X, axis=1, keepdims=True)
-
-
-def normalise(X: Array) -> Array:
-    """Rows of norm 1. A zero row stays zero."""
-    norms = row_norms(X)
-    return X / namespace(X).where(norms > 0, norms, 1.0)
 
 
 def has_unit_rows(X: Array) -> bool:

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ctrlfast._arrays import Array, namespace, to_host
+from ctrlfast._arrays import Array, asarray_like, namespace, to_host
 from ctrlfast._data import parameters
-from ctrlfast._data.validation import asarray_like, check_matrix, check_positive, make_generator
+from ctrlfast._data.rows import by_blocks
+from ctrlfast._data.validation import check_matrix, check_positive, make_generator
 from ctrlfast.compression import _conic, _max_norm
-from ctrlfast.compression._coder import CompressionModel, as_float64, by_blocks
+from ctrlfast.compression._coder import CompressionModel, as_float64
 
 MAX_ENTRIES = 10_000_000
 

@@ -8,10 +8,10 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from ctrlfast._arrays import Array, namespace
-from ctrlfast.compression._coder import row_norms
+from ctrlfast._stats.eigen import row_norms
+from ctrlfast._util.progress import progress
 
 STAGE_STEPS = 300
 SEARCH_STEPS = 60
@@ -65,7 +65,7 @@ def fit_factors(
     factors = xp.concatenate([left[:, :width], right[:width].T]) * xp.sqrt(values[:width])
     factors = clip_rows(0.1 * factors, limit)
     weights = None if mask is None else mask.astype(np.float64)
-    for threshold in tqdm(stages, unit="stage", disable=None, delay=2, leave=False):
+    for threshold in progress(stages, unit="stage"):
         factors = _descend(X, weights, factors, limit, threshold, steps)
     factors *= math.sqrt(scale)
     return factors[:n_rows], factors[n_rows:].copy()

@@ -8,7 +8,7 @@ from scipy import sparse
 
 from ctrlfast._arrays import Array
 from ctrlfast._data.validation import check_integer, check_matrix, check_positive, make_generator
-from ctrlfast.compression._coder import normalise
+from ctrlfast._stats.eigen import unit_rows
 from ctrlfast.compression._group import check_entries
 
 WIDTH = 32
@@ -109,7 +109,7 @@ def sampling_rademacher_width(
         S = sparse.csr_array((rng.choice([-1.0, 1.0], m), (rows, columns)))
         V = rng.standard_normal((S.shape[1], WIDTH))
         for _ in range(ROUNDS):
-            U = normalise(S @ V)
-            V = normalise(S.T @ U)
+            U = unit_rows(S @ V)
+            V = unit_rows(S.T @ U)
         widths[draw] = radius * np.vdot(U, S @ V) / m
     return float(widths.mean()), float(widths.std(ddof=1)) / math.sqrt(n_draws)

@@ -5,19 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from ctrlfast._arrays import Array, namespace
+from ctrlfast._arrays import Array, asarray_like, namespace
 from ctrlfast._data import parameters
-from ctrlfast._data.validation import asarray_like, check_finite, make_generator
-from ctrlfast._stats.eigen import leading_eigenpairs, with_fixed_signs
+from ctrlfast._data.rows import by_blocks
+from ctrlfast._data.validation import check_finite, make_generator
+from ctrlfast._stats.eigen import leading_eigenpairs, row_norms, unit_rows, with_fixed_signs
 from ctrlfast.compression import _spectral_solvers as solvers
 from ctrlfast.compression._coder import (
     CompressionModel,
     as_float64,
-    by_blocks,
     has_unit_rows,
-    normalise,
     require_unit_rows,
-    row_norms,
     signed_towards,
 )
 from ctrlfast.compression._tensor_power import check_components, kernel_components
@@ -96,7 +94,7 @@ class SpectralAutoencoder(CompressionModel):
     n_components: int = parameters.integer(2)
     loss: str = parameters.choice(*solvers.LOSSES)
     solver: str = parameters.choice(*DEFAULT_STEPS)
-    affine: bool = True
+    affine: bool = parameters.flag(True)
     pre_components: int | str | None = parameters.integer("auto", also=(None,))
     tau: float = parameters.positive(2.0)
     max_iter: int | None = parameters.integer(None)
@@ -132,9 +130,6 @@ class SpectralAutoencoder(CompressionModel):
     def _plan(self, n_rows: int, n_features: int) -> tuple[int, int]:
         """Check the settings and the limits. Returns the working dimension and the steps."""
         check_components(self.n_components, min(n_rows, START_ROWS))
-        if not isinstance(self.affine, bool | np.bool_):
-            raise ValueError(f"affine must be True or False, not {self.affine!r}")
-
         wanted = AUTO_DIMENSION if self.pre_components == "auto" else self.pre_components
         dimension = n_features if wanted is None else min(int(wanted), n_features)
         steps = int(self.max_iter or DEFAULT_STEPS[self.solver])
@@ -158,7 +153,7 @@ class SpectralAutoencoder(CompressionModel):
         """Unit rows, as the quadratic forms see them."""
         xp = namespace(X)
         if self.projection_ is not None:
-            X = normalise(X @ asarray_like(self.projection_, X))
+            X = unit_rows(X @ asarray_like(self.projection_, X))
         if self.side_bits_:
             return X
         return xp.concatenate([X, xp.ones((len(X), 1))], axis=1) / math.sqrt(2)
@@ -183,7 +178,7 @@ class SpectralAutoencoder(CompressionModel):
         )
         if not self.side_bits_:
             # Only the sign of the last entry matters, so there is no division by it.
-            v = normalise(xp.where(v[:, -1:] < 0, -v[:, :-1], v[:, :-1]))
+            v = unit_rows(xp.where(v[:, -1:] < 0, -v[:, :-1], v[:, :-1]))
         if self.projection_ is not None:
             v = v @ asarray_like(self.projection_, Z).T
         if self.side_bits_:

@@ -6,10 +6,11 @@ A and B are (k, D, D) stacks of symmetric matrices. The D²×D² map R = BA is n
 from collections.abc import Callable
 
 import numpy as np
-from tqdm.auto import trange
 
 from ctrlfast._arrays import Array, namespace, to_host
 from ctrlfast._arrays.adam import adam_move
+from ctrlfast._stats.rda import logsumexp
+from ctrlfast._util.progress import progress
 
 BATCH_SIZE = 64
 INVERSE_TEMPERATURE = 10.0
@@ -37,37 +38,28 @@ def mix(weights: Array, stack: Array) -> Array:
 def softmax_loss(M: Array, squares: Array) -> tuple[Array, Array]:
     """log tr exp(βM)/β - xᵀMx. It asks only that x be the top eigenvector."""
     values, vectors = namespace(M).linalg.eigh(M)
-    weights, log_total = _softmax(INVERSE_TEMPERATURE * values)
-    loss = log_total.mean() / INVERSE_TEMPERATURE - (M * squares).sum() / len(M)
-    return loss, _compose(weights, vectors) - squares
+    scores = INVERSE_TEMPERATURE * values
+    loss = logsumexp(scores).mean() / INVERSE_TEMPERATURE - (M * squares).sum() / len(M)
+    return loss, _compose(_softmax(scores), vectors) - squares
 
 
 def spectral_loss(M: Array, squares: Array) -> tuple[Array, Array]:
     """The paper's ‖M - xxᵀ‖_op, with the gradient of a smoothed maximum."""
     xp = namespace(M)
     values, vectors = xp.linalg.eigh(M - squares)
-    weights, _ = _softmax(abs(values) / SPECTRAL_SMOOTHING)
+    weights = _softmax(abs(values) / SPECTRAL_SMOOTHING)
     return abs(values).max(axis=1).mean(), _compose(xp.sign(values) * weights, vectors)
 
 
 LOSSES: dict[str, Loss] = {"softmax": softmax_loss, "spectral": spectral_loss}
 
 
-def _softmax(scores: Array) -> tuple[Array, Array]:
-    xp = namespace(scores)
-    top = scores.max(axis=1, keepdims=True)
-    weights = xp.exp(scores - top)
-    total = weights.sum(axis=1, keepdims=True)
-    return weights / total, top + xp.log(total)
+def _softmax(scores: Array) -> Array:
+    return namespace(scores).exp(scores - logsumexp(scores))
 
 
 def _compose(values: Array, vectors: Array) -> Array:
     return (vectors * values[:, None, :]) @ vectors.swapaxes(1, 2)
-
-
-def _steps(count: int) -> range:
-    """A bar appears only on a terminal, and only once the fit proves long."""
-    return trange(count, unit="step", disable=None, delay=2, leave=False)
 
 
 def solve_factored(
@@ -78,7 +70,7 @@ def solve_factored(
     pair = xp.stack([start, start])
     first, second, history = xp.zeros_like(pair), xp.zeros_like(pair), xp.zeros(steps)
     A, B = pair
-    for step in _steps(steps):
+    for step in progress(range(steps)):
         batch = rng.choice(len(X), min(BATCH_SIZE, len(X)), replace=False)
         squares = outer_products(X[xp.asarray(batch)])
         codes = inner_products(squares, A)
@@ -104,7 +96,7 @@ def solve_frank_wolfe(
     # The start has Schatten norm k, which is outside the ball if τ < 1.
     A, B = start, start * min(1.0, tau)
     history: list[float] = []
-    for step in _steps(steps + 1):
+    for step in progress(range(steps + 1)):
         loss, G = spectral_loss(mix(inner_products(squares, A), B), squares)
         history.append(float(loss))
         if step == 0 or history[-1] < min(history[:-1]):

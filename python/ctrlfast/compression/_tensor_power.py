@@ -2,18 +2,16 @@
 
 import numpy as np
 
-from ctrlfast._arrays import Array, namespace
+from ctrlfast._arrays import Array, asarray_like, namespace
 from ctrlfast._data import parameters
-from ctrlfast._data.validation import asarray_like, check_finite
-from ctrlfast._stats.eigen import leading_eigenpairs, with_fixed_signs
+from ctrlfast._data.rows import by_blocks
+from ctrlfast._data.validation import check_finite
+from ctrlfast._stats.eigen import leading_eigenpairs, row_norms, unit_rows, with_fixed_signs
 from ctrlfast.compression._coder import (
     CompressionModel,
     as_float64,
-    by_blocks,
     has_unit_rows,
-    normalise,
     require_unit_rows,
-    row_norms,
     signed_towards,
 )
 
@@ -94,7 +92,7 @@ class TensorPowerPCA(CompressionModel):
         if self.degree == 1:
             return Z @ (coefficients.T @ rows)
         xp, degree = namespace(Z), self.degree
-        directions = normalise(rows)
+        directions = unit_rows(rows)
         # A code's inner products with these are its tensor's values at the rows' directions.
         sizes = row_norms(rows) ** degree
         landmarks = (
@@ -103,7 +101,7 @@ class TensorPowerPCA(CompressionModel):
 
         def decode_block(codes: Array) -> Array:
             # The components are orthonormal, so a unit code is a tensor of unit norm.
-            unit_codes = normalise(codes)
+            unit_codes = unit_rows(codes)
             weights, values = unit_codes @ coefficients.T, unit_codes @ landmarks.T
             best = (abs(values) if degree % 2 else values).argmax(axis=1)
             start = directions[best] * xp.sign(xp.take_along_axis(values, best[:, None], axis=1))
@@ -144,21 +142,21 @@ def _top_eigenvectors(rows: Array, weights: Array, start: Array) -> Array:
     basis = xp.zeros((len(start), steps, rows.shape[1]))
     images = xp.zeros_like(basis)
     # The best row alone may lie in an invariant subspace that misses the top eigenvector.
-    nudge = normalise(xp.asarray(np.random.RandomState(0).standard_normal((1, rows.shape[1]))))
-    v = normalise(start + 0.1 * nudge)
+    nudge = unit_rows(xp.asarray(np.random.RandomState(0).standard_normal((1, rows.shape[1]))))
+    v = unit_rows(start + 0.1 * nudge)
     for step in range(steps):
         basis[:, step] = v
         images[:, step] = v = (weights * (v @ rows.T)) @ rows
         known = basis[:, : step + 1]
         for _ in range(2):
             v = v - ((known @ v[:, :, None]).swapaxes(1, 2) @ known)[:, 0]
-        v = normalise(v) * (row_norms(v) > 1e-13)
+        v = unit_rows(v) * (row_norms(v) > 1e-13)
     ritz = xp.linalg.eigh(basis @ images.swapaxes(1, 2))[1][:, :, -1]
-    return normalise((ritz[:, None] @ basis)[:, 0])
+    return unit_rows((ritz[:, None] @ basis)[:, 0])
 
 
 def _power_iteration(rows: Array, weights: Array, v: Array, degree: int) -> Array:
     """Ascend Σ w_i (x_iᵀv)^degree on the sphere. Adding v damps the oscillation."""
     for _ in range(DECODING_STEPS):
-        v = normalise((weights * (v @ rows.T) ** (degree - 1)) @ rows + v)
+        v = unit_rows((weights * (v @ rows.T) ** (degree - 1)) @ rows + v)
     return v
