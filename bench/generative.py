@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, one_hot, softplus
 
 from ctrlfast._games.loop import Schedule, play
-from ctrlfast._networks.players import NetworkGame, Player, seeded
+from ctrlfast._networks.players import NetworkGame, Player
 
 LATENT, CODE, HIDDEN, BATCH = 40, 10, 150, 100
 
@@ -39,7 +39,8 @@ class Model(NetworkGame):
 
     @classmethod
     def trained(cls, X: np.ndarray, y: np.ndarray, recipe: Recipe, seed: int) -> "Model":
-        with seeded(torch.device("cpu"), seed):
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(seed)
             model = cls(X, y, recipe)
             play(model, model.schedule)
         return model

@@ -9,7 +9,7 @@ from device_standin import real_cupy
 
 torch = pytest.importorskip("torch")
 
-from ctrlfast._networks.tensors import as_tensor, store, write_across  # noqa: E402
+from ctrlfast._networks.tensors import as_array, as_tensor, write_across  # noqa: E402
 
 
 def test_the_target_is_lent_written_and_then_taken_back():
@@ -33,12 +33,12 @@ def test_blocks_survive_a_stream_that_lags():
     cupy, like = real_cupy(), torch.empty(0, device="cuda")
     square = torch.ones(4096, 4096, device="cuda")
     with cupy.cuda.Stream(non_blocking=True), torch.cuda.stream(torch.cuda.Stream()):
-        result = cupy.empty((8, 1000, 64), np.float32)
+        results = []
         for value in range(8):
             rows = as_tensor(cupy.full((1000, 64), value, np.float32), like)
             square @ square
             doubled = 2 * rows
             del rows
             cupy.full((1000, 64), -1, np.float32)
-            store(result[value], doubled)
-        assert (result.get() == 2 * np.arange(8)[:, None, None]).all()
+            results.append(as_array(doubled, cupy.empty(0), np.dtype(np.float32)))
+        assert (cupy.stack(results).get() == 2 * np.arange(8)[:, None, None]).all()

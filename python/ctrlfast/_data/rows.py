@@ -46,8 +46,8 @@ def local(X: Any) -> Array:
         return X
     X = _sized(X)
 
-    def read(tile: tuple[slice, slice]) -> Array:
-        block = X[tile].compute()
+    def read(rows: slice) -> Array:
+        block = X[rows].compute()
         return block.get() if on_device(block) else block
 
     return StoredRows(read, X.shape, X.dtype, max(X.chunks[0]))
@@ -77,10 +77,10 @@ def slabs(X: Array) -> Iterator[tuple[slice, Array]]:
     return X.slabs() if isinstance(X, StoredRows) else iter([(slice(0, X.shape[0]), X)])
 
 
-def dense_blocks(X: Array) -> Iterator[Array]:
-    """One pass over X, as dense blocks of a few million entries, in X's own type."""
+def dense_blocks(X: Array, n_rows: int | None = None) -> Iterator[Array]:
+    """One pass over X, in its own type, as dense blocks of `n_rows` or a few million entries."""
     for _, slab in slabs(X):
-        for rows in row_blocks(*slab.shape):
+        for rows in spans(slab.shape[0], n_rows) if n_rows else row_blocks(*slab.shape):
             yield take_rows(slab, rows)
 
 

@@ -1,7 +1,6 @@
-"""A matrix that stays where it is stored, and is read a tile at a time."""
+"""A matrix that stays where it is stored, and is read a few rows at a time."""
 
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -19,19 +18,16 @@ _GAP_BYTES = 2**16
 
 
 class StoredRows:
-    """A read-only matrix whose `[rows]` and `[rows, columns]` are NumPy arrays.
+    """A read-only matrix whose `[rows]` is a NumPy array.
 
-    `rows` is a slice, a mask, or indices in any order, and `columns` is a slice. The values come
-    from `read((rows, columns))`, which gets two slices. The store decodes `chunk_rows` rows
-    together, so a pass over it should go by `slabs`.
+    `rows` is a slice, a mask, or indices from 0 up in any order. The values come from `read`, which
+    gets a slice. The store decodes `chunk_rows` rows together, so a pass should go by `slabs`.
     """
 
     ndim = 2
-    # BLAS cannot read it in place.
-    flags = SimpleNamespace(c_contiguous=False, f_contiguous=False)
 
     def __init__(self, read: Callable, shape: tuple, dtype: Any, chunk_rows: int = 1) -> None:
-        self._read_tile, self.shape, self.dtype = read, tuple(map(int, shape)), np.dtype(dtype)
+        self._read_span, self.shape, self.dtype = read, tuple(map(int, shape)), np.dtype(dtype)
         self.size = self.shape[0] * self.shape[1]
         row_bytes = max(1, self.shape[1] * self.dtype.itemsize)
         wanted = max(_MIN_SLAB_ROWS, _SLAB_ENTRIES // max(1, self.shape[1]))
@@ -45,17 +41,14 @@ class StoredRows:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[:], dtype)
 
-    def __getitem__(self, key: Any) -> np.ndarray:
-        rows, columns = key if isinstance(key, tuple) else (key, slice(None))
-        wanted = range(len(self))[rows] if isinstance(rows, slice) else self._indices(rows)
-        shape = len(wanted), len(range(*columns.indices(self.shape[1])))
-        what = f"reading {shape[0]} rows of {shape[1]} features at once"
-        check_memory(shape[0] * shape[1] * self.dtype.itemsize, what, "use fewer rows")
+    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
+        wanted = range(len(self))[rows] if isinstance(rows, slice) else rows
+        wanted = np.flatnonzero(rows) if getattr(rows, "dtype", None) == np.bool else wanted
+        what = f"reading {len(wanted)} rows of {self.shape[1]} features at once"
+        check_memory(len(wanted) * self.shape[1] * self.dtype.itemsize, what, "use fewer rows")
         if isinstance(wanted, range) and wanted.step == 1 and wanted:
-            return self._read(wanted.start, wanted.stop, columns)
-        result = np.empty(shape, self.dtype)
-        self._gather(np.asarray(wanted, np.intp), columns, result)
-        return result[0] if np.isscalar(rows) else result
+            return self._read(wanted.start, wanted.stop)
+        return self._gather(np.asarray(wanted, np.intp))
 
     def slabs(self) -> Iterator[tuple[slice, np.ndarray]]:
         """Each span of rows with its values. On a terminal, a slow pass shows its progress."""
@@ -63,26 +56,22 @@ class StoredRows:
         with progress(total=n, desc="reading", unit=" rows") as bar:
             for start in range(0, n, self.slab_rows):
                 stop = min(n, start + self.slab_rows)
-                yield slice(start, stop), self._read(start, stop, slice(None))
+                yield slice(start, stop), self._read(start, stop)
                 bar.update(stop - start)
 
-    def _read(self, start: int, stop: int, columns: slice) -> np.ndarray:
-        tile = self._read_tile((slice(start, stop), columns))
-        if np.ma.is_masked(tile):
+    def _read(self, start: int, stop: int) -> np.ndarray:
+        block = self._read_span(slice(start, stop))
+        if np.ma.is_masked(block):
             raise ValueError("the array has masked entries: drop or fill them")
-        return tile.toarray() if sparse.issparse(tile) else np.asarray(tile)
+        return block.toarray() if sparse.issparse(block) else np.asarray(block)
 
-    def _indices(self, rows: Any) -> np.ndarray:
-        rows = np.flatnonzero(rows) if np.asarray(rows).dtype == bool else np.ravel(rows)
-        if ((rows < -len(self)) | (rows >= len(self))).any():
-            raise IndexError(f"a row index is out of bounds for {len(self)} rows")
-        return rows.astype(np.intp) % len(self)
-
-    def _gather(self, rows: np.ndarray, columns: slice, result: np.ndarray) -> None:
+    def _gather(self, rows: np.ndarray) -> np.ndarray:
         """Read rows in rising order, and in runs that lie close together in one slab."""
+        result = np.empty((len(rows), self.shape[1]), self.dtype)
         order = np.argsort(rows, kind="stable")
         rising = rows[order]
         apart = (np.diff(rising) > self._gap) | (np.diff(rising // self.slab_rows) > 0)
         for run in filter(len, np.split(order, np.flatnonzero(apart) + 1)):
             start, stop = int(rows[run[0]]), int(rows[run[-1]]) + 1
-            result[run] = self._read(start, stop, columns)[rows[run] - start]
+            result[run] = self._read(start, stop)[rows[run] - start]
+        return result

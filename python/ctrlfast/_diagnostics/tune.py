@@ -108,8 +108,15 @@ class _Tuner:
         return None
 
     def settle(self, crossover: Crossover) -> TunedSetting:
+        default = self.known[crossover.name].default
+        unchanged = TunedSetting(crossover.name, default, default)
+        try:
+            return self._choose(crossover, unchanged)
+        except Failure as failure:
+            return replace(unchanged, note=f"a trial failed: {failure}")
+
+    def _choose(self, crossover: Crossover, choice: TunedSetting) -> TunedSetting:
         name, known = crossover.name, self.known[crossover.name]
-        choice = TunedSetting(name, known.default, known.default)
         values = [v for v in crossover.values if known.least <= v <= known.most]
         values = list(dict.fromkeys([known.default, *values]))
         shapes = [case for case in crossover.cases if case.runs_in(self.library)]
@@ -169,15 +176,7 @@ def tune(*, verbose: bool = True) -> ResultTable[TunedSetting]:
             machine(), columns | {"Best gain": 0, "Note": 0}, verbose
         )
         for crossover in crossovers(tuning.gpu().processors):
-            try:
-                report.add(tuner.settle(crossover))
-            except Failure as failure:
-                default = tuner.known[crossover.name].default
-                report.add(
-                    TunedSetting(
-                        crossover.name, default, default, note=f"a trial failed: {failure}"
-                    )
-                )
+            report.add(tuner.settle(crossover))
     report.say(f"\nSaved in {tuning.save(tuner.settings)}" if report else "\nNothing was saved.")
     return report
 

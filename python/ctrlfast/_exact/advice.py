@@ -1,6 +1,6 @@
 """Which of the paper's assumptions a fit broke, and what the user can change."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,6 @@ from ctrlfast._exact.certificate import injective_eps_sq
 from ctrlfast._exact.fit import Fit
 from ctrlfast._exact.moments import Moments
 from ctrlfast._exact.solve import MomentGame, Solution
-from ctrlfast._exact.spectra import ClassSpectrum
 from ctrlfast._exact.structure import at_origin
 
 _NAMED = 5
@@ -24,17 +23,6 @@ def _named(classes: np.ndarray, which: np.ndarray) -> str:
     more = f" and {len(labels) - _NAMED} more" if len(labels) > _NAMED else ""
     noun = "class" if len(labels) == 1 else "classes"
     return f"{noun} {', '.join(map(repr, labels[:_NAMED]))}{more}"
-
-
-def _filled_sketch(
-    moments: Moments, spectra: list[ClassSpectrum], classes: np.ndarray
-) -> Iterator[str]:
-    filled = np.array([spectrum.fills_sketch for spectrum in spectra])
-    if filled.any():
-        yield (
-            f"The sketch of width {moments.width} is filled by {_named(classes, filled)}, so "
-            "weaker directions are missed. Raise sketch_size."
-        )
 
 
 def _cause_of_chance(moments: Moments, game: object, choice: dict[str, Any]) -> str:
@@ -60,25 +48,25 @@ def advise(
     sketch_given: bool,
 ) -> Iterator[str]:
     """One line per problem of a fit, whose attributes are `fitted`. No class may be empty."""
-    choice = fitted["choice_"]
+    choice, named = fitted["choice_"], partial(_named, classes)
     if isinstance(game, MomentGame) or sketch_given:
-        yield from _filled_sketch(fit.moments, fit.game.spectra, classes)
+        filled = np.array([spectrum.fills_sketch for spectrum in fit.game.spectra])
+        if filled.any():
+            yield (
+                f"The sketch of width {fit.moments.width} is filled by {named(filled)}, so "
+                "weaker directions are missed. Raise sketch_size."
+            )
     if isinstance(game, MomentGame):
         variances = to_host((fitted["class_factors_"] ** 2).sum(axis=2))[fit.counts > 0]
-        yield from _on_subspaces(game, solution, variances, classes, choice["subspaces"])
+        yield from _on_subspaces(game, solution, variances, named, choice["subspaces"])
     if finding := at_chance(choice, fit.moments.counts):
         yield f"{finding} {_cause_of_chance(fit.moments, game, choice)}"
 
 
 def _on_subspaces(
-    game: MomentGame,
-    solution: Solution,
-    variances: np.ndarray,
-    classes: np.ndarray,
-    structured: bool,
+    game: MomentGame, solution: Solution, variances: np.ndarray, named: Callable, structured: bool
 ) -> Iterator[str]:
     """`variances` are each class's principal variances among the codes."""
-    named = partial(_named, classes)
     if not game.ranks.all():
         yield f"Every row of {named(game.ranks == 0)} is zero, and cannot be told apart."
     if structured or not solution.ridge:

@@ -5,6 +5,7 @@ Every task is a pure function of its block, so the scheduler may repeat it after
 
 import functools
 import operator
+import sys
 from typing import Any
 
 import numpy as np
@@ -14,20 +15,18 @@ from ctrlfast._data.kinds import dask_array, is_dask
 from ctrlfast._data.rows import whole_rows
 from ctrlfast._data.validation import check_matrix, comparable_labels, host_labels
 from ctrlfast._exact.moments import Moments
-from ctrlfast._util.extras import require
 
 _FAN_IN = 4
-
-
-def _dask() -> Any:
-    require("dask.array", "dask", "a Dask array")
-    return require("dask", "dask", "a Dask array")
 
 
 def align(X: Any, y: Any) -> tuple[Any, Any]:
     """X in blocks of whole rows, and y as a Dask array with the same blocks."""
     X = whole_rows(X)
-    y = dask_array(y) if is_dask(y) else _dask().array.from_array(host_labels(y), chunks=-1)
+    y = (
+        dask_array(y)
+        if is_dask(y)
+        else sys.modules["dask.array"].from_array(host_labels(y), chunks=-1)
+    )
     if np.isnan(X.shape[0] + y.shape[0]):
         X, y = X.copy().compute_chunk_sizes(), y.copy().compute_chunk_sizes()
     if X.shape[0] != y.shape[0]:
@@ -36,21 +35,21 @@ def align(X: Any, y: Any) -> tuple[Any, Any]:
 
 
 def distinct_labels(y: Any) -> np.ndarray:
-    dask = _dask()
+    dask = sys.modules["dask"]
     found = dask.compute(*map(dask.delayed(_distinct), y.to_delayed().ravel()))
     return np.unique(np.concatenate(comparable_labels(*found)))
 
 
 def sum_moments(empty: Moments, X: Any, y: Any, classes: np.ndarray | None) -> Moments:
     """The sums over all blocks. X and y come from `align`; with no y there is one class."""
-    dask = _dask()
+    dask = sys.modules["dask"]
     blocks = whole_rows(X).to_delayed().ravel()
     labels = [None] * len(blocks) if y is None else y.to_delayed().ravel()
     summed = dask.delayed(functools.partial(_sum_block, empty, classes))
     parts = list(map(summed, blocks, labels))
     while len(parts) > 1:
         groups = (parts[start : start + _FAN_IN] for start in range(0, len(parts), _FAN_IN))
-        parts = [dask.delayed(_total)(*group) for group in groups]
+        parts = [dask.delayed(functools.reduce)(operator.add, group) for group in groups]
     return parts[0].compute()
 
 
@@ -67,7 +66,3 @@ def _sum_block(empty: Moments, classes: np.ndarray | None, block: Array, labels:
         known, found = comparable_labels(classes, host_labels(labels))
         indices = np.searchsorted(known, found)
     return empty.add_rows(check_matrix(block, large=True), indices)
-
-
-def _total(*parts: Moments) -> Moments:
-    return functools.reduce(operator.add, parts)

@@ -3,7 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar, Protocol
+from functools import partial
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from ctrlfast._arrays import Array, float_type, library_of, namespace, to_host
 from ctrlfast._data.rows import gather_rows, row_blocks, split_classes, take_rows
 from ctrlfast._data.validation import make_generator
 from ctrlfast._games import decoder as reference
+from ctrlfast._games.linear import LinearEstimator
 from ctrlfast._games.loop import History, Schedule, play
 from ctrlfast._rates import execute, native
 from ctrlfast._rates.api import coding_rate, rate_distance, rate_reduction
@@ -22,20 +24,7 @@ _OPERATIONS_PER_CALL = 5e10
 _OVERHEAD_PER_STEP = 5e5
 # The paper names none. Without it, its 20 steps leave singular values 15% short of an isometry's.
 _SGD_MOMENTUM = 0.9
-
-
-class Settings(Protocol):
-    """The parameters of an estimator that GDMax reads."""
-
-    eps_sq: float
-    batch_size: int
-    epochs: int
-    decoder_steps: int
-    encoder_lr: float
-    decoder_lr: float
-    backend: str
-    random_state: Any
-    verbose: bool
+_STATE = ("F", "G", "encoder_moments", "decoder_moments", "steps_taken")
 
 
 class LinearPlayers(ABC):
@@ -44,15 +33,23 @@ class LinearPlayers(ABC):
     stiefel: ClassVar[bool]
 
     def __init__(
-        self, X: Array, labels: np.ndarray, n_classes: int, F: Array, G: Array, settings: Settings
+        self,
+        X: Array,
+        labels: np.ndarray,
+        n_classes: int,
+        F: Array,
+        G: Array,
+        settings: LinearEstimator,
     ) -> None:
         self.X, self.labels, self.n_classes, self.settings = X, labels, n_classes, settings
         self.xp = xp = namespace(F)
         self.options: dict[str, Any] = {"eps_sq": settings.eps_sq, "backend": settings.backend}
+        self.distance = partial(rate_distance, n_classes=n_classes, **self.options)
         self.F, self.G = xp.ascontiguousarray(F), xp.ascontiguousarray(G)
+        # Adam's two moments. SGD keeps its velocity in the first.
+        self.encoder_moments = xp.zeros((2, *F.shape), F.dtype)
         self.decoder_moments = xp.zeros((2, *G.shape), G.dtype)
         self.steps_taken = np.zeros(2, np.int64)  # by the encoder, by the decoder
-        self.saved = ["F", "G", "decoder_moments"]
 
     @abstractmethod
     def quality(self, codes: Array, labels: Array) -> tuple[Array, Array]:
@@ -67,14 +64,8 @@ class LinearPlayers(ABC):
         codes = rows @ self.F.T
         decoded = codes @ self.G.T
         quality, of_codes = self.quality(codes, labels)
-        distance, (of_real, of_decoded) = rate_distance(
-            codes,
-            decoded @ self.F.T,
-            labels,
-            n_classes=self.n_classes,
-            return_grad=True,
-            **self.options,
-        )
+        recoded = decoded @ self.F.T
+        distance, (of_real, of_decoded) = self.distance(codes, recoded, labels, return_grad=True)
         of_codes = of_codes + of_real + of_decoded @ self.F @ self.G
         return quality + distance, of_codes.T @ rows + of_decoded.T @ decoded
 
@@ -94,7 +85,7 @@ class LinearPlayers(ABC):
             return {"Q": math.nan, "C": math.nan}
         self._move_decoder(codes, self.labels[batch], steps)
         recoded = codes @ (self.F @ self.G).T
-        distance = rate_distance(codes, recoded, labels, n_classes=self.n_classes, **self.options)
+        distance = self.distance(codes, recoded, labels)
         return {"Q": float(self.quality(codes, labels)[0]), "C": -float(distance)}
 
     def final_decoder_phase(self, codes: Array, labels: np.ndarray) -> None:
@@ -135,12 +126,10 @@ class LinearPlayers(ABC):
         self.steps_taken[1] += steps
 
     def snapshot(self) -> dict[str, Array]:
-        return {name: getattr(self, name).copy() for name in (*self.saved, "steps_taken")}
+        return {name: getattr(self, name).copy() for name in _STATE}
 
     def restore(self, state: Mapping[str, Array]) -> None:
-        for name in self.saved:
-            setattr(self, name, self.xp.array(state[name]))
-        self.steps_taken = state["steps_taken"].copy()
+        vars(self).update({name: state[name].copy() for name in _STATE})
 
     def _gather(self, batch: np.ndarray) -> tuple[Array, Array]:
         """The batch's rows and labels, sorted by class as the decoder phase needs them."""
@@ -153,11 +142,6 @@ class MultipleSubspaces(LinearPlayers):
     """CTRL-MSP: Q is the rate reduction, and F takes Adam steps within the classes' budgets."""
 
     stiefel = False
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.encoder_moments = self.xp.zeros((2, *self.F.shape), self.F.dtype)
-        self.saved.append("encoder_moments")
 
     def quality(self, codes: Array, labels: Array) -> tuple[Array, Array]:
         return rate_reduction(
@@ -175,21 +159,17 @@ class SingleSubspace(LinearPlayers):
 
     stiefel = True
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.velocity = self.xp.zeros_like(self.F)
-        self.saved.append("velocity")
-
     def quality(self, codes: Array, labels: Array) -> tuple[Array, Array]:
         return coding_rate(codes, return_grad=True, **self.options)
 
     def moved_encoder(self, gradient: Array, rows: Array, labels: Array) -> Array:
-        self.velocity = reference.tangent(self.F, _SGD_MOMENTUM * self.velocity + gradient)
-        return reference.retract(self.F, float(self.settings.encoder_lr) * self.velocity)
+        velocity = self.encoder_moments[0]
+        velocity[...] = reference.tangent(self.F, _SGD_MOMENTUM * velocity + gradient)
+        return reference.retract(self.F, float(self.settings.encoder_lr) * velocity)
 
 
 def solve_msp(
-    X: Array, labels: np.ndarray, n_classes: int, n_components: int, settings: Settings
+    X: Array, labels: np.ndarray, n_classes: int, n_components: int, settings: LinearEstimator
 ) -> tuple[Array, Array, History]:
     """F, G and the history of CTRL-MSP. F is scaled so that the tightest class is at its budget."""
     F, G, schedule = _start(X, n_components, settings)
@@ -204,7 +184,9 @@ def solve_msp(
     return game.F / scale, game.G * scale, history
 
 
-def solve_ssp(X: Array, n_components: int, settings: Settings) -> tuple[Array, Array, History]:
+def solve_ssp(
+    X: Array, n_components: int, settings: LinearEstimator
+) -> tuple[Array, Array, History]:
     """F, G and the history of CTRL-SSP."""
     F, G, schedule = _start(X, n_components, settings)
     labels = np.zeros(X.shape[0], np.int64)
@@ -215,7 +197,7 @@ def solve_ssp(X: Array, n_components: int, settings: Settings) -> tuple[Array, A
     return game.F, game.G, history
 
 
-def _start(X: Array, n_components: int, settings: Settings) -> tuple[Array, Array, Schedule]:
+def _start(X: Array, n_components: int, settings: LinearEstimator) -> tuple[Array, Array, Schedule]:
     """Gaussian F and G of variance 1/fan-in, drawn on the host so that a seed serves any device.
 
     Projection shrinks F only along the data. A larger start would keep magnifying the noise.

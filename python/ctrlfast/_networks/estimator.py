@@ -12,19 +12,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ctrlfast._arrays import Array, float_type, namespace, to_host
+from ctrlfast._arrays import Array, float_type, to_host
 from ctrlfast._classifier.mixin import CodeClassifier
 from ctrlfast._classifier.model import CLASSIFIERS, at_chance, fit_classifier
 from ctrlfast._data import parameters
 from ctrlfast._data.estimator import RowTransformer
 from ctrlfast._data.rows import (
     class_members,
+    dense_blocks,
     gather_rows,
     local,
     row_blocks,
-    slabs,
-    spans,
-    take_rows,
+    stack_rows,
 )
 from ctrlfast._data.validation import check_finite, encode_labels, make_generator
 from ctrlfast._exact.codes import moment_factor
@@ -32,9 +31,9 @@ from ctrlfast._exact.earlier_formats import released_classifier
 from ctrlfast._games.loop import Schedule, play
 from ctrlfast._io.saving import fitted_attributes
 from ctrlfast._networks import building
-from ctrlfast._networks.players import NetworkGame, seeded
+from ctrlfast._networks.players import NetworkGame, generators
 from ctrlfast._networks.resuming import checkpoint_of
-from ctrlfast._networks.tensors import as_tensor, store
+from ctrlfast._networks.tensors import as_array, as_tensor
 from ctrlfast._networks.warmup import WarmedUp
 from ctrlfast._rates.terms import BACKENDS
 from ctrlfast._util.atomic import FilePath
@@ -146,7 +145,7 @@ class NetworkEstimator(CodeClassifier, RowTransformer):
 
         def blocks() -> Iterator[tuple[np.ndarray, np.ndarray]]:
             for rows in row_blocks(len(labels), X.shape[1] + d):
-                Z = self._apply(self.encoder_, gather_rows(X, rows), d, "X")
+                Z = self._apply(self.encoder_, gather_rows(X, rows), "X")
                 Z = to_host(Z).astype(np.float64)
                 for j, members in class_members(labels[rows]):
                     moments[j] += Z[members].T @ Z[members]
@@ -158,33 +157,23 @@ class NetworkEstimator(CodeClassifier, RowTransformer):
             remedy = "Check that y is in the order of X, or train for longer"
             warnings.warn(f"{line} {remedy}", stacklevel=3)
 
-    def _outputs(self, network: nn.Module, X: Array, name: str) -> Iterator[tuple[slice, Tensor]]:
-        """The network's output for X, in pieces no larger than those that it was trained on."""
-        like = building.first_float(network, self.encoder_, self.decoder_)
+    def _apply(self, network: nn.Module, X: Array, name: str) -> Array:
+        """The network's output for X, from batches no larger than those that it was trained on."""
+        like, dtype = building.first_float(network, self.encoder_, self.decoder_), float_type(X)
         if like is None:
-            like = torch.empty(0, dtype=getattr(torch, float_type(X).name), device="cpu")
+            like = torch.empty(0, dtype=getattr(torch, dtype.name), device="cpu")
         shape = (name == "X" and self.image_shape_) or X.shape[1:]
         network.eval()
-        for span, slab in slabs(X):
-            for rows in spans(slab.shape[0], self.batch_size):
-                piece = take_rows(slab, rows)
-                # A ReLU hides -inf, so the input needs a check of its own.
-                check_finite(piece, piece, name=name)
-                with torch.no_grad():
-                    out = network(as_tensor(piece, like).unflatten(1, shape)).flatten(1)
-                start = span.start + rows.start
-                yield slice(start, start + len(piece)), out
 
-    def _apply(self, network: nn.Module, X: Array, width: int, name: str) -> Array:
-        X = local(X)
-        dtype = float_type(X)
-        size = X.shape[0] * width * dtype.itemsize
-        check_memory(size, f"the results for {X.shape[0]} rows", "pass fewer at once", X)
-        result = namespace(X).empty((X.shape[0], width), dtype)
-        for rows, out in self._outputs(network, X, name):
-            store(result[rows], out)
-        check_finite(result, X, name=name)
-        return result
+        @torch.no_grad()
+        def output(rows: Array) -> Array:
+            # A ReLU hides -inf, so the input needs a check of its own.
+            check_finite(rows, rows, name=name)
+            out = network(as_tensor(rows, like).unflatten(1, shape)).flatten(1)
+            check_finite(result := as_array(out, rows, dtype), rows, name=name)
+            return result
+
+        return stack_rows(map(output, dense_blocks(X, self.batch_size)), X.shape[0])
 
     def _flattened(self, X: Any) -> Any:
         """Images as rows, which is how they are checked and read. Only the networks see images."""
@@ -195,8 +184,7 @@ class NetworkEstimator(CodeClassifier, RowTransformer):
         return (X if hasattr(X, "reshape") else np.asarray(X)).reshape(-1, math.prod(shape))
 
     def _encode(self, X: Any) -> Array:
-        X = self._rows(self._flattened(X))
-        return self._apply(self.encoder_, X, self.n_components_, "X")
+        return self._apply(self.encoder_, local(self._rows(self._flattened(X))), "X")
 
     def transform(self, X: Any) -> Array:
         """Encode rows: Z = f(X).
@@ -227,7 +215,7 @@ class NetworkEstimator(CodeClassifier, RowTransformer):
             The decoded rows, or images if those were fitted. A tensor if Z is one.
         """
         codes = self._codes(Z, large=True)
-        rows = self._apply(self.decoder_, codes, self.n_features_in_, "Z")
+        rows = self._apply(self.decoder_, local(codes), "Z")
         return _tensor_if(Z, rows.reshape(len(rows), *self.image_shape_ or [-1]))
 
     def _map_codes(self, X: Any, function: Callable[..., Array], *arguments: Any) -> Array:
@@ -265,8 +253,11 @@ class NetworkEstimator(CodeClassifier, RowTransformer):
 @contextmanager
 def _fitting_on(device: torch.device, seed: int) -> Iterator[None]:
     """Gradients on, whatever the caller's mode, with seeded generators and the device current."""
-    current = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
-    with torch.inference_mode(False), torch.enable_grad(), current, seeded(device, seed):
+    gpus = [device] if device.type == "cuda" else []
+    current = torch.cuda.device(device) if gpus else nullcontext()
+    with torch.inference_mode(False), torch.enable_grad(), current, torch.random.fork_rng(gpus):
+        for generator in generators(device):
+            generator.manual_seed(seed)
         yield
 
 

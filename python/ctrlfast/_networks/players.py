@@ -185,16 +185,3 @@ def generators(device: torch.device) -> list[torch.Generator]:
     """The generators that dropout and its like draw from."""
     on_gpu = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
     return [torch.default_generator, *on_gpu]
-
-
-@contextmanager
-def seeded(device: torch.device, seed: int) -> Iterator[None]:
-    """Seed PyTorch's generators for the block, and then give the caller's streams back."""
-    states = [(generator, generator.get_state()) for generator in generators(device)]
-    try:
-        for generator, _ in states:
-            generator.manual_seed(seed)
-        yield
-    finally:
-        for generator, state in states:
-            generator.set_state(state)

@@ -31,13 +31,13 @@ def as_tensor(rows: Any, like: Tensor) -> Tensor:
         return torch.from_numpy(np.array(to_host(rows), name, order="C")).to(like)
 
 
-def store(target: Any, tensor: Tensor) -> None:
-    """Write a tensor into a NumPy or CuPy array."""
-    xp, tensor = namespace(target), tensor.to(getattr(torch, target.dtype.name))
-    if on_device(target) and tensor.is_cuda and tensor.device.index == target.device.id:
-        write_across(target, xp, tensor, torch)
-    else:
-        target[...] = xp.asarray(to_host(tensor))
+def as_array(tensor: Tensor, like: Array, dtype: np.dtype) -> Array:
+    """A copy of a tensor, as a NumPy or CuPy array beside `like`."""
+    xp, tensor = namespace(like), tensor.to(getattr(torch, dtype.name))
+    if on_device(like) and tensor.is_cuda and tensor.device.index == like.device.id:
+        write_across(array := xp.empty(tensor.shape, dtype), xp, tensor, torch)
+        return array
+    return xp.array(to_host(tensor))
 
 
 def write_across(target: Array, owner: Any, source: Array, writer: Any) -> None:

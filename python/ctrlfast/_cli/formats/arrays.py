@@ -176,11 +176,11 @@ def sample_rows(array: Any, axis: int, path: Path) -> Array:
         if array.ndim == 2 or moved.flags.c_contiguous or not isinstance(array, np.memmap):
             return moved.reshape(len(moved), -1)
 
-    def read(tile: tuple[slice, slice]) -> np.ndarray:
-        index = tuple(tile[0] if i == axis else slice(None) for i in range(len(array.shape)))
+    def read(rows: slice) -> np.ndarray:
+        index = tuple(rows if i == axis else slice(None) for i in range(len(array.shape)))
         with reading(path):
             samples = np.moveaxis(array[index], axis, 0)
-        return samples.reshape(len(samples), -1)[:, tile[1]]
+        return samples.reshape(len(samples), -1)
 
     n_rows, chunks = array.shape[axis], getattr(array, "chunks", None)
     shape = n_rows, math.prod(array.shape) // n_rows

@@ -95,14 +95,13 @@ class _Reader:
         # The rows that are decoded, and where they start. No row lies here, so the first restarts.
         self._block, self._start = first, self.shape[0]
 
-    def read(self, tile: tuple[slice, slice]) -> np.ndarray:
-        rows, columns = tile
-        result = np.empty((rows.stop - rows.start, len(self.features[columns])), self.dtype)
+    def read(self, rows: slice) -> np.ndarray:
+        result = np.empty((rows.stop - rows.start, self.shape[1]), self.dtype)
         done = 0
         while done < len(result):
             with reading(self.files.path):
                 self._seek(row := rows.start + done)
-            piece = self._block[row - self._start : rows.stop - self._start, columns]
+            piece = self._block[row - self._start : rows.stop - self._start]
             result[done : done + len(piece)] = piece
             done += len(piece)
         return result
