@@ -9,46 +9,35 @@ from dataclasses import KW_ONLY
 from typing import Any, Self
 
 import numpy as np
+import torch
+from torch import Tensor, nn
 
-from ctrlfast._arrays import Array, namespace, to_host
+from ctrlfast._arrays import Array, float_type, to_host
 from ctrlfast._classifier.mixin import CodeClassifier
 from ctrlfast._classifier.model import CLASSIFIERS, at_chance, fit_classifier
 from ctrlfast._data import parameters
+from ctrlfast._data.estimator import RowTransformer
 from ctrlfast._data.rows import (
     class_members,
+    dense_blocks,
     gather_rows,
     local,
     row_blocks,
-    slabs,
-    spans,
-    take_rows,
+    stack_rows,
 )
-from ctrlfast._data.transformer import RowTransformer
-from ctrlfast._data.validation import (
-    check_finite,
-    check_rows,
-    encode_labels,
-    float_type,
-    make_generator,
-)
+from ctrlfast._data.validation import check_finite, encode_labels, make_generator
 from ctrlfast._exact.codes import moment_factor
 from ctrlfast._exact.earlier_formats import released_classifier
 from ctrlfast._games.loop import Schedule, play
 from ctrlfast._io.saving import fitted_attributes
+from ctrlfast._networks import building
+from ctrlfast._networks.players import NetworkGame, generators
+from ctrlfast._networks.resuming import checkpoint_of
+from ctrlfast._networks.tensors import as_array, as_tensor
+from ctrlfast._networks.warmup import WarmedUp
 from ctrlfast._rates.terms import BACKENDS
-from ctrlfast._util.extras import require
+from ctrlfast._util.atomic import FilePath
 from ctrlfast._util.memory import check_memory
-
-require("torch", "torch", "A game between networks (CTRLSG, CTRL)")
-
-import torch  # noqa: E402
-from torch import Tensor, nn  # noqa: E402
-
-from ctrlfast._networks import building  # noqa: E402
-from ctrlfast._networks.players import NetworkGame, seeded  # noqa: E402
-from ctrlfast._networks.resuming import checkpoint_of  # noqa: E402
-from ctrlfast._networks.tensors import as_tensor, store  # noqa: E402
-from ctrlfast._networks.warmup import WarmedUp  # noqa: E402
 
 # What "auto" means: the steps to reach, and the most epochs to spend on them.
 _AUTO_GAME, _AUTO_WARMUP = (180, 50), (1500, 500)
@@ -62,8 +51,8 @@ class NetworkEstimator(CodeClassifier, RowTransformer):
 
     n_components: int | None = parameters.integer(None)
     _: KW_ONLY
-    encoder: nn.Module | None = None
-    decoder: nn.Module | None = None
+    encoder: nn.Module | None = parameters.optional(nn.Module, "a torch.nn.Module")
+    decoder: nn.Module | None = parameters.optional(nn.Module, "a torch.nn.Module")
     hidden_size: int = parameters.integer(150)
     eps_sq: float = parameters.positive(1.0)
     batch_size: int = parameters.integer(1000, 2)
@@ -73,7 +62,7 @@ class NetworkEstimator(CodeClassifier, RowTransformer):
     decoder_lr: float = parameters.positive(1e-4)
     warmup_lr: float = parameters.positive(1e-3)
     device: Any = None
-    checkpoint: str | os.PathLike[str] | None = None
+    checkpoint: FilePath | None = parameters.optional(str | os.PathLike, "a file's path")
     backend: str = parameters.choice(*BACKENDS)
     random_state: Any = None
     verbose: bool = False
@@ -85,14 +74,6 @@ class NetworkEstimator(CodeClassifier, RowTransformer):
 
     def _needs_classes(self) -> bool:
         return True
-
-    def _check_params(self) -> None:
-        super()._check_params()
-        for role in building.ROLES:
-            if not isinstance(network := getattr(self, role), nn.Module | None):
-                raise TypeError(f"{role} must be a torch.nn.Module or None, not {network!r}")
-        if not isinstance(self.checkpoint, str | os.PathLike | None):
-            raise TypeError(f"checkpoint must be a file's path or None, not {self.checkpoint!r}")
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Train copies of the networks. If this fails, the estimator stays as it was.
@@ -113,7 +94,7 @@ class NetworkEstimator(CodeClassifier, RowTransformer):
             device = building.choose_device(self.device, X, (self.encoder, self.decoder))
             shape, own = _shape(X), self.encoder is not None or self.decoder is not None
             self.image_shape_ = shape[1:] if own and len(shape) > 2 else ()
-            X = local(check_rows(self, self._flattened(X), reset=True, large=True))
+            X = local(self._rows(self._flattened(X), reset=True))
             check_finite(X, X)
             if y is None and not self._needs_classes():
                 y = np.zeros(X.shape[0], np.int64)
@@ -164,7 +145,7 @@ class NetworkEstimator(CodeClassifier, RowTransformer):
 
         def blocks() -> Iterator[tuple[np.ndarray, np.ndarray]]:
             for rows in row_blocks(len(labels), X.shape[1] + d):
-                Z = self._apply(self.encoder_, gather_rows(X, rows), d, "X")
+                Z = self._apply(self.encoder_, gather_rows(X, rows), "X")
                 Z = to_host(Z).astype(np.float64)
                 for j, members in class_members(labels[rows]):
                     moments[j] += Z[members].T @ Z[members]
@@ -176,33 +157,23 @@ class NetworkEstimator(CodeClassifier, RowTransformer):
             remedy = "Check that y is in the order of X, or train for longer"
             warnings.warn(f"{line} {remedy}", stacklevel=3)
 
-    def _outputs(self, network: nn.Module, X: Array, name: str) -> Iterator[tuple[slice, Tensor]]:
-        """The network's output for X, in pieces no larger than those that it was trained on."""
-        like = building.first_float(network, self.encoder_, self.decoder_)
+    def _apply(self, network: nn.Module, X: Array, name: str) -> Array:
+        """The network's output for X, from batches no larger than those that it was trained on."""
+        like, dtype = building.first_float(network, self.encoder_, self.decoder_), float_type(X)
         if like is None:
-            like = torch.empty(0, dtype=getattr(torch, float_type(X).name), device="cpu")
+            like = torch.empty(0, dtype=getattr(torch, dtype.name), device="cpu")
         shape = (name == "X" and self.image_shape_) or X.shape[1:]
         network.eval()
-        for span, slab in slabs(X):
-            for rows in spans(slab.shape[0], self.batch_size):
-                piece = take_rows(slab, rows)
-                # A ReLU hides -inf, so the input needs a check of its own.
-                check_finite(piece, piece, name=name)
-                with torch.no_grad():
-                    out = network(as_tensor(piece, like).unflatten(1, shape)).flatten(1)
-                start = span.start + rows.start
-                yield slice(start, start + len(piece)), out
 
-    def _apply(self, network: nn.Module, X: Array, width: int, name: str) -> Array:
-        X = local(X)
-        dtype = float_type(X)
-        size = X.shape[0] * width * dtype.itemsize
-        check_memory(size, f"the results for {X.shape[0]} rows", "pass fewer at once", X)
-        result = namespace(X).empty((X.shape[0], width), dtype)
-        for rows, out in self._outputs(network, X, name):
-            store(result[rows], out)
-        check_finite(result, X, name=name)
-        return result
+        @torch.no_grad()
+        def output(rows: Array) -> Array:
+            # A ReLU hides -inf, so the input needs a check of its own.
+            check_finite(rows, rows, name=name)
+            out = network(as_tensor(rows, like).unflatten(1, shape)).flatten(1)
+            check_finite(result := as_array(out, rows, dtype), rows, name=name)
+            return result
+
+        return stack_rows(map(output, dense_blocks(X, self.batch_size)), X.shape[0])
 
     def _flattened(self, X: Any) -> Any:
         """Images as rows, which is how they are checked and read. Only the networks see images."""
@@ -213,8 +184,7 @@ class NetworkEstimator(CodeClassifier, RowTransformer):
         return (X if hasattr(X, "reshape") else np.asarray(X)).reshape(-1, math.prod(shape))
 
     def _encode(self, X: Any) -> Array:
-        X = self._rows(self._flattened(X))
-        return self._apply(self.encoder_, X, self.n_components_, "X")
+        return self._apply(self.encoder_, local(self._rows(self._flattened(X))), "X")
 
     def transform(self, X: Any) -> Array:
         """Encode rows: Z = f(X).
@@ -245,7 +215,7 @@ class NetworkEstimator(CodeClassifier, RowTransformer):
             The decoded rows, or images if those were fitted. A tensor if Z is one.
         """
         codes = self._codes(Z, large=True)
-        rows = self._apply(self.decoder_, codes, self.n_features_in_, "Z")
+        rows = self._apply(self.decoder_, local(codes), "Z")
         return _tensor_if(Z, rows.reshape(len(rows), *self.image_shape_ or [-1]))
 
     def _map_codes(self, X: Any, function: Callable[..., Array], *arguments: Any) -> Array:
@@ -283,8 +253,11 @@ class NetworkEstimator(CodeClassifier, RowTransformer):
 @contextmanager
 def _fitting_on(device: torch.device, seed: int) -> Iterator[None]:
     """Gradients on, whatever the caller's mode, with seeded generators and the device current."""
-    current = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
-    with torch.inference_mode(False), torch.enable_grad(), current, seeded(device, seed):
+    gpus = [device] if device.type == "cuda" else []
+    current = torch.cuda.device(device) if gpus else nullcontext()
+    with torch.inference_mode(False), torch.enable_grad(), current, torch.random.fork_rng(gpus):
+        for generator in generators(device):
+            generator.manual_seed(seed)
         yield
 
 
