@@ -42,8 +42,9 @@ class StoredRows:
         return np.asarray(self[:], dtype)
 
     def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
-        wanted = range(len(self))[rows] if isinstance(rows, slice) else rows
-        wanted = np.flatnonzero(rows) if getattr(rows, "dtype", None) == np.bool else wanted
+        wanted = range(len(self))[rows] if isinstance(rows, slice) else np.asarray(rows)
+        if isinstance(wanted, np.ndarray) and wanted.dtype == np.bool:
+            wanted = np.flatnonzero(wanted)
         what = f"reading {len(wanted)} rows of {self.shape[1]} features at once"
         check_memory(len(wanted) * self.shape[1] * self.dtype.itemsize, what, "use fewer rows")
         if isinstance(wanted, range) and wanted.step == 1 and wanted:

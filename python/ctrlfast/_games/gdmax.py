@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar
 
@@ -44,7 +44,9 @@ class LinearPlayers(ABC):
         self.X, self.labels, self.n_classes, self.settings = X, labels, n_classes, settings
         self.xp = xp = namespace(F)
         self.options: dict[str, Any] = {"eps_sq": settings.eps_sq, "backend": settings.backend}
-        self.distance = partial(rate_distance, n_classes=n_classes, **self.options)
+        self.distance: Callable[..., Any] = partial(
+            rate_distance, n_classes=n_classes, **self.options
+        )
         self.F, self.G = xp.ascontiguousarray(F), xp.ascontiguousarray(G)
         # Adam's two moments. SGD keeps its velocity in the first.
         self.encoder_moments = xp.zeros((2, *F.shape), F.dtype)

@@ -31,7 +31,7 @@ def as_tensor(rows: Any, like: Tensor) -> Tensor:
         return torch.from_numpy(np.array(to_host(rows), name, order="C")).to(like)
 
 
-def as_array(tensor: Tensor, like: Array, dtype: np.dtype) -> Array:
+def as_array(tensor: Tensor, like: Any, dtype: np.dtype) -> Array:
     """A copy of a tensor, as a NumPy or CuPy array beside `like`."""
     xp, tensor = namespace(like), tensor.to(getattr(torch, dtype.name))
     if on_device(like) and tensor.is_cuda and tensor.device.index == like.device.id:
