@@ -273,7 +273,7 @@ def test_check_adds_the_gpu_rows_where_there_is_one(gpu):
 @pytest.mark.parametrize("crossover", crossovers(132), ids=lambda crossover: crossover.name)
 def test_on_an_h100_every_shape_and_every_value_tried_changes_the_launches(gpu, crossover):
     gpu.monkeypatch.setenv("CTRLFAST_SHIM_ORDER", "none")
-    gpu.monkeypatch.setattr(cases, "unit_rows", lambda *shape, dtype, **_: np.zeros(shape, dtype))
+    gpu.monkeypatch.setattr(cases, "gaussian_rows", lambda *size, dtype, **_: np.zeros(size, dtype))
     device, library = Device(None, shim_module(), None), frameworks.CuPyFramework("cuda")
     library.put = ndarray
     by_case = []
