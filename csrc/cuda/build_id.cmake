@@ -3,6 +3,7 @@
 file(GLOB digested CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/* ${CMAKE_CURRENT_LIST_DIR}/../common/*)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${digested})
 set(digest "${CMAKE_CUDA_COMPILER_VERSION} ${CTRLFAST_CUDA_ARCHITECTURES} ${CMAKE_BUILD_TYPE}")
+string(APPEND digest " ${CTRLFAST_OPTIMIZE_CUDA}")
 foreach(source ${digested})
   file(SHA256 ${source} part)
   string(SHA256 digest "${digest}${part}")
