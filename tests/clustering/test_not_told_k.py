@@ -84,6 +84,12 @@ def test_the_long_thin_graphs_of_two_moving_bodies_are_not_cut_up():
     assert guess(tracks(8, [120, 60], 15, drift=0.3)[0], normalize=True).n_clusters_ == 2
 
 
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("scene", [(9, [110, 62], 20), (20, [60, 54], 26)])
+def test_pieces_must_save_much_to_overrule_the_count_of_the_eigenvalues(scene):
+    assert fit(tracks(*scene)[0]).n_clusters_ == 2
+
+
 def test_rows_left_over_from_several_subspaces_make_no_cluster():
     rng, noises = np.random.default_rng(2), itertools.cycle([0, 0.01, 0.1])
     # The 28th of the benchmark's draws, in which a fine cut has one mixed piece.

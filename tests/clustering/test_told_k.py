@@ -100,6 +100,17 @@ def test_a_small_moving_body_is_parted_from_a_large_background(seed, frames):
     assert accuracy(*tracks(seed, [150, 20], frames)) > 0.95
 
 
+@pytest.mark.parametrize("scene", [(19, [63, 56, 121], 21), (66, [121, 44, 94], 25)])
+def test_pieces_may_come_from_another_graph_than_the_best_cut(scene):
+    assert accuracy(*tracks(*scene)) > 0.95
+
+
+@pytest.mark.parametrize("seed", [52, 55, 59])
+def test_the_pivoted_cut_finds_a_small_noisy_subspace(seed):
+    X, y = make_subspaces([12, 39, 54, 31, 87], 60, [3, 1, 1, 2, 2], noise=0.2, random_state=seed)
+    assert accuracy(X, y) > 0.9
+
+
 def test_subspaces_are_not_sorted_by_lengths_that_vary_widely():
     X, y = make_subspaces(80, 10, [3] * 3, noise=0.01, random_state=0)
     assert accuracy(X * np.random.default_rng(0).lognormal(0, 4, (240, 1)), y) > 0.98

@@ -11,7 +11,6 @@ from ctrlfast._stats.rda import RDA
 from ctrlfast._stats.statistics import ClassStatistics, Eigenbasis
 
 DIRECTIONS = 40
-_ROWS_PER_DIRECTION = 4
 # β, the share of the pooled covariance in each cluster's: for any shapes, and for similar ones.
 ANY_SHAPES, SIMILAR_SHAPES = (0.05, 0.7), (0.7,)
 # λ, in units of the mean variance within clusters. The larger makes clusters nearly round.
@@ -30,7 +29,7 @@ def length(rows: np.ndarray, labels: np.ndarray, poolings: Sequence[float] = ANY
     analysis (Friedman, 1989). The best λ, β and power of the lengths count. Rows with the label -1
     are coded but not fitted.
     """
-    points = principal_rows(rows.T, min(DIRECTIONS, len(rows) // _ROWS_PER_DIRECTION)).T
+    points = principal_rows(rows.T, DIRECTIONS).T
     (n, width), totals = points.shape, []
     sizes = np.maximum(np.linalg.norm(points, axis=1), 1e-30)
     for power in _POWERS:
