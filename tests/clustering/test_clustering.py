@@ -156,6 +156,16 @@ def test_coding_length_is_its_formula(planted):
     )
 
 
+@pytest.mark.parametrize("method", ["length", "cost"])
+def test_numbering_the_clusters_otherwise_changes_no_bit_of_a_coding_length(method):
+    rng = np.random.default_rng(0)
+    coder = coding.CodingLength(sample.coordinates(rng.normal(size=(600, 20))), "native")
+    nats = getattr(coder, method)
+    for k in range(3, 30):
+        labels = rng.integers(k, size=600)
+        assert nats(rng.permutation(k)[labels], 0.01) == nats(labels, 0.01)
+
+
 def test_the_eigensolver_finds_every_piece_of_a_graph():
     rng = np.random.default_rng(0)
     pieces = sparse.block_diag([sparse.random_array((60, 60), density=0.1, rng=rng)] * 7).tocsr()

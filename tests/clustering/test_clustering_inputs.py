@@ -56,6 +56,13 @@ def test_every_kind_of_input_gives_the_same_model(kind, sampled, tmp_path):
     assert np.asarray(m.score_samples(rows)) == pytest.approx(sampled.score_samples(X), abs=0.01)
 
 
+@pytest.mark.parametrize("seed", [0, 4, 9, 10, 15])
+def test_rounding_the_rows_does_not_change_the_density(seed):
+    rows, _ = make_subspaces([120, 80, 50], 20, [3, 4, 2], noise=0.001, random_state=seed)
+    exact, rounded = (fit(rows.astype(dtype), sample_size=150) for dtype in ("f8", "f4"))
+    assert rounded.score_samples(rows) == pytest.approx(exact.score_samples(rows), abs=0.01)
+
+
 def test_device_rows_are_scored_on_their_device(cupy, sampled):
     rows = cupy.asarray(X)
     m = fit(rows, sample_size=150)

@@ -1,5 +1,7 @@
 """The coding length of a partition, and ways to shorten it. All run on the kernels."""
 
+import math
+
 import numpy as np
 from scipy.special import xlogy
 
@@ -39,7 +41,8 @@ class CodingLength:
         """Nats per row, Σⱼ πⱼ(R(Zⱼ) - log πⱼ), where cluster j holds the share πⱼ of the rows."""
         shares = np.bincount(labels) / len(labels)
         rates = class_rates(self.rows, labels, eps_sq=eps_sq, backend=self.backend)
-        return float(shares @ rates - xlogy(shares, shares).sum())
+        # An exact sum, so that two numberings of one partition tie, and rounding picks neither.
+        return math.fsum(shares * rates - xlogy(shares, shares))
 
     def refine(self, labels: np.ndarray) -> np.ndarray:
         """Move each row to the cluster that codes it best, until none moves.
@@ -106,7 +109,7 @@ class CodingLength:
 
     def cost(self, labels: np.ndarray, eps_sq: float) -> float:
         """What `merge` lowers. Unlike `length`, it compares different numbers of clusters."""
-        return float(self._costs(self._grams(labels), np.bincount(labels), eps_sq)[0].sum())
+        return math.fsum(self._costs(self._grams(labels), np.bincount(labels), eps_sq)[0])
 
     def _grams(self, labels: np.ndarray) -> np.ndarray:
         clusters = (self.rows[members] for _, members in class_members(labels))
