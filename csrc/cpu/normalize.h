@@ -17,7 +17,9 @@ void project(const Rows& rows, Index d, const Output& gradient, int threads);
 // Runs body(some of the rows) on blocks that fit the cache, over the threads that this is worth.
 template <class Body>
 void for_each_block(const Rows& rows, Index d, int threads, const Body& body) {
-  const Index step = std::clamp<Index>(kBlockElements / d / 16 * 16, 1, kShortestPanel);
+  const Index in_l1 = kBlockElements / d / kBlockRows * kBlockRows;
+  const Index fewest = std::clamp<Index>(kPanelBytes / (d * sizeof(double)), 1, kBlockRows);
+  const Index step = std::clamp(in_l1, fewest, kShortestPanel);
   share_out((rows.count + step - 1) / step, threads,
             [&](Index) { return kWorkPerElement * step * d; },
             [&](Index i, int) {

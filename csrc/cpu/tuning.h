@@ -24,6 +24,10 @@ constexpr Index kShortestPanel = 256;
 // Passes over whole rows take about this many numbers at a time, which then stay in L1.
 constexpr Index kBlockElements = 4096;
 
+// Such a pass takes a multiple of this many rows, so that their norms fill a vector. It takes fewer
+// only where these would outgrow a panel.
+constexpr Index kBlockRows = 16;
+
 // A float sum of squares is accurate up to this many columns. Longer rows are summed in double.
 constexpr Index kLongestFloatNorm = 1 << 16;
 
