@@ -23,7 +23,7 @@ N_COMPONENTS, N_CLASSES = 40, 3
 Maps = tuple[np.ndarray, np.ndarray]
 
 
-def literal_gdmax(X: np.ndarray, y: np.ndarray, settings: gdmax.Settings) -> Maps:
+def literal_gdmax(X: np.ndarray, y: np.ndarray, settings: cf.CTRLMSP) -> Maps:
     """Section 5.1 as it reads: `logdet` per class, autograd and `torch.optim.Adam`.
 
     It borrows ctrlfast's start, batches and projection, so that both play the same game. It
