@@ -1,18 +1,17 @@
 """Private modules of earlier releases, which their pickles name.
 
-A pickle records the module and the name of each class and function in it. An import hook stands in
-for every module that is gone, and leads each of its names to where that now is.
+A pickle records the module and the name of each class and function in it. An empty module stands
+in for every one that is gone, and leads each of its names to where that now is.
 """
 
 import pkgutil
 import sys
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-# From the path in a pickle to today's path. A module that still exists, and has lost a name, sets
-# `__getattr__ = old_names(__name__)`.
+# From the path in a pickle to today's path. A module that still exists, and has lost a name, is
+# listed in `_STILL_THERE` and sets `__getattr__ = old_names(__name__)`.
 OLD_PATHS = {
     "ctrlfast._diagnostics.check:Result": "ctrlfast._diagnostics.check:RouteResult",
     "ctrlfast._diagnostics.contenders:Timing": "ctrlfast._diagnostics.bench:Timing",
@@ -28,6 +27,7 @@ OLD_PATHS = {
     "ctrlfast._saving:save": "ctrlfast:save",
     "ctrlfast._threads:set_num_threads": "ctrlfast:set_num_threads",
 }
+_STILL_THERE = {f"ctrlfast._diagnostics.{name}" for name in ("check", "reports", "tune")}
 
 
 def old_names(module: str) -> Callable[[str], Any]:
@@ -41,18 +41,6 @@ def old_names(module: str) -> Callable[[str], Any]:
     return find
 
 
-class _OldModules:
-    """A finder and loader. It comes last in `sys.meta_path`, so it hides no real module."""
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        known = any(old.startswith((f"{name}:", f"{name}.")) for old in OLD_PATHS)
-        return ModuleSpec(name, self, is_package=True) if known else None  # type: ignore[arg-type]
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
-
-    def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__getattr__"] = old_names(module.__name__)
-
-
-sys.meta_path.append(_OldModules())
+for _name in {old.partition(":")[0] for old in OLD_PATHS} - _STILL_THERE:
+    sys.modules[_name] = ModuleType(_name)
+    vars(sys.modules[_name])["__getattr__"] = old_names(_name)

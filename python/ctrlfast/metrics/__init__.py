@@ -3,28 +3,15 @@
 They take NumPy, CuPy and sparse rows, work on the host in float64, and build no n × n array.
 """
 
-from ctrlfast.metrics._assumptions import Assumption
-from ctrlfast.metrics._clusters import clustering_accuracy
-from ctrlfast.metrics._geometry import (
-    CosineMap,
-    class_spectra,
-    cosine_map,
-    cross_class_cosine,
-    residuals,
-)
-from ctrlfast.metrics._report import Report, evaluate
+from ctrlfast._util import exports as _exports
+from ctrlfast.metrics._assumptions import Assumption as Assumption
+from ctrlfast.metrics._clusters import clustering_accuracy as clustering_accuracy
+from ctrlfast.metrics._geometry import CosineMap as CosineMap
+from ctrlfast.metrics._geometry import class_spectra as class_spectra
+from ctrlfast.metrics._geometry import cosine_map as cosine_map
+from ctrlfast.metrics._geometry import cross_class_cosine as cross_class_cosine
+from ctrlfast.metrics._geometry import residuals as residuals
+from ctrlfast.metrics._report import Report as Report
+from ctrlfast.metrics._report import evaluate as evaluate
 
-__all__ = [
-    "Assumption",
-    "CosineMap",
-    "Report",
-    "class_spectra",
-    "clustering_accuracy",
-    "cosine_map",
-    "cross_class_cosine",
-    "evaluate",
-    "residuals",
-]
-
-for _class in (Assumption, CosineMap, Report):
-    _class.__module__ = __name__
+_exports.publish(globals())
