@@ -33,7 +33,7 @@ def small_game(players, d=6):
     F, G = np.random.default_rng(1).standard_normal((2, d, 9))
     F, G = cf.projections.project_stiefel(F), cf.projections.project_stiefel(G.T)
     labels = 0 * y if players.stiefel else y
-    return players(X, labels, labels.max() + 1, F, G, cf.CTRLMSP(eps_sq=0.5))
+    return players(X, labels, F, G, cf.CTRLMSP(eps_sq=0.5))
 
 
 def phase_arguments(sizes, D, d, stiefel, dtype=np.float64):

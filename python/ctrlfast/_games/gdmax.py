@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, ClassVar
 
@@ -33,20 +33,15 @@ class LinearPlayers(ABC):
     stiefel: ClassVar[bool]
 
     def __init__(
-        self,
-        X: Array,
-        labels: np.ndarray,
-        n_classes: int,
-        F: Array,
-        G: Array,
-        settings: LinearEstimator,
+        self, X: Array, labels: np.ndarray, F: Array, G: Array, settings: LinearEstimator
     ) -> None:
-        self.X, self.labels, self.n_classes, self.settings = X, labels, n_classes, settings
+        self.X, self.labels, self.settings = X, labels, settings
+        self.n_classes = int(labels.max()) + 1
+        if self.stiefel:
+            F, G = project_stiefel(F), project_stiefel(G)
         self.xp = xp = namespace(F)
         self.options: dict[str, Any] = {"eps_sq": settings.eps_sq, "backend": settings.backend}
-        self.distance: Callable[..., Any] = partial(
-            rate_distance, n_classes=n_classes, **self.options
-        )
+        self.distance: Any = partial(rate_distance, n_classes=self.n_classes, **self.options)
         self.F, self.G = xp.ascontiguousarray(F), xp.ascontiguousarray(G)
         # Adam's two moments. SGD keeps its velocity in the first.
         self.encoder_moments = xp.zeros((2, *F.shape), F.dtype)
@@ -170,33 +165,20 @@ class SingleSubspace(LinearPlayers):
         return reference.retract(self.F, float(self.settings.encoder_lr) * velocity)
 
 
-def solve_msp(
-    X: Array, labels: np.ndarray, n_classes: int, n_components: int, settings: LinearEstimator
+def solve(
+    players: type[LinearPlayers], X: Array, labels: np.ndarray, settings: LinearEstimator
 ) -> tuple[Array, Array, History]:
-    """F, G and the history of CTRL-MSP. F is scaled so that the tightest class is at its budget."""
-    F, G, schedule = _start(X, n_components, settings)
-    game = MultipleSubspaces(X, labels, n_classes, F, G, settings)
+    """F, G and the history. The F of CTRL-MSP is scaled to put the tightest class at its budget."""
+    F, G, schedule = _start(X, settings._code_size(), settings)
+    game = players(X, labels, F, G, settings)
     history = play(game, schedule, verbose=settings.verbose)
     codes, owners = _moment_codes(game.F, X, labels)
     spent = np.bincount(owners, to_host((codes**2).sum(axis=1))) / np.bincount(owners)
     # Steps were projected on their batch alone. This scale keeps FG, so the loop stays closed.
-    scale = math.sqrt(spent.max()) or 1.0
+    scale = 1.0 if game.stiefel else math.sqrt(spent.max()) or 1.0
     if len(history["C"]) == schedule.rounds:
         game.final_decoder_phase(codes / scale, owners)
     return game.F / scale, game.G * scale, history
-
-
-def solve_ssp(
-    X: Array, n_components: int, settings: LinearEstimator
-) -> tuple[Array, Array, History]:
-    """F, G and the history of CTRL-SSP."""
-    F, G, schedule = _start(X, n_components, settings)
-    labels = np.zeros(X.shape[0], np.int64)
-    game = SingleSubspace(X, labels, 1, project_stiefel(F), project_stiefel(G), settings)
-    history = play(game, schedule, verbose=settings.verbose)
-    if len(history["C"]) == schedule.rounds:
-        game.final_decoder_phase(*_moment_codes(game.F, X, labels))
-    return game.F, game.G, history
 
 
 def _start(X: Array, n_components: int, settings: LinearEstimator) -> tuple[Array, Array, Schedule]:

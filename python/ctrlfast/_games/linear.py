@@ -1,6 +1,7 @@
 """What the linear games share as estimators: input, moments, streaming and the two maps."""
 
 from dataclasses import KW_ONLY
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -23,7 +24,6 @@ from ctrlfast._exact import dask
 from ctrlfast._exact.earlier_formats import upgraded_moments
 from ctrlfast._exact.moments import Moments, plan
 from ctrlfast._exact.spectra import check_scale
-from ctrlfast._io.saving import fitted_attributes
 from ctrlfast._rates.terms import BACKENDS
 from ctrlfast._stats.products import inner
 
@@ -31,17 +31,23 @@ _DEFAULT_COMPONENTS = 128
 
 
 def solved(name: str) -> Any:
-    """A property for one entry of the solution. Reading it solves a stream that has new rows."""
+    """An attribute of the solution. Reading it solves a stream that has new rows.
+
+    So a stream pays for one solve, when its result is first wanted, and not for one a chunk.
+    """
 
     def read(self: "LinearEstimator") -> Any:
-        if name not in self._solved():
+        if "moments_" not in vars(self):
             raise AttributeError(f"this {type(self).__name__} has no {name} until it is fitted")
-        return self._solved()[name]
+        self._check_params()
+        self._forget("_buffers")
+        moments, dtype = self._moments(), np.dtype(self.moments_["dtype"])
+        check_scale(moments, dtype)
+        # An attribute that the user has set in the meantime stays.
+        vars(self).update(self._solve(moments, dtype) | vars(self))
+        return vars(self)[name]
 
-    def write(self: "LinearEstimator", value: Any) -> None:
-        self._solution = {**self._solved(), name: value}
-
-    return property(read, write)
+    return cached_property(read)
 
 
 @parameters.declared
@@ -102,43 +108,31 @@ class LinearEstimator(RowTransformer):
 
     def _fit(self, X: Any, y: Any = None) -> Self:
         with self._fitting():
-            self._forget("moments_", "classes_", "_buffers", "_solution")
+            self._forget("moments_", "classes_", "_buffers", *self._solution_names())
             X, labels = self._absorb(X, y, None, last=True)
             moments = self._moments()
             check_scale(moments, float_type(X))
             if self.solver == "gdmax":
-                self._solution: dict[str, Any] = self._play(X, labels, moments)
+                vars(self).update(self._play(X, labels, moments))
             else:
-                self._solution = self._solve(moments, float_type(X))
+                vars(self).update(self._solve(moments, float_type(X)))
         return self
 
     def _partial_fit(self, X: Any, y: Any = None, classes: Any = None) -> Self:
         with self._fitting():
-            if "_solution" in vars(self) and "moments_" not in vars(self):
+            if "encoder_" in vars(self) and "moments_" not in vars(self):
                 raise ValueError("partial_fit cannot go on, since moments_ was deleted: call fit")
             self._absorb(X, y, classes, last=False)
-            self._forget("_solution")
+            self._forget(*self._solution_names())
         return self
-
-    def _solved(self) -> dict[str, Any]:
-        """A stream pays for one solve, when its result is first wanted, and not for one a chunk."""
-        if "_solution" not in vars(self) and "moments_" in vars(self):
-            self._check_params()
-            self._forget("_buffers")
-            moments, dtype = self._moments(), np.dtype(self.moments_["dtype"])
-            check_scale(moments, dtype)
-            self._solution = self._solve(moments, dtype)
-        return vars(self).get("_solution", {})
 
     @classmethod
     def _solution_names(cls) -> set[str]:
-        names = (name for name in dir(cls) if name[0] != "_" and name[-1] == "_")
-        return {name for name in names if isinstance(getattr(cls, name), property)}
+        return {name for name in dir(cls) if isinstance(getattr(cls, name, None), cached_property)}
 
     def __dir__(self) -> list[str]:
         # Notebooks, debuggers and scikit-learn read every name listed, which must not solve.
-        unsolved = self._solution_names() - vars(self).get("_solution", {}).keys()
-        listed = set(object.__dir__(self)) - unsolved
+        listed = set(object.__dir__(self)) - (self._solution_names() - vars(self).keys())
         return [name for name in listed if hasattr(self, name)]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -147,19 +141,12 @@ class LinearEstimator(RowTransformer):
         return super().__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Pickles of the first release hold the solution as plain attributes.
-        names = self._solution_names() & state.keys()
-        super().__setstate__({key: value for key, value in state.items() if key not in names})
-        self._import_state({name: state[name] for name in names})
-
-    def _export_state(self) -> dict[str, Any]:
-        return fitted_attributes(self) | vars(self).get("_solution", {})
+        super().__setstate__(state)
+        # Pickles of the second release hold the solution in a dict of its own.
+        self._import_state(vars(self).pop("_solution", {}))
 
     def _import_state(self, state: dict[str, Any]) -> None:
-        names = self._solution_names()
-        self.__dict__.update({key: value for key, value in state.items() if key not in names})
-        if "encoder_" in state:
-            self._solution = {key: value for key, value in state.items() if key in names}
+        vars(self).update(state)
         if "moments_" in vars(self):
             self.moments_: dict[str, Any] = upgraded_moments(vars(self)["moments_"])
 
@@ -270,7 +257,7 @@ class LinearEstimator(RowTransformer):
 
     @property
     def _n_features_out(self) -> int:
-        return len(self.encoder_) if "_solution" in vars(self) else self._code_size()
+        return len(self.encoder_) if "encoder_" in vars(self) else self._code_size()
 
 
 def multiply(X: Array, weights: Array, name: str = "X") -> Array:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import KW_ONLY
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -26,6 +27,7 @@ from ctrlfast._exact.objective import Objective
 from ctrlfast._exact.solve import Solution
 from ctrlfast._games import gdmax
 from ctrlfast._games.linear import LinearEstimator, multiply, solved
+from ctrlfast._io.saving import fitted_attributes
 from ctrlfast._util.memory import check_memory
 from ctrlfast._util.table import format_table
 
@@ -167,16 +169,13 @@ class CTRLMSP(CodeClassifier, LinearEstimator):
         """
         return self._partial_fit(X, y, classes)
 
-    @property
+    @cached_property
     def held_out_scores_(self) -> np.ndarray:
         """``score_samples`` of some training rows, as if those had been left out."""
-        if "held_out_scores_" not in self._solved():
-            scores = super().held_out_scores_
-            if "moments_" in vars(self) and self.solver != "gdmax":
-                fit = self._pose(self._moments(), self.encoder_.dtype)
-                scores = cross_validated_scores(fit, self._solution)
-            self._solution = self._solution | {"held_out_scores_": scores}
-        return self._solution["held_out_scores_"]
+        scores = super().held_out_scores_
+        if "moments_" not in vars(self) or self.solver == "gdmax":
+            return scores
+        return cross_validated_scores(self._pose(self._moments(), self.encoder_.dtype), vars(self))
 
     def summary(self) -> str:
         """The regime that the data was found to be in, and what the fit chose for it.
@@ -276,28 +275,23 @@ class CTRLMSP(CodeClassifier, LinearEstimator):
 
     def _play(self, X: Array, labels: np.ndarray, moments: Moments) -> dict[str, Any]:
         fit = self._pose(moments, float_type(X))
-        F, G, history = gdmax.solve_msp(X, labels, len(moments.counts), fit.objective.d, self)
+        F, G, history = gdmax.solve(gdmax.MultipleSubspaces, X, labels, self)
         fitted = fit.attributes(fit.game, Solution(F, len(F), 0.0, []))
         return fitted | {"decoder_": G, "history_": history}
 
     def _export_state(self) -> dict[str, Any]:
         # The classifier has the same rows, without padding that can be many times the data.
-        state = super()._export_state()
-        state.pop("class_factors_", None)
-        return state
+        return {k: v for k, v in fitted_attributes(self).items() if k != "class_factors_"}
 
     def _import_state(self, state: dict[str, Any]) -> None:
-        if "classifier_" in state:
-            rule = Classifier.from_state(state["classifier_"]).subspaces
-            factors = np.split(rule.factors, np.cumsum(rule.ranks)[:-1])
-            padded = codes.padded(factors, state["class_count_"], len(state["encoder_"]))
-            state = state | {"class_factors_": padded}
-        elif "encoder_" in state:
-            alpha = len(state["encoder_"]) / self.eps_sq
-            state = state | released_classifier(
-                state["class_factors_"], alpha, state["class_count_"]
-            )
         super()._import_state(state)
+        if "classifier_" in vars(self) and "class_factors_" not in vars(self):
+            rule = Classifier.from_state(self.classifier_).subspaces
+            factors = np.split(rule.factors, np.cumsum(rule.ranks)[:-1])
+            self.class_factors_ = codes.padded(factors, self.class_count_, len(self.encoder_))
+        elif "encoder_" in vars(self) and "classifier_" not in vars(self):
+            alpha = len(self.encoder_) / self.eps_sq
+            vars(self).update(released_classifier(self.class_factors_, alpha, self.class_count_))
 
 
 def _of_codes(X: Array, encoder: Array, function: Callable[..., Array], *arguments: Any) -> Array:

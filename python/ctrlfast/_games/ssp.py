@@ -134,7 +134,7 @@ class CTRLSSP(LinearEstimator):
         return self._describe(encoder, encoder.T.copy(), history, subspace)
 
     def _play(self, X: Array, labels: np.ndarray, moments: Moments) -> dict[str, Any]:
-        solution = gdmax.solve_ssp(X, self._code_size(), self)
+        solution = gdmax.solve(gdmax.SingleSubspace, X, labels, self)
         return self._describe(*solution, *class_spectra(moments, self.rank))
 
     def _rate(self, eigenvalues: np.ndarray) -> float:
