@@ -75,10 +75,9 @@ def test_row_solver_matches_a_linear_program():
     V, x = rng.standard_normal((12, 3)), rng.standard_normal(12)
     eye, cost = np.eye(12), np.r_[np.zeros(3), np.ones(12)]
     best = linprog(cost, np.block([[V, -eye], [-V, -eye]]), np.r_[x, -x], bounds=(None, None))
-    stages = _max_norm.thresholds(0.001)
-    [u] = _max_norm.fit_rows(x[None], V, 100.0, stages)
+    [u] = _max_norm.fit_rows(x[None], V, 100.0, 0.001)
     assert abs(V @ u - x).sum() == pytest.approx(best.fun, rel=1e-3)
-    assert np.linalg.norm(_max_norm.fit_rows(x[None], V, 1e-4, stages)) == pytest.approx(0.01)
+    assert np.linalg.norm(_max_norm.fit_rows(x[None], V, 1e-4, 0.001)) == pytest.approx(0.01)
 
 
 def test_factored_solver_matches_the_semidefinite_program():

@@ -61,7 +61,16 @@ class CompressionModel(RowTransformer):
             The codes, each of ``code_length_`` numbers.
         """
         X = local(self._rows(X))
-        return map_rows(lambda block: _apply(self._encode, check_matrix(block), "X"), X, dense=True)
+        return map_rows(self._transform_block, X, dense=True)
+
+    def _transform_block(self, block: Array) -> Array:
+        block = check_matrix(block)
+        if getattr(self, "unit_rows_", False) and not has_unit_rows(as_float64(block)):
+            raise ValueError(
+                "this model was fitted on rows of norm 1, so its codes hold no norm: "
+                "normalise the rows of X, or fit on rows that are not normalised"
+            )
+        return _apply(self._encode, block, "X")
 
     def inverse_transform(self, Z: Array) -> Array:
         """Decode codes.
@@ -124,14 +133,6 @@ def as_float64(X: Array) -> Array:
 
 def has_unit_rows(X: Array) -> bool:
     return bool(abs(row_norms(X) - 1).max() <= UNIT_TOLERANCE)
-
-
-def require_unit_rows(X: Array) -> None:
-    if not has_unit_rows(X):
-        raise ValueError(
-            "this model was fitted on rows of norm 1, so its codes hold no norm: "
-            "normalise the rows of X, or fit on rows that are not normalised"
-        )
 
 
 def signed_towards(rows: Array, direction: Array) -> Array:

@@ -3,6 +3,7 @@
 import math
 import warnings
 from dataclasses import KW_ONLY
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -206,10 +207,8 @@ class GroupCoder(CompressionModel):
         return self._coordinates(Z, V[self.indices_]) @ V.T
 
     def _coordinates(self, X: Array, V: Array) -> Array:
-        stages = _max_norm.thresholds(self.smoothing)
-        return by_blocks(
-            lambda rows: _max_norm.fit_rows(rows, V, self.radius_, stages), X, 16 * X.shape[1]
-        )
+        fit = partial(_max_norm.fit_rows, V=V, radius=self.radius_, last=self.smoothing)
+        return by_blocks(fit, X, 16 * X.shape[1])
 
     def _check(self, shape: tuple[int, int]) -> None:
         self._check_params()
@@ -257,8 +256,7 @@ class GroupCoder(CompressionModel):
         if self.solver == "cvxpy":
             U, V = _conic.fit_max_norm(*_host_problem(X, mask), radius)
             return asarray_like(U, X), asarray_like(V, X)
-        stages = _max_norm.thresholds(self.smoothing)
-        return _max_norm.fit_factors(X, mask, radius, self.width, stages)
+        return _max_norm.fit_factors(X, mask, radius, self.width, self.smoothing)
 
 
 def check_entries(shape: tuple[int, int]) -> None:

@@ -5,7 +5,6 @@ losses of falling threshold, each minimised by accelerated projected gradient.
 """
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -46,14 +45,12 @@ def observed_scale(X: Array, mask: Array | None) -> float:
 
 
 def fit_factors(
-    X: Array,
-    mask: Array | None,
-    radius: float,
-    width: int,
-    stages: Sequence[float],
-    steps: int = STAGE_STEPS,
+    X: Array, mask: Array | None, radius: float, width: int, last: float, steps: int = STAGE_STEPS
 ) -> tuple[Array, Array]:
-    """U and V for the entries of X where `mask` holds, or all of them. The others must be zero."""
+    """U and V for the entries of X where `mask` holds, or all of them. The others must be zero.
+
+    `last` is the last of the `thresholds`.
+    """
     xp, (n_rows, n_features) = namespace(X), X.shape
     width, scale = min(width, *X.shape), observed_scale(X, mask)
     if scale == 0:
@@ -65,7 +62,7 @@ def fit_factors(
     factors = xp.concatenate([left[:, :width], right[:width].T]) * xp.sqrt(values[:width])
     factors = clip_rows(0.1 * factors, limit)
     weights = None if mask is None else mask.astype(np.float64)
-    for threshold in progress(stages, unit="stage"):
+    for threshold in progress(thresholds(last), unit="stage"):
         factors = _descend(X, weights, factors, limit, threshold, steps)
     factors *= math.sqrt(scale)
     return factors[:n_rows], factors[n_rows:].copy()
@@ -109,7 +106,7 @@ def _descend(
     return factors
 
 
-def fit_rows(X: Array, V: Array, radius: float, stages: Sequence[float]) -> Array:
+def fit_rows(X: Array, V: Array, radius: float, last: float) -> Array:
     """For each row x, the u of norm ≤ √radius that minimises ‖x - Vu‖₁. Rows do not interact."""
     xp = namespace(X)
     U = xp.zeros((len(X), V.shape[1]))
@@ -119,7 +116,7 @@ def fit_rows(X: Array, V: Array, radius: float, stages: Sequence[float]) -> Arra
     # No entry of the ball exceeds the radius, so a larger scale comes from outliers.
     scales = xp.minimum(row_norms(X) / math.sqrt(X.shape[1]), radius)
     descent = V / curvature
-    for threshold in stages:
+    for threshold in thresholds(last):
         ahead, age, high = U, xp.zeros((len(X), 1)), threshold * scales
         for _ in range(STAGE_STEPS):
             slope = xp.clip(ahead @ V.T - X, -high, high)
@@ -144,7 +141,7 @@ def choose_radius(X: Array, width: int, rng: np.random.Generator) -> float:
     best_radius, best_error, misses = typical, math.inf, 0
     for step in range(SEARCH_RADII):
         radius = typical * 2 ** (step / 2)
-        U, V = fit_factors(X * mask, mask, radius, width, thresholds(0.1), SEARCH_STEPS)
+        U, V = fit_factors(X * mask, mask, radius, width, 0.1, SEARCH_STEPS)
         error = float(abs(U @ V.T - X)[~mask].mean())
         # Outliers swell every error alike, and must not hide a gain on the other entries.
         margin = 0.02 * min(error, typical)

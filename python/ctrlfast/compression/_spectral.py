@@ -11,13 +11,7 @@ from ctrlfast._data.rows import by_blocks
 from ctrlfast._data.validation import check_finite, make_generator
 from ctrlfast._stats.eigen import leading_eigenpairs, row_norms, unit_rows, with_fixed_signs
 from ctrlfast.compression import _spectral_solvers as solvers
-from ctrlfast.compression._coder import (
-    CompressionModel,
-    as_float64,
-    has_unit_rows,
-    require_unit_rows,
-    signed_towards,
-)
+from ctrlfast.compression._coder import CompressionModel, as_float64, has_unit_rows, signed_towards
 from ctrlfast.compression._tensor_power import check_components, kernel_components
 
 AUTO_DIMENSION = 128
@@ -160,8 +154,6 @@ class SpectralAutoencoder(CompressionModel):
 
     def _encode(self, X: Array) -> Array:
         norms, A = _nonzero_norms(X), asarray_like(self.encoder_, X)
-        if self.unit_rows_:
-            require_unit_rows(X)
         codes = by_blocks(
             lambda rows: solvers.inner_products(solvers.outer_products(rows), A),
             self._lift(X / norms),

@@ -7,13 +7,7 @@ from ctrlfast._data import parameters
 from ctrlfast._data.rows import by_blocks
 from ctrlfast._data.validation import check_finite
 from ctrlfast._stats.eigen import leading_eigenpairs, row_norms, unit_rows, with_fixed_signs
-from ctrlfast.compression._coder import (
-    CompressionModel,
-    as_float64,
-    has_unit_rows,
-    require_unit_rows,
-    signed_towards,
-)
+from ctrlfast.compression._coder import CompressionModel, as_float64, has_unit_rows, signed_towards
 
 MAX_ROWS = 10_000
 DECODING_STEPS = 50
@@ -82,8 +76,6 @@ class TensorPowerPCA(CompressionModel):
         self.side_bits_ = int(self.degree % 2 == 0)
 
     def _encode(self, X: Array) -> Array:
-        if self.unit_rows_:
-            require_unit_rows(X)
         rows, coefficients = asarray_like(self.rows_, X), asarray_like(self.coefficients_, X)
         return by_blocks(lambda x: (x @ rows.T) ** self.degree @ coefficients, X, len(rows))
 
