@@ -66,7 +66,7 @@ def test_no_uneven_spectrum_beats_the_enumeration():
     rng = np.random.default_rng(0)
     for _ in range(300):
         share, rank, total = rng.uniform(0.01, 0.95), rng.integers(2, 12), 10 ** rng.uniform(-2, 2)
-        bound = certificate.class_bounds(share, rank, 1, share / total).max()
+        bound = certificate.class_bounds(share, np.arange(rank + 1), total / share).max()
         equal, last = np.arange(1, rank)[:, None], np.linspace(0, total, 500)
         t = np.stack(np.broadcast_arrays((total - last) / equal, last))
         h = (np.log1p(t) - share * np.log1p(t / share)) / 2
@@ -169,7 +169,7 @@ def test_too_few_components_warn_and_stay_orthogonal():
     assert re.fullmatch("n_components=8 is too small.*Raise it to 12 or more.", text)
     assert model.optimality_gap_ is None
     Z = model.transform(X)
-    best = sum(certificate.class_bounds(1 / 3, m, 8, 0.1)[-1] for m in (3, 3, 2))
+    best = sum(certificate.class_bounds(1 / 3, m, 8 / 0.1) for m in (3, 3, 2))
     assert feasible_quality(Z, y, 0.1) >= best * (1 - 1e-6)
     assert cross_cosines(Z, y).max() < 1e-3
 

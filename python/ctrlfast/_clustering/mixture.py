@@ -48,9 +48,9 @@ def fit(
 ) -> Mixture:
     """Fit to rows that have the coordinates Z once they are scaled. The label -1 is left out."""
     width, spanned = drawn.rows.shape[1], Z.rows.shape[1]
-    parts, placed = [], np.flatnonzero(labels >= 0)
-    for _, all_members in class_members(labels[placed]):
-        members, variances, left, found = shape.describe(Z, placed[all_members])
+    parts, n_placed = [], np.count_nonzero(labels >= 0)
+    for _, all_members in class_members(labels):
+        members, variances, left, found = shape.describe(Z, all_members)
         above = int(np.clip((variances > Z.noise).sum(), 1, _MOST_RANK_WITHOUT_GAP))
         own = drawn.rows[members].astype(np.float64)
         if scale:
@@ -63,7 +63,7 @@ def fit(
         level = max(beyond / max(width - kept, 1), floor)
         spectrum = np.pad(variances, (0, spanned))[: min(_SPECTRUM_KEPT, width, spanned + 1)] ** 0.5
         along = np.maximum(variances[:kept], level)
-        parts.append((len(all_members) / len(placed), mean, kept, basis, along, level, spectrum))
+        parts.append((len(all_members) / n_placed, mean, kept, basis, along, level, spectrum))
     weights, means, ranks, bases, alongs, levels, spectra = zip(*parts, strict=True)
     stays_sparse = (
         sparse.issparse(drawn.rows) and (len(ranks) + sum(ranks)) * width > _MOST_DENSE_ENTRIES

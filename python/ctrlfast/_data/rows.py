@@ -137,10 +137,10 @@ def stack_rows(blocks: Iterator[Array], n_rows: int) -> Array:
 
 
 def class_members(labels: np.ndarray) -> list[tuple[int, np.ndarray]]:
-    """Each class index that occurs, with the indices of its rows."""
+    """Each class index that occurs, with the indices of its rows. The label -1 is no class."""
     order = np.argsort(labels, kind="stable")
     groups = np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
-    return [(labels[group[0]], group) for group in groups]
+    return [(labels[group[0]], group) for group in groups if labels[group[0]] >= 0]
 
 
 def split_classes(y: Any, n_rows: int) -> tuple[np.ndarray, list[np.ndarray]]:

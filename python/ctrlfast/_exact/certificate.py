@@ -8,12 +8,8 @@ The maximum spreads that sum evenly over some number of directions, which we enu
 import numpy as np
 
 
-def class_bounds(share: float, rank: int, d: int, eps_sq: float) -> np.ndarray:
-    """A class's part of Q when it fills 0, 1, …, `rank` directions of its own evenly."""
-    return np.append(0.0, _bounds(share, np.arange(1, rank + 1), d / eps_sq))
-
-
-def _bounds(share: float | np.ndarray, used: np.ndarray, alpha: float) -> np.ndarray:
+def class_bounds(share: float | np.ndarray, used: np.ndarray, alpha: float) -> np.ndarray:
+    """A class's part of Q when it fills `used` directions of its own evenly. α is d/ε²."""
     t = share * alpha / np.maximum(used, 1)
     return used * (np.log1p(t) - share * np.log1p(t / share)) / 2
 
@@ -22,9 +18,8 @@ def best_ranks(
     shares: np.ndarray, ranks: np.ndarray, d: int, eps_sq: float
 ) -> tuple[np.ndarray, float]:
     """The number of directions that each class keeps at the bound, and the bound."""
-    bounds = _bounds(
-        shares[:, None], np.minimum(np.arange(ranks.max() + 1), ranks[:, None]), d / eps_sq
-    )
+    used = np.minimum(np.arange(ranks.max() + 1), ranks[:, None])
+    bounds = class_bounds(shares[:, None], used, d / eps_sq)
     return bounds.argmax(axis=1), float(bounds.max(axis=1).sum())
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from ctrlfast._arrays import Array, to_host
 from ctrlfast._classifier.model import describe
 from ctrlfast._classifier.points import Points
+from ctrlfast._classifier.sample import stacked
 from ctrlfast._classifier.subspaces import Subspaces
 from ctrlfast._classifier.validation import CLEAR, RuleTrial, try_subspaces
 from ctrlfast._exact import codes, structure
@@ -17,7 +18,6 @@ from ctrlfast._exact.objective import Objective
 from ctrlfast._exact.solve import MomentGame, Solution
 from ctrlfast._exact.spectra import ClassSpectrum, class_spectra
 from ctrlfast._exact.validated import ValidatedGame
-from ctrlfast._exact.validation_data import validation_points
 
 
 class Plan(NamedTuple):
@@ -127,18 +127,21 @@ class Fit:
     @cached_property
     def _spectra(self) -> list[ClassSpectrum] | None:
         """The spectra at the ranks that were given or found. None if there are no ranks."""
-        if self.finds_ranks:
-            spectra = structure.find_subspaces(self.moments, self.dtype)
-            return (
-                spectra
-                if spectra and not structure.run_out_of_rows(self.moments, spectra, self.points)
-                else None
-            )
-        return None if self.rank is None else class_spectra(self.moments, self.rank, self.dtype)
+        if not self.finds_ranks:
+            return None if self.rank is None else class_spectra(self.moments, self.rank, self.dtype)
+        found = structure.find_subspaces(self.moments, self.dtype)
+        spurious = found and structure.run_out_of_rows(self.moments, found, self.points)
+        return None if spurious else found
 
     @cached_property
     def points(self) -> Points:
-        return validation_points(self.moments)
+        """One sample of the rows that are kept and of those that were summed."""
+        moments, sample = self.moments, self.moments.sample
+        assert sample is not None
+        if kept := [j for j, rows in enumerate(moments.rows) if rows is not None]:
+            rows = stacked([moments.rows[j] for j in kept])
+            sample = sample.offered(rows, np.repeat(kept, moments.counts[kept]))
+        return Points.of(sample, moments.counts)
 
     @cached_property
     def _validated(self) -> ValidatedGame:

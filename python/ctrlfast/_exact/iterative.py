@@ -107,7 +107,7 @@ class WhitenedProblem:
         for j, share in enumerate(self.shares):
             factor = self.factors[j, : max(self.ranks[j], 1)]
             purities, axes = leading_eigenpairs(factor @ factor.T)
-            bounds = class_bounds(share, self.ranks[j], self.d, self.objective.eps_sq)
+            bounds = class_bounds(share, np.arange(self.ranks[j] + 1), self.objective.alpha)
             count = min(int(bounds.argmax()), int((purities > _ZERO * purities[0]).sum()))
             directions.append(axes[:count] @ factor / purities[:count, None])
             gains.append(np.diff(bounds)[:count] * to_host(purities[:count] / purities[0]))

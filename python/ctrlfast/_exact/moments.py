@@ -5,6 +5,7 @@ with its core (XΩᵀ)ᵀ(XΩᵀ), for a random Ω of few rows. What is kept dep
 seen, so chunks may come in any order and from any machine.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
@@ -125,17 +126,15 @@ class Moments:
         """The classes at the indices `sources`, which omit none with rows. -1 is an empty one."""
         places = np.zeros(len(self.counts) + 1, int)
         places[sources] = np.arange(len(sources))
-        lists: Any = {
-            name: [getattr(self, name)[j] if j >= 0 else None for j in sources.tolist()]
-            for name in _PER_CLASS
-        }
-        return replace(
-            self,
-            counts=np.append(self.counts, 0)[sources],
-            energies=np.append(self.energies, 0)[sources],
-            sample=self.sample and replace(self.sample, labels=places[self.sample.labels]),
-            **lists,
-        )
+        picked = self._changed(lambda parts: [parts[j] if j >= 0 else None for j in sources])
+        counts, energies = (np.append(x, 0)[sources] for x in (self.counts, self.energies))
+        sample = self.sample and replace(self.sample, labels=places[self.sample.labels])
+        return replace(picked, counts=counts, energies=energies, sample=sample)
+
+    def _changed(self, change: Callable[[list], list]) -> "Moments":
+        """These moments with `change` applied to each list that has an array for every class."""
+        lists: Any = {name: change(getattr(self, name)) for name in _PER_CLASS}
+        return replace(self, **lists)
 
     def narrowed(self, width: int | None) -> "Moments":
         """What a sketch of only `width` rows would have summed. Never widens."""
@@ -164,14 +163,8 @@ class Moments:
         """
         added = np.bincount(labels, minlength=len(self.counts))
         like = take_rows(X, slice(0))
-        lists: Any = {
-            name: [
-                part if part is None or sparse.issparse(part) else asarray_like(part, like)
-                for part in getattr(self, name)
-            ]
-            for name in _PER_CLASS
-        }
-        result = replace(self, counts=self.counts + added, energies=self.energies.copy(), **lists)
+        moved = self._changed(lambda parts: [_moved_like(part, like) for part in parts])
+        result = replace(moved, counts=self.counts + added, energies=self.energies.copy())
         small = result.counts <= self.most_rows
         if not sparse.issparse(X):
             size = int(result.counts[small].sum()) * X.shape[1] * X.dtype.itemsize
@@ -239,12 +232,9 @@ class Moments:
     def _keep(self, X: Array, labels: np.ndarray) -> None:
         """Add to `rows` those whose label is not -1."""
         for j, members in class_members(labels):
-            if j >= 0:
-                rows = X[members]
-                if not sparse.issparse(rows):
-                    rows = namespace(rows).asarray(rows, order="C")
-                self.energies[j] += row_energies(rows, np.float64).sum()
-                self.rows[j] = _join(self.rows[j], rows)
+            rows = X[members] if sparse.issparse(X) else namespace(X).asarray(X[members], order="C")
+            self.energies[j] += row_energies(rows, np.float64).sum()
+            self.rows[j] = _join(self.rows[j], rows)
 
     def _summed(self, X: Array, labels: np.ndarray) -> "Moments":
         """These moments, whose arrays have gained the rows whose label is not -1."""
@@ -263,8 +253,6 @@ class Moments:
         thin = sparse.issparse(X) and X.nnz < _DENSE_ENOUGH * X.shape[0] * X.shape[1]
         step = len(labels) if thin else max(_MIN_CHUNK_ROWS, _CHUNK_ENTRIES // X.shape[1])
         for j, members in class_members(labels):
-            if j < 0:
-                continue
             total: Array = self.sums[j]
             for chunk in spans(len(members), step):
                 rows: Any = X[members[chunk]] if thin else take_rows(X, members[chunk])
@@ -281,8 +269,6 @@ class Moments:
             rows = X if slab.stop - slab.start >= len(labels) else X[slab]
             projected, energies = omega.project(rows, dtype)
             for j, members in class_members(labels[slab]):
-                if j < 0:
-                    continue
                 own = projected[members]
                 self.cores[j] += gram(own.T)
                 self.energies[j] += energies[members].sum()
@@ -298,6 +284,10 @@ def plan(sketch_size: Any, k: int, D: int, n_components: int) -> tuple[int | Non
         return None, D
     rows = _KEPT_ENTRIES // D if D <= _KEPT_ORDER else min(_KEPT_ENTRIES // D, _KEPT_ORDER)
     return width, min(max(rows // k, width), D)
+
+
+def _moved_like(part: Array | None, like: Array) -> Array | None:
+    return part if part is None or sparse.issparse(part) else asarray_like(part, like)
 
 
 def _add(left: Array | None, right: Array | None) -> Array | None:

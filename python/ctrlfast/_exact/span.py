@@ -6,8 +6,8 @@ import numpy as np
 
 from ctrlfast._arrays import Array, namespace
 from ctrlfast._exact.spectra import ClassSpectrum
-from ctrlfast._stats.eigen import leading_eigenpairs
-from ctrlfast._stats.products import combine, gram, inner
+from ctrlfast._stats.eigen import principal_rows
+from ctrlfast._stats.products import combine
 from ctrlfast._util.memory import check_memory
 
 # Squared angles below this are lost to rounding, and those above that are never put down to noise.
@@ -47,13 +47,8 @@ def span_of(spectra: list[ClassSpectrum], counts: np.ndarray, precision: float) 
     size = 4 * 8 * R * min(R, D)
     check_memory(size, f"the span of {R} directions", "pass a smaller rank", spectra[0].vectors)
     vectors = xp.concatenate([spectrum.vectors for spectrum in spectra])
-    if R <= D:
-        squares, axes = leading_eigenpairs(gram(vectors))
-        coordinates = axes.T * xp.sqrt(xp.maximum(squares, 0))
-    else:
-        squares, axes = leading_eigenpairs(gram(vectors.T))
-        coordinates = inner(vectors, axes, np.float64)
-
+    coordinates = principal_rows(vectors.T).T
+    squares = (coordinates**2).sum(axis=0)
     tilts_sq = [s.has_gap * s.tail / (n * s.values) for s, n in zip(spectra, counts, strict=True)]
     rounding = max(_SMALLEST_ANGLE_SQ, 10 * precision)
     noise = xp.asarray(np.concatenate(tilts_sq)) @ coordinates**2 / xp.maximum(squares, rounding)

@@ -30,6 +30,10 @@ class ClassSpectrum:
     has_gap: bool  # the rank was given, or the spectrum has an edge there
     fills_sketch: bool  # the class has more directions than the sketch could find
 
+    def __post_init__(self) -> None:
+        # With their signs fixed, the vectors do not depend on the order in which rows were summed.
+        with_fixed_signs(self.vectors)
+
     @property
     def rank(self) -> int:
         return len(self.values)
@@ -43,6 +47,15 @@ class ClassSpectrum:
     def floor(self) -> float:
         """The mean eigenvalue of the rest."""
         return self.tail / max(self.vectors.shape[1] - self.rank, 1)
+
+
+def check_scale(moments: Moments, dtype: np.dtype) -> None:
+    """Refuse data so faint that its squares underflow, or that an encoder of it would overflow."""
+    products = np.finfo(np.float32 if moments.precision > 1e-10 else np.float64)
+    mean_square, stored = moments.energies.sum() / moments.counts.sum(), np.finfo(dtype)
+    least = max(float(products.tiny / products.eps), float(stored.tiny / stored.eps) ** 2)
+    if mean_square < least:
+        raise ValueError("X is all zero, or so small that its squares underflow: scale X up")
 
 
 def class_spectra(moments: Moments, rank: Any, dtype: Any = np.float64) -> list[ClassSpectrum]:
@@ -61,22 +74,6 @@ def class_spectra(moments: Moments, rank: Any, dtype: Any = np.float64) -> list[
 
 def class_spectrum(moments: Moments, j: int, rank: Any, dtype: Any) -> ClassSpectrum:
     """That of class j. The rank "gap" is "auto", but may keep nothing where there is no gap."""
-    spectrum = _spectrum(moments, j, rank, dtype)
-    # With their signs fixed, the vectors do not depend on the order in which rows were summed.
-    with_fixed_signs(spectrum.vectors)
-    return spectrum
-
-
-def check_scale(moments: Moments, dtype: np.dtype) -> None:
-    """Refuse data so faint that its squares underflow, or that an encoder of it would overflow."""
-    products = np.finfo(np.float32 if moments.precision > 1e-10 else np.float64)
-    mean_square, stored = moments.energies.sum() / moments.counts.sum(), np.finfo(dtype)
-    least = max(float(products.tiny / products.eps), float(stored.tiny / stored.eps) ** 2)
-    if mean_square < least:
-        raise ValueError("X is all zero, or so small that its squares underflow: scale X up")
-
-
-def _spectrum(moments: Moments, j: int, rank: Any, dtype: Any) -> ClassSpectrum:
     total = moments.kept(j)
     xp = namespace(total)
     n, D = int(moments.counts[j]), total.shape[1]

@@ -14,9 +14,8 @@ from ctrlfast._classifier.validation import RuleTrial, try_gaussians
 from ctrlfast._exact import codes, iterative
 from ctrlfast._exact.moments import Moments
 from ctrlfast._exact.objective import Objective
-from ctrlfast._exact.row_rule import RowRule, column_scales
+from ctrlfast._exact.row_rule import RowRule, class_statistics, column_scales
 from ctrlfast._exact.solve import Solution
-from ctrlfast._exact.validation_data import class_statistics
 from ctrlfast._stats.eigen import leading_eigenpairs, principal_rows, squares, unit_rows
 from ctrlfast._stats.products import gram
 from ctrlfast._stats.ranks import ROUNDING, numerical_rank
