@@ -6,6 +6,7 @@ python -m bench.exact [PART ...] [--mnist FOLDER] [--device cuda] [--publish]
 import argparse
 import time
 import warnings
+from dataclasses import replace
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -14,6 +15,7 @@ import ctrlfast as cf
 from bench import exact_large, report
 from bench.exact_large import cross_cosines, require
 from bench.timing import median_seconds
+from ctrlfast._diagnostics.cases import decoder_step
 from ctrlfast._exact import iterative
 
 DIMS = (3, 4, 5)
@@ -115,10 +117,9 @@ def tuned_step_seconds(codes: np.ndarray, encoder: np.ndarray) -> float:
 
     torch.set_num_threads(1)
     Z, F = torch.from_numpy(codes), torch.from_numpy(encoder)
+    case = replace(decoder_step(len(Z), F.shape[1], len(F), 10), eps_sq=1.0)
     steps = (
-        baselines.tuned_decoder_step(
-            Z, 10, F, F.T.contiguous(), eps_sq=1.0, rate=1e-3, method=method
-        )
+        baselines.tuned_decoder_step(Z, F, F.T.contiguous(), case, method)
         for method in baselines.METHODS
     )
     return min(map(median_seconds, steps))

@@ -9,6 +9,7 @@ import numpy as np
 import ctrlfast as cf
 from bench import report
 from bench.kernels.results import Timings, times
+from ctrlfast._arrays import to_host
 from ctrlfast._diagnostics import bench, timing
 from ctrlfast._diagnostics.cases import WHOLE_STEP, Case, errors_of, gaussian_rows
 from ctrlfast._diagnostics.frameworks import framework
@@ -55,7 +56,7 @@ def _check(
 ) -> None:
     library = framework(name, "cpu")
     outputs = library.compile(step)(*map(library.put, inputs))
-    errors = errors_of([library.get(x) for x in outputs], exact)
+    errors = errors_of([to_host(x) for x in outputs], exact)
     if not errors.worst < 1e-3:
         raise AssertionError(f"a step is wrong in {name}: {errors}")
 
@@ -119,7 +120,7 @@ def penalty(name: str, n: int, d: int, k: int) -> list[float]:
         return _differentiated(name, penalised)
 
     steps = [step_of(plain), step_of(ours)]
-    _check(name, steps[1], tuple(map(library.get, steps[0](library.put(Z)))), Z)
+    _check(name, steps[1], tuple(map(to_host, steps[0](library.put(Z)))), Z)
     return _seconds(name, steps, Z)
 
 

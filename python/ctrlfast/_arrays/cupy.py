@@ -83,8 +83,7 @@ class CuPy(Library):
         return x if x.dtype == dtype else self._kept(x.astype(dtype))
 
     def empty(self, shape: Shape, like: Array, dtype: Any = None) -> Array:
-        dtype = dtype or (np.float64 if like.itemsize == 8 else np.float32)
-        return self._kept(self.xp.empty(shape, dtype))
+        return self._kept(super().empty(shape, like, dtype))
 
     def view(self, x: Array) -> View:
         size, code = x.itemsize, _code(x.dtype)

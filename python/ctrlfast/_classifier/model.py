@@ -94,9 +94,9 @@ def describe(subspaces: RuleTrial, chosen: RuleTrial, counts: np.ndarray) -> dic
 def fit_classifier(
     blocks: Iterable[tuple[np.ndarray, np.ndarray]], shape: tuple[int, int], alpha: float, name: str
 ) -> dict[str, Any]:
-    """`classifier_` and `choice_`, from blocks of codes on the host with their class indices.
+    """`classifier_`, `choice_` and `class_moments_`, from blocks of codes and class indices.
 
-    `shape` is (k, d), `alpha` is d/ε², and `name` is one of `CLASSIFIERS`.
+    The codes are on the host. `shape` is (k, d), `alpha` is d/ε², and `name` is in `CLASSIFIERS`.
     """
     sample = ValidationSample.empty(shape[1])
 
@@ -113,7 +113,8 @@ def fit_classifier(
     if name != "subspace":
         gaussians = best_gaussians(Eigenbasis(statistics), points)
         chosen = gaussians if name == "gaussian" or gaussians.beats(subspaces, CLEAR) else subspaces
-    return describe(subspaces, chosen, counts)
+    moments = np.stack([L.T @ L for L in statistics.moment_rows()])
+    return describe(subspaces, chosen, counts) | {"class_moments_": moments}
 
 
 def at_chance(choice: dict[str, Any], counts: np.ndarray) -> str | None:

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
 import ctrlfast
-from ctrlfast import _diagnostics
 from ctrlfast._io.saving import ESTIMATORS
 
 _DATA_HELP = (
@@ -81,7 +80,7 @@ def _write(stream: TextIO | None, text: str) -> None:
 def _build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="ctrlfast", description=ctrlfast.__doc__)
     parser.add_argument("--version", action="version", version=f"ctrlfast {ctrlfast.__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, *run: str) -> argparse.ArgumentParser:
         own = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
@@ -140,7 +139,42 @@ def _build_parser() -> argparse.ArgumentParser:
     info = command("info", "describe this installation, or a model", "_cli.commands", "info")
     info.add_argument("model", type=Path, nargs="?", metavar="MODEL")
 
-    _diagnostics.add_commands(command)
+    check = command("check", "test every backend against float64", "_diagnostics", "run")
+    check.add_argument(
+        "--only", default="", metavar="WORDS",
+        help="only the rows that have these words, such as 'jax cuda'",
+    )  # fmt: skip
+    check.add_argument(
+        "--timeout", type=float, default=90, metavar="SECONDS",
+        help="when a route counts as hung (default: 90)",
+    )  # fmt: skip
+
+    bench = command("bench", "time a shape beside PyTorch and JAX", "_diagnostics", "run")
+    bench.add_argument(
+        "--shape", type=shape, metavar="BATCH,N,D", help="default: the standard shapes"
+    )
+    bench.add_argument("--classes", type=int, metavar="K", help="time the rate reduction")
+    bench.add_argument(
+        "--normalize", action="store_true", help="time the whole step, from rows of any length"
+    )
+    bench.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    bench.add_argument("--dtype", choices=["float32", "float64"], default="float32")
+    bench.add_argument("--eps-sq", type=float, default=0.5, metavar="X", help="default: 0.5")
+    bench.add_argument("--threads", type=int, default=1, metavar="N", help="CPU cores (default: 1)")
+    bench.add_argument(
+        "--input", dest="library", choices=["numpy", "cupy", "torch", "jax"],
+        help="time only this library's arrays",
+    )  # fmt: skip
+    bench.add_argument(
+        "--quick", action="store_true", help="leave out the reference and the usual losses"
+    )
+    bench.add_argument(
+        "--timeout", type=float, default=120, metavar="SECONDS",
+        help="when to give up on a measurement (default: 120)",
+    )  # fmt: skip
+    bench.add_argument("--json", action="store_true", help="print JSON in place of the table")
+
+    command("tune", "find and keep the best settings for this GPU", "_diagnostics", "run")
 
     reproduce = command("reproduce", "make the paper's figures", "_cli.reproduce", "run")
     add = reproduce.add_argument
@@ -204,6 +238,11 @@ def _add_settings(parser: argparse.ArgumentParser, example: str) -> None:
         "-s", "--set", action="append", default=[], metavar="NAME=VALUE",
         help=f"a parameter of the class, such as {example}; repeat it for more",
     )  # fmt: skip
+
+
+def shape(text: str) -> tuple[int, ...]:
+    """Sizes with commas between them. argparse names this function when it refuses a value."""
+    return tuple(map(int, text.split(",")))
 
 
 def _character(text: str) -> str:

@@ -1,6 +1,5 @@
 """`ctrlfast bench`: ctrlfast beside the reference and the frameworks' own losses."""
 
-import argparse
 import math
 import operator
 import os
@@ -251,11 +250,3 @@ def bench(
             for row in measure(worker, case, device, libraries, quick):
                 report.add(row)
     return report
-
-
-def run(args: argparse.Namespace) -> int:
-    options = {name: vars(args)[name] for name in bench.__kwdefaults__ or () if name != "verbose"}
-    report = bench(args.shape, verbose=not args.json, **options)
-    if args.json:
-        print(report.to_json())
-    return 0 if report else 1

@@ -1,6 +1,5 @@
 """`ctrlfast check`: every backend, route and framework that is present, against float64."""
 
-import argparse
 import contextlib
 from collections import Counter
 from collections.abc import Iterator
@@ -147,7 +146,3 @@ def check(only: str = "", *, timeout: float = 90, verbose: bool = True) -> Resul
     counts = [f"{n} {status}" for status, n in Counter(row.status for row in report.rows).items()]
     report.say(f"\nRelative errors against the float64 reference: {', '.join(counts)}.")
     return report
-
-
-def run(args: argparse.Namespace) -> int:
-    return 0 if check(args.only, timeout=args.timeout) else 1

@@ -33,9 +33,6 @@ class Framework:
     def put(self, x: np.ndarray) -> Any:
         return x
 
-    def get(self, x: Array) -> np.ndarray:
-        return to_host(x)
-
     def compile(self, function: Callable[..., T]) -> Callable[..., T]:
         return function
 
@@ -238,8 +235,7 @@ def require_gpu(what: str) -> None:
 
 
 def _try_the_gpu(name: str) -> None:
-    library = framework(name, "cuda")
-    library.get(library.put(np.ones(1, np.float32)))
+    to_host(framework(name, "cuda").put(np.ones(1, np.float32)))
 
 
 def first_on_gpu(worker: Worker) -> str:

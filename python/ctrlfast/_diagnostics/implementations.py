@@ -64,8 +64,7 @@ def _tuned_in_pytorch(workload: Workload, library: Framework) -> Iterator[Implem
             yield Implementation(partial(run, Z), method, capturable=capturable)
             continue
         F, G = (library.put(x.copy()) for x in workload.players)
-        options = {"eps_sq": case.eps_sq, "rate": cases.DECODER_RATE}
-        step = baselines.tuned_decoder_step(Z[0], len(case.sizes), F, G, method=method, **options)
+        step = baselines.tuned_decoder_step(Z[0], F, G, case, method)
         # Twenty steps to a graph keep the launch and the cold cache a small part, as in a phase.
         timed, checked = (partial(repeat, step, G, steps) for steps in (20, cases.CHECKED_STEPS))
         yield Implementation(timed, method, capturable=capturable, steps=20, checked_call=checked)

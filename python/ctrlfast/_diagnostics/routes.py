@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ctrlfast import _native
-from ctrlfast._arrays import Array, library_of
+from ctrlfast._arrays import Array, library_of, to_host
 from ctrlfast._diagnostics import cases, implementations
 from ctrlfast._diagnostics.cases import Case, Errors, Workload, as_float64, errors_of, reduction
 from ctrlfast._diagnostics.frameworks import Framework, framework
@@ -79,7 +79,7 @@ def _replayed(workload: Workload, library: Framework) -> Errors:
     replay()
     replay()
     library.wait()
-    if not all((library.get(x) == 1).all() for x in others):
+    if not all((to_host(x) == 1).all() for x in others):
         raise RuntimeError("a replay wrote into an array that is not its own")
     return workload.errors(outputs)
 

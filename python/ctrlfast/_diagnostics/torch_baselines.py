@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ctrlfast._arrays.torch_private import adam_step
-from ctrlfast._diagnostics.cases import Case, equal_runs
+from ctrlfast._diagnostics.cases import DECODER_RATE, Case, equal_runs
 
 METHODS = ("cholesky_solve", "triangular_solves", "cholesky_inverse", "triangular_inverse")
 # On a GPU the other two may wait for the device, which a graph cannot hold.
@@ -230,17 +230,10 @@ def tuned(Z: Tensor, case: Case, method: str) -> ValueAndGradient:
 
 
 def tuned_decoder_step(
-    codes: Tensor,
-    n_classes: int,
-    encoder: Tensor,
-    decoder: Tensor,
-    *,
-    eps_sq: float,
-    rate: float,
-    method: str = "triangular_inverse",
+    codes: Tensor, encoder: Tensor, decoder: Tensor, case: Case, method: str
 ) -> Callable[[], None]:
     """One Adam step on `decoder`, in place, per call. Classes are equal and sorted."""
-    (n, d), k = codes.shape, n_classes
+    (n, d), k, eps_sq = codes.shape, len(case.sizes), case.eps_sq
     blocks = codes.view(k, n // k, d)
     joint = tuned_rate(torch.cat([blocks, blocks], 1), eps_sq, method)
     alone = tuned_rate(blocks, eps_sq, method)
@@ -251,6 +244,6 @@ def tuned_decoder_step(
         loop = (codes @ (encoder @ decoder).T).view(k, -1, d)
         slope = joint(torch.cat([blocks, loop], 1))[1][:, n // k :].sub(alone(loop)[1], alpha=0.5)
         gradient = encoder.T @ (slope.reshape(n, d).T @ codes)
-        adam_step(decoder, gradient, first, second, count, rate=rate)
+        adam_step(decoder, gradient, first, second, count, rate=DECODER_RATE)
 
     return step

@@ -1,6 +1,5 @@
 """`ctrlfast tune`: time both sides of each CUDA crossover, and keep what is right and faster."""
 
-import argparse
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -179,7 +178,3 @@ def tune(*, verbose: bool = True) -> ResultTable[TunedSetting]:
             report.add(tuner.settle(crossover))
     report.say(f"\nSaved in {tuning.save(tuner.settings)}" if report else "\nNothing was saved.")
     return report
-
-
-def run(args: argparse.Namespace) -> int:
-    return 0 if tune() else 1

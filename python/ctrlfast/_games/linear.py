@@ -44,7 +44,7 @@ def solved(name: str) -> Any:
         moments, dtype = self._moments(), np.dtype(self.moments_["dtype"])
         check_scale(moments, dtype)
         # An attribute that the user has set in the meantime stays.
-        vars(self).update(self._solve(moments, dtype) | vars(self))
+        self.__dict__.update(self._solve(moments, dtype) | vars(self))
         return vars(self)[name]
 
     return cached_property(read)
@@ -113,9 +113,9 @@ class LinearEstimator(RowTransformer):
             moments = self._moments()
             check_scale(moments, float_type(X))
             if self.solver == "gdmax":
-                vars(self).update(self._play(X, labels, moments))
+                self.__dict__.update(self._play(X, labels, moments))
             else:
-                vars(self).update(self._solve(moments, float_type(X)))
+                self.__dict__.update(self._solve(moments, float_type(X)))
         return self
 
     def _partial_fit(self, X: Any, y: Any = None, classes: Any = None) -> Self:
@@ -143,10 +143,10 @@ class LinearEstimator(RowTransformer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         # Pickles of the second release hold the solution in a dict of its own.
-        self._import_state(vars(self).pop("_solution", {}))
+        self._import_state(self.__dict__.pop("_solution", {}))
 
     def _import_state(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         if "moments_" in vars(self):
             self.moments_: dict[str, Any] = upgraded_moments(vars(self)["moments_"])
 
@@ -213,14 +213,10 @@ class LinearEstimator(RowTransformer):
         if len(known) and isinstance(known[0], str) != isinstance(found[0], str):
             raise ValueError(f"y holds labels like {found[0]}, but earlier ones were {known}")
         if allowed is None:
-            known, found = comparable_labels(known, found)
-        else:
-            known, found, allowed = comparable_labels(known, found, allowed)
-        classes = np.union1d(known, found)
-        if allowed is not None:
-            if strangers := set(classes.tolist()) - set(allowed.tolist()):
-                raise ValueError(f"y holds labels that are not in classes: {sorted(strangers)}")
-            classes = allowed
+            allowed = np.union1d(*comparable_labels(known, found))
+        known, found, classes = comparable_labels(known, found, allowed)
+        if strangers := {*known.tolist(), *found.tolist()} - set(classes.tolist()):
+            raise ValueError(f"y holds labels that are not in classes: {sorted(strangers)}")
         sources = np.full(len(classes), -1)
         sources[np.searchsorted(classes, known)] = np.arange(len(known))
         return classes, sources

@@ -175,7 +175,9 @@ class CTRLMSP(CodeClassifier, LinearEstimator):
         scores = super().held_out_scores_
         if "moments_" not in vars(self) or self.solver == "gdmax":
             return scores
-        return cross_validated_scores(self._pose(self._moments(), self.encoder_.dtype), vars(self))
+        return cross_validated_scores(
+            self._pose(self._moments(), self.encoder_.dtype), self.__dict__
+        )
 
     def summary(self) -> str:
         """The regime that the data was found to be in, and what the fit chose for it.
@@ -291,7 +293,7 @@ class CTRLMSP(CodeClassifier, LinearEstimator):
             self.class_factors_ = codes.padded(factors, self.class_count_, len(self.encoder_))
         elif "encoder_" in vars(self) and "classifier_" not in vars(self):
             alpha = len(self.encoder_) / self.eps_sq
-            vars(self).update(released_classifier(self.class_factors_, alpha, self.class_count_))
+            self.__dict__.update(released_classifier(self.class_factors_, alpha, self.class_count_))
 
 
 def _of_codes(X: Array, encoder: Array, function: Callable[..., Array], *arguments: Any) -> Array:

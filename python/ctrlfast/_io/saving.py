@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+import ctrlfast
 from ctrlfast._io.archive import read_tree, write_tree
 from ctrlfast._io.pipelines import pack_step, unpack_step
 from ctrlfast._io.shapes import check_shapes
@@ -18,15 +19,7 @@ from ctrlfast._util.atomic import FilePath
 
 _COMPRESSION = ("GroupCoder", "SpectralAutoencoder", "TensorPowerPCA")
 # A file can name these classes and no others.
-ESTIMATORS = (
-    "CTRL",
-    "CTRLMSP",
-    "CTRLSG",
-    "CTRLSSP",
-    "PCAGame",
-    "SubspaceClustering",
-    *_COMPRESSION,
-)
+ESTIMATORS = (*(name for name in ctrlfast._HOMES if name[0].isupper()), *_COMPRESSION)
 _PIPELINE = "Pipeline"
 _SECTIONS = {"class": str, "params": dict, "code_params": list, "state": dict, "output": dict}
 

@@ -1,4 +1,7 @@
-"""The pair of networks that a fit starts from, or that a file holds."""
+"""The pair of networks that a fit starts from, or that a file holds.
+
+`model` is the estimator. Its `encoder` and `decoder` are the user's, or None for the default.
+"""
 
 import copy
 import itertools
@@ -15,9 +18,6 @@ from ctrlfast._networks.tensors import as_tensor, storable
 from ctrlfast._networks.two_layers import Decoder, Encoder, TwoLayers
 from ctrlfast._util.memory import check_memory
 
-# The user's encoder and decoder. None stands for the default.
-Given = tuple[nn.Module | None, nn.Module | None]
-
 ROLES = {"encoder": Encoder, "decoder": Decoder}
 _DEFAULT_COMPONENTS = 150
 
@@ -28,9 +28,14 @@ def first_float(*networks: nn.Module | None) -> Tensor | None:
     return next((x for x in itertools.chain(*held) if x.is_floating_point()), None)
 
 
-def choose_device(asked: Any, X: Any, given: Given) -> torch.device:
+def input_shape(model: Any) -> tuple[int, ...]:
+    """The shape in which the networks see a row: that of an image, or (D,)."""
+    return model.image_shape_ or (model.n_features_in_,)
+
+
+def choose_device(model: Any, X: Any) -> torch.device:
     """The device that was asked for; else the GPU of X, or of the user's networks."""
-    held = [X, *map(first_float, given)]
+    asked, held = model.device, [X, first_float(model.encoder), first_float(model.decoder)]
     found = [x.device for x in held if isinstance(x, Tensor) and not x.is_cpu]
     if asked is None:
         asked = f"cuda:{X.device.id}" if on_device(X) else next(iter(found), "cpu")
@@ -43,18 +48,10 @@ def choose_device(asked: Any, X: Any, given: Given) -> torch.device:
 
 
 def build(
-    given: Given,
-    X: Array,
-    shape: tuple[int, ...],
-    n_components: int | None,
-    hidden: int,
-    device: torch.device,
-    seed: int,
+    model: Any, X: Array, device: torch.device, seed: int
 ) -> tuple[nn.Module, nn.Module, Tensor]:
-    """An encoder and a decoder to train on X, and an empty batch of codes in their type.
-
-    The networks see each row of X in this `shape`, which is that of an image, or (D,).
-    """
+    """An encoder and a decoder to train on X, and an empty batch of codes in their type."""
+    given, shape, hidden = (model.encoder, model.decoder), input_shape(model), model.hidden_size
     # Copied together, so that weights which they share stay shared.
     encoder, decoder = copy.deepcopy(given)
     types = [x.dtype for x in map(first_float, given) if x is not None]
@@ -74,9 +71,9 @@ def build(
         return kind((inputs, hidden, outputs), centre.view(shape), scale, generator)
 
     if encoder is None:
-        encoder = default(Encoder, D, int(n_components or min(D, _DEFAULT_COMPONENTS)))
+        encoder = default(Encoder, D, int(model.n_components or min(D, _DEFAULT_COMPONENTS)))
     batch = as_tensor(take_rows(X, slice(2)), like).unflatten(1, shape)
-    Z = _try(encoder.to(device), "encoder", batch, (n_components,))
+    Z = _try(encoder.to(device), "encoder", batch, (model.n_components,))
     if decoder is None:
         decoder = default(Decoder, Z.shape[1], D)
     _try(decoder.to(device), "decoder", Z, shape)
@@ -91,21 +88,17 @@ def weights_of(network: nn.Module) -> dict[str, Any]:
     }
 
 
-def rebuild(
-    given: Given, saved: list[dict[str, Any]], shape: tuple[int, ...], d: int
-) -> list[nn.Module]:
-    """Copies of the given networks, or default ones, with the `weights_of` each.
-
-    `shape` is that of a row or image, and `d` is the code size.
-    """
-    like, networks = first_float(*given), []
+def rebuild(model: Any) -> list[nn.Module]:
+    """The networks of a loaded model, whose `encoder_` and `decoder_` are still `weights_of`."""
+    given, saved = (model.encoder, model.decoder), (model.encoder_, model.decoder_)
+    like, shape, networks = first_float(*given), input_shape(model), []
     for role, network, state in zip(ROLES, copy.deepcopy(given), saved, strict=True):
         weights = {
             name: torch.tensor(value, device="cpu") if isinstance(value, np.ndarray) else value
             for name, value in state.items()
         }
         if network is None:
-            sizes = (math.prod(shape), len(weights["first.bias"]), d)
+            sizes = (math.prod(shape), len(weights["first.bias"]), model.n_components_)
             sizes = sizes if role == "encoder" else sizes[::-1]
             centre = weights["centre"].new_zeros(shape)
             network = ROLES[role](sizes, centre, centre.new_ones(()), torch.Generator())

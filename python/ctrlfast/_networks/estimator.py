@@ -17,14 +17,7 @@ from ctrlfast._classifier.mixin import CodeClassifier
 from ctrlfast._classifier.model import CLASSIFIERS, at_chance, fit_classifier
 from ctrlfast._data import parameters
 from ctrlfast._data.estimator import RowTransformer
-from ctrlfast._data.rows import (
-    class_members,
-    dense_blocks,
-    gather_rows,
-    local,
-    row_blocks,
-    stack_rows,
-)
+from ctrlfast._data.rows import dense_blocks, gather_rows, local, row_blocks, stack_rows
 from ctrlfast._data.validation import check_finite, encode_labels, make_generator
 from ctrlfast._exact.codes import moment_factor
 from ctrlfast._exact.earlier_formats import released_classifier
@@ -91,7 +84,7 @@ class NetworkEstimator(CodeClassifier, RowTransformer):
             The fitted estimator.
         """
         with self._fitting():
-            device = building.choose_device(self.device, X, (self.encoder, self.decoder))
+            device = building.choose_device(self, X)
             shape, own = _shape(X), self.encoder is not None or self.decoder is not None
             self.image_shape_ = shape[1:] if own and len(shape) > 2 else ()
             X = local(self._rows(self._flattened(X), reset=True))
@@ -111,16 +104,14 @@ class NetworkEstimator(CodeClassifier, RowTransformer):
         return self
 
     def _train(self, X: Array, labels: np.ndarray, device: torch.device, seed: int) -> None:
-        given, shape = (self.encoder, self.decoder), self.image_shape_ or X.shape[1:]
-        self.encoder_, self.decoder_, like = building.build(
-            given, X, shape, self.n_components, self.hidden_size, device, seed
-        )
+        self.encoder_, self.decoder_, like = building.build(self, X, device, seed)
         self.n_components_ = d = like.shape[1]
         size = 8 * len(self.classes_) * d * d
         check_memory(size, "the moments of the classes", "lower n_components")
         game = self._game(
             self.encoder_, self.decoder_, X, labels, like, (self.encoder_lr, self.decoder_lr),
-            shape, eps_sq=float(self.eps_sq), n_classes=len(self.classes_), backend=self.backend,
+            building.input_shape(self),
+            eps_sq=float(self.eps_sq), n_classes=len(self.classes_), backend=self.backend,
         )  # fmt: skip
         rounds = math.ceil(len(labels) / self.batch_size)
         warmup, epochs = (
@@ -139,20 +130,14 @@ class NetworkEstimator(CodeClassifier, RowTransformer):
         self.history_ = play(played, schedule, verbose=self.verbose, checkpoint=checkpoint)
 
     def _fit_classifier(self, X: Array, labels: np.ndarray) -> None:
-        """One pass over the codes, for the classifier and each class's Z_jᵀZ_j / n_j."""
         counts, d = np.bincount(labels), self.n_components_
-        moments = np.zeros((len(counts), d, d))
-
-        def blocks() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-            for rows in row_blocks(len(labels), X.shape[1] + d):
-                Z = self._apply(self.encoder_, gather_rows(X, rows), "X")
-                Z = to_host(Z).astype(np.float64)
-                for j, members in class_members(labels[rows]):
-                    moments[j] += Z[members].T @ Z[members]
-                yield Z, labels[rows]
-
-        fitted = fit_classifier(blocks(), (len(counts), d), d / self.eps_sq, self.classifier)
-        self.__dict__.update(fitted, class_moments_=moments / counts[:, None, None])
+        blocks = row_blocks(len(labels), X.shape[1] + d)
+        codes = (to_host(self._apply(self.encoder_, gather_rows(X, rows), "X")) for rows in blocks)
+        pairs = (
+            (Z.astype(np.float64), labels[rows]) for Z, rows in zip(codes, blocks, strict=True)
+        )
+        fitted = fit_classifier(pairs, (len(counts), d), d / self.eps_sq, self.classifier)
+        self.__dict__.update(fitted)
         if self._needs_classes() and (line := at_chance(fitted["choice_"], counts)):
             remedy = "Check that y is in the order of X, or train for longer"
             warnings.warn(f"{line} {remedy}", stacklevel=3)
@@ -237,9 +222,7 @@ class NetworkEstimator(CodeClassifier, RowTransformer):
     def _import_state(self, state: dict[str, Any]) -> None:
         self._check_params()
         self.__setstate__(state)
-        saved = [state["encoder_"], state["decoder_"]]
-        given, shape = (self.encoder, self.decoder), self.image_shape_ or (self.n_features_in_,)
-        self.encoder_, self.decoder_ = building.rebuild(given, saved, shape, self.n_components_)
+        self.encoder_, self.decoder_ = building.rebuild(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -15,17 +15,9 @@ from ctrlfast._networks.replay import Step, capture
 class SequentialGame(NetworkGame):
     """GDMax: the encoder takes one step up Q - C, then the decoder takes many up C."""
 
-    def __init__(
-        self,
-        *arguments: Any,
-        quality: Objective | None,
-        consistency: Objective | None,
-        graphed: bool,
-        **options: Any,
-    ) -> None:
+    def __init__(self, settings: "CTRLSG", *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self.own = {"quality": quality, "consistency": consistency}
-        self.graphed = graphed and self.can_capture
+        self.settings = settings
         self.held: tuple[Tensor, ...] = ()
         self.replay: Step | None = None
 
@@ -40,7 +32,7 @@ class SequentialGame(NetworkGame):
         return self._evaluate("consistency", super().consistency, loop)
 
     def _evaluate(self, name: str, default: Objective, loop: ClosedLoop) -> Tensor:
-        own = self.own[name]
+        own = getattr(self.settings, name)
         value = default(loop) if own is None else own(loop)
         if not isinstance(value, Tensor) or value.numel() != 1:
             found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
@@ -73,7 +65,7 @@ class SequentialGame(NetworkGame):
             for held, new in zip(self.held, batch, strict=True):
                 held.copy_(new)
             return self.replay
-        if not self.graphed:
+        if not (self.settings.cuda_graph and self.can_capture):
             self.held = batch
             return self._decoder_step
         self.held = tuple(tensor.clone() for tensor in batch)
@@ -184,5 +176,4 @@ class CTRLSG(NetworkEstimator):
         return self.quality is None
 
     def _game(self, *arguments: Any, **options: Any) -> NetworkGame:
-        objectives = {"quality": self.quality, "consistency": self.consistency}
-        return SequentialGame(*arguments, **objectives, graphed=self.cuda_graph, **options)
+        return SequentialGame(self, *arguments, **options)

@@ -25,8 +25,8 @@ def _transposed(A: Array) -> Array:
     return A.swapaxes(-1, -2)
 
 
-def _zeros(library: Library, shape: tuple[int, ...], like: Array, dtype: Any) -> Array:
-    zeros = library.empty(shape, like, dtype)
+def _zeros(library: Library, shape: tuple[int, ...], like: Array) -> Array:
+    zeros = library.empty(shape, like, like.dtype)
     zeros[...] = 0
     return zeros
 
@@ -206,8 +206,7 @@ def _sum_terms(library: Library, request: Request, term: Callable[..., Any]) -> 
     for source in request.sources():
         bad = check_source(library, source, k) | bad
     shapes = request.result_shapes(Wanted(True, True, True, True))
-    zeros: Any = [None if x is None else _zeros(library, x, Z, Z.dtype) for x in shapes]
-    out = Result(*zeros)
+    out: Result = Result._make(None if x is None else _zeros(library, x, Z) for x in shapes)
     for part, outputs in _by_labelling(library.xp, request, out):
         _accumulate(library.xp, part, outputs, term)
     out.total[...] = _finish(library, out.total, library.xp.isnan(out.total) | bad, Z.dtype)
@@ -217,11 +216,10 @@ def _sum_terms(library: Library, request: Request, term: Callable[..., Any]) -> 
 def _results(library: Library, request: Request, wanted: Wanted, outputs: list[Any]) -> Result:
     failed, dtype = library.xp.isnan(outputs[0]), library.result_dtype(request.rows1)
     masks = None, None, request.mask1, request.mask2, request.mask1
-    found: Any = [
+    return Result._make(
         None if shape is None else _finish(library, x, failed, dtype, mask)
         for x, shape, mask in zip(outputs, request.result_shapes(wanted), masks, strict=True)
-    ]
-    return Result(*found)
+    )
 
 
 @np.errstate(all="ignore")

@@ -10,8 +10,8 @@ from ctrlfast._arrays import Array
 from ctrlfast._arrays.jax import JAX, is_concrete
 from ctrlfast._rates import checks, losses
 from ctrlfast._rates.jax import operator
-from ctrlfast._rates.jax.plain import OPERATIONS
 from ctrlfast._rates.jax.primitive import unsharded
+from ctrlfast._rates.jax.rules import OPERATIONS
 from ctrlfast._rates.terms import BY_ROW, Request, Result, Terms, Wanted
 
 # Weights are compiled into a program, which JAX keeps. Outside jit only so many sets of them get

@@ -7,6 +7,7 @@ plain operations of `_rates/derivatives.py`.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,9 +17,8 @@ from jax.interpreters import ad
 
 from ctrlfast._arrays.jax import JAX
 from ctrlfast._rates import terms
-from ctrlfast._rates.derivatives import Arrays, curvature, matrix_curvature
+from ctrlfast._rates.derivatives import Arrays, Operations, curvature, matrix_curvature
 from ctrlfast._rates.jax.ffi import Job
-from ctrlfast._rates.jax.plain import OPERATIONS
 from ctrlfast._rates.jax.primitive import bind
 from ctrlfast._rates.rows import kept, with_constant_eps_sq
 from ctrlfast._rates.terms import DIFFERENTIABLE, DIRECTIONS, ROWS, Request, Result, Wanted
@@ -26,6 +26,37 @@ from ctrlfast._rates.terms import DIFFERENTIABLE, DIRECTIONS, ROWS, Request, Res
 # To save launches, a GPU takes as many soft classes at once as have this many gradient entries.
 # A CPU takes one, whose gradient then stays in its cache.
 _BLOCK_ENTRIES = {"gpu": 2**22}
+
+
+def _count(y: Array, k: int) -> Array:
+    """The size of each class (..., k), from labels (..., n). A label of k is not counted."""
+    return jnp.vectorize(functools.partial(jnp.bincount, length=k), signature="(n)->(k)")(y)
+
+
+def _sum_over(part: Callable[[Array | int], Arrays], parts: int) -> Arrays:
+    """Under a checkpoint, so that a further derivative keeps no part's intermediates either."""
+    if parts == 1:
+        return part(0)
+    part = jax.checkpoint(part)
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(part, 0))
+    return jax.lax.fori_loop(
+        0, parts, lambda i, total: jax.tree.map(jnp.add, total, part(i)), zeros
+    )
+
+
+OPERATIONS = Operations(
+    xp=jnp,
+    promote=lambda x: x.astype(float),
+    constant=jax.lax.stop_gradient,
+    arange=lambda stop, _: jnp.arange(stop),
+    take=functools.partial(jnp.take_along_axis, mode="clip"),
+    class_sizes=_count,
+    triangle=functools.partial(jnp.linalg.qr, mode="r"),
+    solve=functools.partial(jax.lax.linalg.triangular_solve, left_side=True),
+    cholesky=jnp.linalg.cholesky,
+    vjp=jax.vjp,
+    sum_over=_sum_over,
+)
 
 
 def with_tangents(primals: list[Array], tangents: list[Any], *, job: Job) -> tuple[list, list]:
