@@ -18,11 +18,7 @@ from ctrlfast._util import exports as _exports
 from ctrlfast._version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from ctrlfast import compression as compression
-    from ctrlfast import datasets as datasets
-    from ctrlfast import metrics as metrics
-    from ctrlfast import plots as plots
-    from ctrlfast import projections as projections
+    from ctrlfast import compression, datasets, metrics, plots, projections  # noqa: F401
     from ctrlfast._clustering.estimator import SubspaceClustering as SubspaceClustering
     from ctrlfast._diagnostics.bench import bench as bench
     from ctrlfast._diagnostics.check import check as check

@@ -15,7 +15,7 @@ from ctrlfast._diagnostics.crossovers import Crossover, crossovers
 from ctrlfast._diagnostics.isolation import Failure, Worker
 from ctrlfast._diagnostics.routes import NEVER, STAGED, Route
 from ctrlfast._diagnostics.tune import fastest
-from ctrlfast._rates import runtime, tuning
+from ctrlfast._rates import native, runtime, tuning
 from cuda_devices import Device, pose_as
 from device_standin import ndarray
 from places import enter, shim_module
@@ -242,7 +242,9 @@ def test_a_damaged_or_foreign_file_is_ignored_whole_with_a_warning(gpu, damage):
 
 
 def test_without_a_gpu_it_says_so(capsys, monkeypatch):
-    monkeypatch.setattr(runtime, "info", lambda: {"cuda_built": True, "cuda_available": False})
+    monkeypatch.setattr(native._native, "cuda_built", lambda: True)
+    monkeypatch.setattr(native._native, "cuda_device_count", lambda: 0)
+    monkeypatch.setattr(native, "missing_cuda", native.missing_cuda.__wrapped__)
     assert main(["tune"]) == 1
     assert "tuning needs a GPU, but ctrlfast's CUDA runtime finds no" in capsys.readouterr().err
 

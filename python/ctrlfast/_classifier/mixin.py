@@ -152,16 +152,12 @@ def _probabilities(classifier: Classifier, Z: Array) -> Array:
 
 
 def _log_odds(classifier: Classifier, Z: Array) -> Array:
-    xp, logits = namespace(Z), classifier.logits(Z)
-    if logits.shape[1] < 3:
-        return logits[:, -1] - logits[:, 0]
+    xp, logs = namespace(Z), classifier.log_probabilities(Z)
+    if logs.shape[1] < 3:
+        return logs[:, -1] - logs[:, 0]
     # The best class's rest is summed apart, since 1 - p would round to 0.
-    logits -= logits.max(axis=1, keepdims=True)
-    best = xp.arange(len(Z)), logits.argmax(axis=1)
-    others = logits.copy()
+    best, others = (xp.arange(len(Z)), logs.argmax(axis=1)), logs.copy()
     others[best] = -np.inf
-    rivals = logsumexp(others)
-    total = xp.log1p(xp.exp(rivals))
-    rest = total + xp.log1p(-xp.exp(others - total))
-    rest[best] = rivals[:, 0]
-    return logits - rest
+    rest = xp.log1p(-xp.exp(others))
+    rest[best] = logsumexp(others)[:, 0]
+    return logs - rest

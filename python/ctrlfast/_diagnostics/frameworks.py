@@ -12,7 +12,7 @@ import numpy as np
 from ctrlfast._arrays import Array, to_host
 from ctrlfast._diagnostics.isolation import Failure, Unavailable, Worker
 from ctrlfast._diagnostics.timing import Timer, wall_timer
-from ctrlfast._rates import runtime
+from ctrlfast._rates import native
 
 T = TypeVar("T")
 
@@ -221,12 +221,8 @@ def framework(name: str, device: str, dtype: str = "float32") -> Framework:
 
 def missing_gpu() -> str | None:
     """Why the CUDA kernels cannot run here, if they cannot."""
-    facts = runtime.info()
-    if not facts["cuda_built"]:
-        return "ctrlfast was built without CUDA (CTRLFAST_CUDA=FETCH builds it with no nvcc)"
-    if not facts["cuda_available"]:
-        return "ctrlfast's CUDA runtime finds no usable GPU"
-    return None if present("cuda") else "none of CuPy, PyTorch and JAX is installed to hold arrays"
+    no_arrays = "none of CuPy, PyTorch and JAX is installed to hold arrays"
+    return native.missing_cuda() or (None if present("cuda") else no_arrays)
 
 
 def require_gpu(what: str) -> None:

@@ -4,7 +4,6 @@ import ctypes
 import dataclasses
 import importlib.metadata
 import json
-import math
 import platform
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
@@ -79,13 +78,8 @@ class ResultTable(Generic[R]):
 
     def to_json(self) -> str:
         """The facts and the rows. JSON has no NaN or Inf, so those become null."""
-        rows = [
-            {
-                name: None if isinstance(x, float) and not math.isfinite(x) else x
-                for name, x in dataclasses.asdict(row).items()
-            }
-            for row in self.rows
-        ]
+        text = json.dumps(list(map(dataclasses.asdict, self.rows)))
+        rows = json.loads(text, parse_constant=lambda name: None)
         return json.dumps({**self.facts, "ok": self.ok, "rows": rows}, indent=2)
 
     def __bool__(self) -> bool:

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Sequence
 
 # Runs something once, and returns the seconds that it took.
@@ -9,12 +10,8 @@ Timer = Callable[[], float]
 
 
 def wall_timer(call: Callable[[], object]) -> Timer:
-    def timer() -> float:
-        start = time.perf_counter()
-        call()
-        return time.perf_counter() - start
-
-    return timer
+    clock = timeit.Timer(call)
+    return lambda: clock.timeit(number=1)
 
 
 def median(timer: Timer, budget: float, at_least: int = 1) -> float:

@@ -72,10 +72,8 @@ def _on_subspaces(
     if structured or not solution.ridge:
         yield from _assumptions(game, solution, named(game.kept < game.ranks))
 
-    spent, thinned = (
-        variances.sum(axis=1),
-        (variances > _LOST * variances[:, :1]).sum(1) < game.kept,
-    )
+    spent = variances.sum(axis=1)
+    thinned = (variances > _LOST * variances[:, :1]).sum(axis=1) < game.kept
     lost = (spent < _LOST * spent.max()) & (game.ranks > 0)
     if lost.any():
         yield (

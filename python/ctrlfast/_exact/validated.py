@@ -20,7 +20,7 @@ from ctrlfast._stats.eigen import leading_eigenpairs, principal_rows, squares, u
 from ctrlfast._stats.products import gram
 from ctrlfast._stats.ranks import ROUNDING, numerical_rank
 from ctrlfast._stats.rda import RDA
-from ctrlfast._stats.statistics import ClassStatistics, Eigenbasis
+from ctrlfast._stats.statistics import Eigenbasis
 
 # The game is played along at least this many principal axes.
 _PLAYED = 256
@@ -30,8 +30,6 @@ _FAINT = 1e-4
 
 class ValidatedGame:
     """Moments of non-empty classes, with the Gaussian rule that does best on their rows."""
-
-    _latest: tuple[Array, np.ndarray, ClassStatistics] | None = None
 
     def __init__(
         self, moments: Moments, points: Points, objective: Objective, dtype: np.dtype
@@ -111,17 +109,10 @@ class ValidatedGame:
         spent = np.maximum(missed, 0) * np.vdot(F, F) / moments.n_features
         return float((spent + statistics.mapped(F).energies()).max())
 
-    def _encoded(self, F: Array) -> tuple[np.ndarray, ClassStatistics]:
-        """F in the coordinates of the rule, and the statistics of its codes."""
-        if not self._latest or self._latest[0] is not F:
-            restricted = self.rows.restrict(to_host(F))
-            self._latest = F, restricted, self.rows.statistics.mapped(restricted)
-        return self._latest[1:]
-
     def decode(self, F: Array) -> tuple[list[Array], Array]:
         """Each class's `codes.moment_factor`, and the decoder."""
         rows, G = self.rows, np.zeros((self.objective.d, F.shape[1]), self.dtype)
-        encoded = self._encoded(F)[1]
+        encoded = rows.statistics.mapped(rows.restrict(to_host(F)))
         roots = encoded.pooled_rows()
         weights = codes.pseudo_inverse(gram(roots.T)) @ roots.T @ rows.statistics.pooled_rows()
         G[: len(F)] = rows.lift(weights) / rows.scales**2
@@ -130,7 +121,8 @@ class ValidatedGame:
 
     def on_codes(self, F: Array) -> RuleTrial[RDA]:
         """The rule of the rows, for the codes of the encoder F. Its ridge is encoded with them."""
-        before, (restricted, encoded) = self.rows.trial, self._encoded(F)
+        before, restricted = self.rows.trial, self.rows.restrict(to_host(F))
+        encoded = self.rows.statistics.mapped(restricted)
         variances, axes = leading_eigenpairs(gram(np.concatenate([*encoded.moment_rows()]).T))
         axes = axes[: max(numerical_rank(variances, codes.NEGLIGIBLE), 1)]
         # In coordinates that undo F's scaling, the encoded ridge is again the same everywhere.

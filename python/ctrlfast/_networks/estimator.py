@@ -114,13 +114,8 @@ class NetworkEstimator(CodeClassifier, RowTransformer):
             eps_sq=float(self.eps_sq), n_classes=len(self.classes_), backend=self.backend,
         )  # fmt: skip
         rounds = math.ceil(len(labels) / self.batch_size)
-        warmup, epochs = (
-            min(math.ceil(steps / rounds), most) if isinstance(asked, str) else int(asked)
-            for asked, (steps, most) in (
-                (self.warmup_epochs, _AUTO_WARMUP),
-                (self.epochs, _AUTO_GAME),
-            )
-        )
+        warmup = _epochs(self.warmup_epochs, rounds, *_AUTO_WARMUP)
+        epochs = _epochs(self.epochs, rounds, *_AUTO_GAME)
         self.warmup_steps_ = warmup * rounds
         steps = getattr(self, "decoder_steps", 1)
         checkpoint = None if self.checkpoint is None else checkpoint_of(self, game)
@@ -242,6 +237,10 @@ def _fitting_on(device: torch.device, seed: int) -> Iterator[None]:
         for generator in generators(device):
             generator.manual_seed(seed)
         yield
+
+
+def _epochs(asked: int | str, rounds: int, steps: int, most: int) -> int:
+    return min(math.ceil(steps / rounds), most) if isinstance(asked, str) else int(asked)
 
 
 def _shape(X: Any) -> tuple[int, ...]:

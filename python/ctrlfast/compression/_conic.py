@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ctrlfast._arrays import Array, to_host
 from ctrlfast._util.extras import require
 
 MAX_SIDE_AT_DEGREE_2 = 100
@@ -30,7 +31,7 @@ def check_size(shape: tuple[int, int], degree: int, n_atoms: int | None) -> None
         )
 
 
-def fit_max_norm(X: np.ndarray, mask: np.ndarray, radius: float) -> tuple[np.ndarray, np.ndarray]:
+def fit_max_norm(X: Array, mask: Array | None, radius: float) -> tuple[np.ndarray, np.ndarray]:
     """U and V, from the semidefinite matrix of diagonal ≤ radius whose corner is UVᵀ."""
     cp = _cvxpy()
     n_rows = len(X)
@@ -42,7 +43,7 @@ def fit_max_norm(X: np.ndarray, mask: np.ndarray, radius: float) -> tuple[np.nda
 
 
 def fit_sum_of_squares(
-    X: np.ndarray, mask: np.ndarray, degree: int, n_atoms: int, sparsity: float
+    X: Array, mask: Array | None, degree: int, n_atoms: int, sparsity: float
 ) -> np.ndarray:
     """The nearest C with a pseudo-expectation of the given even degree p in which Cᵀ = AY.
 
@@ -87,9 +88,10 @@ def _cvxpy() -> Any:
     return require("cvxpy", "cvxpy", "GroupCoder's conic solver")
 
 
-def _minimise(C: Any, X: np.ndarray, mask: np.ndarray, constraints: list[Any]) -> None:
+def _minimise(C: Any, X: Array, mask: Array | None, constraints: list[Any]) -> None:
+    """Bring C near X where `mask` holds, or with no mask everywhere."""
     cp = _cvxpy()
-    loss = cp.sum(cp.abs(cp.multiply(mask.astype(float), C - X)))
+    loss = cp.sum(cp.abs(cp.multiply(1.0 if mask is None else 1.0 * to_host(mask), C - to_host(X))))
     problem = cp.Problem(cp.Minimize(loss), constraints)
     problem.solve(solver=cp.SCS)
     if C.value is None:

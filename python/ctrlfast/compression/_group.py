@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ctrlfast._arrays import Array, asarray_like, namespace, to_host
+from ctrlfast._arrays import Array, asarray_like, namespace
 from ctrlfast._data import parameters
 from ctrlfast._data.rows import by_blocks
 from ctrlfast._data.validation import check_matrix, check_positive, make_generator
@@ -248,13 +248,11 @@ class GroupCoder(CompressionModel):
             U, V = self._factors(X, mask, radius)
             return U @ V.T
         known: Any = self.n_atoms, self.sparsity  # `_check` has found both
-        return asarray_like(
-            _conic.fit_sum_of_squares(*_host_problem(X, mask), self.degree, *known), X
-        )
+        return asarray_like(_conic.fit_sum_of_squares(X, mask, self.degree, *known), X)
 
     def _factors(self, X: Array, mask: Array | None, radius: float) -> tuple[Array, Array]:
         if self.solver == "cvxpy":
-            U, V = _conic.fit_max_norm(*_host_problem(X, mask), radius)
+            U, V = _conic.fit_max_norm(X, mask, radius)
             return asarray_like(U, X), asarray_like(V, X)
         return _max_norm.fit_factors(X, mask, radius, self.width, self.smoothing)
 
@@ -270,7 +268,3 @@ def check_entries(shape: tuple[int, int]) -> None:
 def _sampling_mask(shape: tuple[int, int], seed: int, rate: float) -> np.ndarray:
     # NumPy promises that RandomState's stream never changes, so stored codes stay readable.
     return np.random.RandomState(seed).random_sample(shape) < rate
-
-
-def _host_problem(X: Array, mask: Array | None) -> tuple[np.ndarray, np.ndarray]:
-    return to_host(X), np.ones(X.shape, bool) if mask is None else to_host(mask)
