@@ -2,9 +2,9 @@
 
 import argparse
 import contextlib
-import importlib
 import io
 import os
+import pkgutil
 import sys
 import warnings
 from collections.abc import Sequence
@@ -41,8 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             try:
                 args = _build_parser().parse_args(argv)
                 # Imported late, so that --help need not wait for scikit-learn.
-                module, function = args.run
-                return getattr(importlib.import_module(f"ctrlfast.{module}"), function)(args) or 0
+                return pkgutil.resolve_name(f"ctrlfast.{args.run}")(args) or 0
             finally:
                 _write(sys.stdout, "")
         except KeyboardInterrupt:
@@ -82,12 +81,12 @@ def _build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"ctrlfast {ctrlfast.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, summary: str, *run: str) -> argparse.ArgumentParser:
+    def command(name: str, summary: str, run: str = "") -> argparse.ArgumentParser:
         own = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        own.set_defaults(run=run)
+        own.set_defaults(run=run or f"_cli.commands:{name}")
         return own
 
-    fit = command("fit", "fit a model and save it", "_cli.commands", "fit")
+    fit = command("fit", "fit a model and save it")
     _add_data(fit, _LABELS_HELP)
     fit.add_argument("-o", "--out", type=Path, required=True, metavar="FILE", help="the model")
     fit.add_argument(
@@ -97,9 +96,7 @@ def _build_parser() -> argparse.ArgumentParser:
     fit.add_argument("-d", "--n-components", type=int, metavar="N", help="the size of a code")
     _add_settings(fit, "eps_sq=0.5")
 
-    transform = command(
-        "transform", "encode, decode, classify or score", "_cli.commands", "transform"
-    )
+    transform = command("transform", "encode, decode, classify or score")
     transform.add_argument("model", type=Path, metavar="MODEL")
     _add_data(transform, None)
     _add_output(transform)
@@ -115,12 +112,12 @@ def _build_parser() -> argparse.ArgumentParser:
     ]:
         add(flag, action="store_const", const=result, dest="result", help=f"write {result[2]}")
 
-    evaluate = command("evaluate", "measure a model and draw plots", "_cli.commands", "evaluate")
+    evaluate = command("evaluate", "measure a model and draw plots")
     evaluate.add_argument("model", type=Path, metavar="MODEL")
     _add_data(evaluate, _LABELS_HELP)
     _add_folder(evaluate, "report")
 
-    cluster = command("cluster", "find subspaces without labels", "_cli.commands", "cluster")
+    cluster = command("cluster", "find subspaces without labels")
     _add_data(cluster, "true labels, which only measure the result")
     _add_output(cluster)
     cluster.add_argument(
@@ -132,14 +129,14 @@ def _build_parser() -> argparse.ArgumentParser:
         "--plot", type=Path, metavar="FILE", help="draw the clusters: .png, .svg or .pdf"
     )
 
-    demo = command("demo", "run the paper's Figure 1, and fit digits", "_cli.demo", "run")
+    demo = command("demo", "run the paper's Figure 1, and fit digits", "_cli.demo:run")
     _add_folder(demo, "demo")
     _add_gpu(demo)
 
-    info = command("info", "describe this installation, or a model", "_cli.commands", "info")
+    info = command("info", "describe this installation, or a model")
     info.add_argument("model", type=Path, nargs="?", metavar="MODEL")
 
-    check = command("check", "test every backend against float64", "_diagnostics", "run")
+    check = command("check", "test every backend against float64", "_diagnostics:run")
     check.add_argument(
         "--only", default="", metavar="WORDS",
         help="only the rows that have these words, such as 'jax cuda'",
@@ -149,7 +146,7 @@ def _build_parser() -> argparse.ArgumentParser:
         help="when a route counts as hung (default: 90)",
     )  # fmt: skip
 
-    bench = command("bench", "time a shape beside PyTorch and JAX", "_diagnostics", "run")
+    bench = command("bench", "time a shape beside PyTorch and JAX", "_diagnostics:run")
     bench.add_argument(
         "--shape", type=shape, metavar="BATCH,N,D", help="default: the standard shapes"
     )
@@ -174,9 +171,9 @@ def _build_parser() -> argparse.ArgumentParser:
     )  # fmt: skip
     bench.add_argument("--json", action="store_true", help="print JSON in place of the table")
 
-    command("tune", "find and keep the best settings for this GPU", "_diagnostics", "run")
+    command("tune", "find and keep the best settings for this GPU", "_diagnostics:run")
 
-    reproduce = command("reproduce", "make the paper's figures", "_cli.reproduce", "run")
+    reproduce = command("reproduce", "make the paper's figures", "_cli.reproduce:run")
     add = reproduce.add_argument
     add("figures", nargs="+", type=int, choices=range(1, 11), metavar="FIGURE", help="1 to 10")
     add(

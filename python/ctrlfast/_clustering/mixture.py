@@ -5,13 +5,13 @@ further from their subspace than any Gaussian would allow.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from ctrlfast._arrays import Array, asarray_like, namespace, on_device
+from ctrlfast._arrays import Array, namespace, on_device
 from ctrlfast._clustering import shape
 from ctrlfast._clustering.sample import Coordinates, DistinctRows, polar, row_entries
 from ctrlfast._data.rows import class_members, spans, stack_rows
@@ -104,67 +104,53 @@ def held_out_scores(
     return np.array(scores)
 
 
-class Scorer:
-    """A mixture's terms that do not depend on the row, beside the rows that it is to score."""
+def _log_densities(X: Array, mixture: Mixture, factors: np.ndarray | None) -> Iterator[Array]:
+    """For each block of X, (n, k) logarithms of each cluster's weight times its density.
 
-    def __init__(self, mixture: Mixture, like: Array) -> None:
-        weights, means, ranks, components, variances, levels, _, self.scale = mixture
-        owners, width = np.repeat(np.arange(len(ranks)), ranks), means.shape[1]
-        members = owners[:, None] == np.arange(len(ranks))
-        volumes = np.log(variances) @ members + (width - ranks) * np.log(levels)
-        self.power = (_DEGREES + width) / 2
-        constant = math.lgamma(self.power) - math.lgamma(_DEGREES / 2)
-        constant -= width / 2 * math.log(_DEGREES * math.pi)
-        if sparse.issparse(means) and not on_device(like):
-            self.axes = sparse.vstack([components, means]).T.tocsr()
-        else:
-            self.axes = asarray_like(np.vstack([_dense(components), _dense(means)]).T.copy(), like)
-        terms = (
-            _dense(components @ means.T)[members],
-            members * (1 - levels[owners] / variances)[:, None],
-            (means**2).sum(axis=1),
-            _DEGREES * levels,
-            np.log(weights) + constant - volumes / 2,
-        )
-        self.terms = [asarray_like(term, like) for term in terms]
+    The `factors` multiply the rows. A zero row gets -inf.
+    """
+    weights, means, ranks, components, variances, levels, _, scale = mixture
+    xp, width, owners = namespace(X), means.shape[1], np.repeat(np.arange(len(ranks)), ranks)
+    members = owners[:, None] == np.arange(len(ranks))
+    volumes = np.log(variances) @ members + (width - ranks) * np.log(levels)
+    power = (_DEGREES + width) / 2
+    constant = math.lgamma(power) - math.lgamma(_DEGREES / 2)
+    constant -= width / 2 * math.log(_DEGREES * math.pi)
+    constants = xp.asarray(np.log(weights) + constant - volumes / 2)
+    centres = xp.asarray(_dense(components @ means.T)[members])
+    shares = xp.asarray(members * (1 - levels[owners] / variances)[:, None])
+    energies, spreads = xp.asarray((means**2).sum(axis=1)), xp.asarray(_DEGREES * levels)
+    if sparse.issparse(means) and not on_device(X):
+        axes = sparse.vstack([components, means]).T.tocsr()
+    else:
+        axes = xp.asarray(np.vstack([_dense(components), _dense(means)]).T.copy())
 
-    def log_densities(self, X: Array, factors: Array | float) -> Array:
-        """(n, k): the logarithm of each cluster's weight times its density. -inf for a zero row."""
-        centres, shares, energies, spreads, constants = self.terms
-        rows, lengths = polar(X)
-        xp, products, sizes = namespace(lengths), _dense(rows @ self.axes), 1
-        if self.scale:
+    step = max(_LEAST_ROWS_AT_ONCE, _ENTRIES_AT_ONCE // (len(variances) + row_entries(X)))
+    # Dask asks for the result of no rows, to learn its type.
+    for span in spans(X.shape[0] or 1, step):
+        rows, lengths = polar(X[span])
+        products, sizes = _dense(rows @ axes), 1
+        if scale:
             # The cap keeps the square of an absurdly long row finite.
-            sizes = xp.minimum(lengths * factors / self.scale, 1e100)[:, None]
+            factor = 1 if factors is None else factors[span]
+            sizes = xp.minimum(lengths * factor / scale, 1e100)[:, None]
             products *= sizes
         along = products[:, : len(centres)] - centres
         along *= along
         # The Mahalanobis distance, squared and times the noise variance.
         distances = sizes**2 + energies - 2 * products[:, len(centres) :] - along @ shares
-        densities = constants - self.power * xp.log1p(xp.maximum(distances, 0) / spreads)
+        densities = constants - power * xp.log1p(xp.maximum(distances, 0) / spreads)
         densities[lengths == 0] = -np.inf
-        return densities
-
-
-def _map(X: Array, mixture: Mixture, reduce: Any, lengths: np.ndarray | None = None) -> Array:
-    if X.shape[0] == 0:
-        return reduce(asarray_like(np.zeros((0, 1)), X))
-    scorer = Scorer(mixture, X)
-    width = len(mixture.variances) + row_entries(X)
-    blocks = spans(X.shape[0], max(_LEAST_ROWS_AT_ONCE, _ENTRIES_AT_ONCE // width))
-    densities = (scorer.log_densities(X[s], 1 if lengths is None else lengths[s]) for s in blocks)
-    return stack_rows(map(reduce, densities), X.shape[0])
+        yield densities
 
 
 def assign(X: Array, mixture: Mixture) -> Array:
     """Each row's likeliest cluster, or -1 for a zero row."""
-
-    def likeliest(densities: Array) -> Array:
-        return namespace(densities).where(densities[:, 0] > -np.inf, densities.argmax(axis=1), -1)
-
-    return _map(X, mixture, likeliest)
+    blocks = _log_densities(X, mixture, None)
+    likeliest = (namespace(X).where(x[:, 0] > -np.inf, x.argmax(axis=1), -1) for x in blocks)
+    return stack_rows(likeliest, X.shape[0])
 
 
 def score(X: Array, mixture: Mixture, lengths: np.ndarray | None = None) -> Array:
     """Each row's log-density. With `lengths`, X holds only the rows' directions."""
-    return _map(X, mixture, lambda densities: logsumexp(densities)[:, 0], lengths)
+    return stack_rows((logsumexp(x)[:, 0] for x in _log_densities(X, mixture, lengths)), X.shape[0])

@@ -1,13 +1,14 @@
 """Dask arrays. Blocks stay on the workers: only `Moments` and the set of labels reach the client.
 
 Every task is a pure function of its block, so the scheduler may repeat it after losing a worker.
+This module imports Dask, and so is itself imported only once a Dask array has come.
 """
 
 import functools
 import operator
-import sys
 from typing import Any
 
+import dask.array
 import numpy as np
 
 from ctrlfast._arrays import Array
@@ -22,11 +23,7 @@ _FAN_IN = 4
 def align(X: Any, y: Any) -> tuple[Any, Any]:
     """X in blocks of whole rows, and y as a Dask array with the same blocks."""
     X = whole_rows(X)
-    y = (
-        dask_array(y)
-        if is_dask(y)
-        else sys.modules["dask.array"].from_array(host_labels(y), chunks=-1)
-    )
+    y = dask_array(y) if is_dask(y) else dask.array.from_array(host_labels(y), chunks=-1)
     if np.isnan(X.shape[0] + y.shape[0]):
         X, y = X.copy().compute_chunk_sizes(), y.copy().compute_chunk_sizes()
     if X.shape[0] != y.shape[0]:
@@ -35,14 +32,12 @@ def align(X: Any, y: Any) -> tuple[Any, Any]:
 
 
 def distinct_labels(y: Any) -> np.ndarray:
-    dask = sys.modules["dask"]
     found = dask.compute(*map(dask.delayed(_distinct), y.to_delayed().ravel()))
     return np.unique(np.concatenate(comparable_labels(*found)))
 
 
 def sum_moments(empty: Moments, X: Any, y: Any, classes: np.ndarray | None) -> Moments:
     """The sums over all blocks. X and y come from `align`; with no y there is one class."""
-    dask = sys.modules["dask"]
     blocks = whole_rows(X).to_delayed().ravel()
     labels = [None] * len(blocks) if y is None else y.to_delayed().ravel()
     summed = dask.delayed(functools.partial(_sum_block, empty, classes))

@@ -36,7 +36,10 @@ _PER_CLASS = ("sums", "cores", "rows", "totals")
 
 @dataclass(frozen=True)
 class Moments:
-    """Per-class sums. No public method changes an instance or its arrays. The fields are saved."""
+    """Per-class sums. No public method changes an instance or its arrays. The fields are saved.
+
+    A list has None for a class that keeps nothing of that kind.
+    """
 
     width: int | None  # rows of Ω, or None for full moments
     most_rows: int  # a class of up to this many keeps its rows, and has no sums
@@ -45,10 +48,10 @@ class Moments:
     precision: float  # machine epsilon of the products
     counts: np.ndarray  # (k,) rows
     energies: np.ndarray  # (k,) sums of squared entries
-    sums: list[Array | None]  # (D, D) or (width, D)
-    cores: list[Array | None]  # (width, width)
-    rows: list[Array | None]  # (n_j, D) dense or CSR, in their own type
-    totals: list[Array | None]  # (D,) the sum of the rows that are in `sums`
+    sums: list[Array]  # (D, D) or (width, D)
+    cores: list[Array]  # (width, width)
+    rows: list[Array]  # (n_j, D) dense or CSR, in their own type
+    totals: list[Array]  # (D,) the sum of the rows that are in `sums`
     sample: ValidationSample | None  # of those rows. With None, `totals` are unknown too
 
     @classmethod
@@ -142,13 +145,12 @@ class Moments:
             return self
         sums, cores = list(self.sums), list(self.cores)
         for j, total in enumerate(self.sums):
-            core: Array = cores[j]
             if total is not None and self.width is None:
                 omega = asarray_like(self.omega(width, len(total)).matrix, total, np.float64)
                 sums[j] = omega @ total
                 cores[j] = sums[j] @ omega.T
             elif total is not None:
-                sums[j], cores[j] = total[:width].copy(), core[:width, :width].copy()
+                sums[j], cores[j] = total[:width].copy(), cores[j][:width, :width].copy()
         return replace(self, width=width, sums=sums, cores=cores)
 
     def planned(self, width: int | None, most_rows: int) -> "Moments":
@@ -194,10 +196,9 @@ class Moments:
         self._allocate(like, changing, int(large.sum()), buffers)
         result, energies = self, self.energies.copy()
         for j in np.flatnonzero(outgrown):
-            rows: Array = self.rows[j]
+            rows, self.rows[j] = self.rows[j], None
             if namespace(rows) is not namespace(like):
                 rows = asarray_like(take_rows(rows, slice(None)), like)
-            self.rows[j] = None
             result = result._summed(rows, np.full(rows.shape[0], j))
         return replace(result, energies=energies)
 
@@ -253,14 +254,13 @@ class Moments:
         thin = sparse.issparse(X) and X.nnz < _DENSE_ENOUGH * X.shape[0] * X.shape[1]
         step = len(labels) if thin else max(_MIN_CHUNK_ROWS, _CHUNK_ENTRIES // X.shape[1])
         for j, members in class_members(labels):
-            total: Array = self.sums[j]
             for chunk in spans(len(members), step):
                 rows: Any = X[members[chunk]] if thin else take_rows(X, members[chunk])
                 rows = rows.astype(np.float64, copy=False)
-                total += (rows.T @ rows).toarray() if thin else rows.T @ rows
+                self.sums[j] += (rows.T @ rows).toarray() if thin else rows.T @ rows
                 if self.sample is not None:
                     self.totals[j] += rows.T @ namespace(rows).ones(rows.shape[0])
-            self.energies[j] = float(total.trace())
+            self.energies[j] = float(self.sums[j].trace())
 
     def _sum_sketches(self, X: Array, labels: np.ndarray, width: int, dtype: np.dtype) -> None:
         omega = self.omega(width, X.shape[1])

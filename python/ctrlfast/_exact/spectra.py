@@ -100,8 +100,6 @@ def class_spectrum(moments: Moments, j: int, rank: Any, dtype: Any) -> ClassSpec
 def _spectrum_of_rows(rows: Any, trace: float, rank: Any) -> ClassSpectrum:
     """From the Gram matrix of the rows, which are no more than the features."""
     n, D = rows.shape
-    if thin := sparse.issparse(rows):
-        rows = rows.astype(np.float64)
     values, weights = leading_eigenpairs(products := gram(rows))
     # Copies of rows lower the rank, and show no subspace.
     products, squares = to_host(products), to_host(products.diagonal())
@@ -110,9 +108,9 @@ def _spectrum_of_rows(rows: Any, trace: float, rank: Any) -> ClassSpectrum:
     kept = kept[:0] if rank == "gap" and not has_gap else kept
     check_memory(8 * len(kept) * D, f"{len(kept)} directions", "pass a smaller rank", rows)
     weights = weights[: len(kept)] / asarray_like(np.sqrt(n * kept[:, None]), weights)
-    vectors = (
-        weights @ rows if thin else combine(weights, rows, namespace(rows).empty((len(kept), D)))
-    )
+    if sparse.issparse(rows):
+        return ClassSpectrum(kept, weights @ rows, tail, has_gap, False)
+    vectors = combine(weights, rows, namespace(rows).empty((len(kept), D)))
     return ClassSpectrum(kept, vectors, tail, has_gap, False)
 
 

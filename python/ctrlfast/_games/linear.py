@@ -20,7 +20,6 @@ from ctrlfast._data.validation import (
     host_labels,
     make_generator,
 )
-from ctrlfast._exact import dask
 from ctrlfast._exact.earlier_formats import upgraded_moments
 from ctrlfast._exact.moments import Moments, plan
 from ctrlfast._exact.spectra import check_scale
@@ -163,6 +162,8 @@ class LinearEstimator(RowTransformer):
         X = self._rows(X, reset=state is None)
         if self.solver == "gdmax":
             X = local(X)
+        if is_dask(X):
+            from ctrlfast._exact import dask
         classes, sources = None, np.array([-1 if state is None else 0])
         if not self._labelled:
             y = None if is_dask(X) else np.zeros(X.shape[0], np.intp)

@@ -126,12 +126,11 @@ class NetworkEstimator(CodeClassifier, RowTransformer):
 
     def _fit_classifier(self, X: Array, labels: np.ndarray) -> None:
         counts, d = np.bincount(labels), self.n_components_
-        blocks = row_blocks(len(labels), X.shape[1] + d)
-        codes = (to_host(self._apply(self.encoder_, gather_rows(X, rows), "X")) for rows in blocks)
-        pairs = (
-            (Z.astype(np.float64), labels[rows]) for Z, rows in zip(codes, blocks, strict=True)
+        blocks = (
+            (to_host(self._apply(self.encoder_, gather_rows(X, rows), "X")), labels[rows])
+            for rows in row_blocks(len(labels), X.shape[1] + d)
         )
-        fitted = fit_classifier(pairs, (len(counts), d), d / self.eps_sq, self.classifier)
+        fitted = fit_classifier(blocks, (len(counts), d), d / self.eps_sq, self.classifier)
         self.__dict__.update(fitted)
         if self._needs_classes() and (line := at_chance(fitted["choice_"], counts)):
             remedy = "Check that y is in the order of X, or train for longer"
