@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ctrlfast._data.idx import read_idx
-from ctrlfast._data.validation import check_integer, check_positive, make_generator
+from ctrlfast._data.parameters import check_choice, check_integer, check_positive, make_generator
 from ctrlfast._util.memory import check_memory
 
 __all__ = ["load_mnist", "make_subspaces"]
@@ -132,8 +132,7 @@ def load_mnist(
     y : array of shape (n,)
         The digits.
     """
-    if split not in _MNIST_PREFIXES:
-        raise ValueError(f"split must be 'train' or 'test', got {split!r}")
+    check_choice("split", split, tuple(_MNIST_PREFIXES))
     prefix = _MNIST_PREFIXES[split]
     images = _read_either(Path(folder).expanduser() / f"{prefix}-images-idx3-ubyte")
     labels = _read_either(Path(folder).expanduser() / f"{prefix}-labels-idx1-ubyte")

@@ -13,8 +13,9 @@ from sklearn.utils.validation import check_is_fitted
 
 from ctrlfast._arrays import Array, to_host
 from ctrlfast._clustering.estimator import SubspaceClustering
+from ctrlfast._data.parameters import check_integer
 from ctrlfast._data.rows import take_rows
-from ctrlfast._data.validation import check_integer, check_matrix
+from ctrlfast._data.validation import check_matrix
 from ctrlfast._util.extras import require
 from ctrlfast.metrics import CosineMap, Report
 

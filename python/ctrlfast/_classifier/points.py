@@ -16,7 +16,7 @@ import numpy as np
 from scipy import sparse
 
 from ctrlfast._classifier.sample import MAX_ROWS, ValidationSample
-from ctrlfast._data.rows import class_members, take_rows
+from ctrlfast._data.rows import as_dense, class_members
 from ctrlfast._stats.eigen import squares
 
 # A row is too long to repeat by chance if more entries than this are a deviation from their mean.
@@ -45,7 +45,7 @@ class Points:
         rows = sparse.csr_array(sample.rows) if sparse.issparse(sample.rows) else sample.rows
         rows, labels, counts = rows.astype(np.float64), sample.labels, sample.counts
         _, firsts, same_row, n_labels = np.unique(sample.hashes, True, True, True)
-        standard = _standardised(take_rows(rows, slice(None)))
+        standard = _standardised(as_dense(rows))
         # The margin keeps the entries of an even two-valued column off the boundary.
         long = np.count_nonzero(abs(standard) > 1.001, axis=1) > _SHORT
         near = _near_copies(standard, labels, counts)

@@ -11,8 +11,8 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 
-from ctrlfast._arrays import Array, asarray_like, namespace, to_host
-from ctrlfast._data.rows import row_blocks, spans, take_rows
+from ctrlfast._arrays import Array, to_host
+from ctrlfast._data.rows import as_dense, row_blocks, spans, stacked
 
 MAX_ROWS = 1024
 _MAX_ENTRIES = 2**22
@@ -80,16 +80,6 @@ def capacity(n_features: int) -> int:
     return min(MAX_ROWS, _MAX_ENTRIES // n_features)
 
 
-def stacked(parts: list[Array]) -> Array:
-    """Blocks of rows as one, where the last one is. It is sparse only if they all are."""
-    if len(parts) == 1:
-        return parts[0]
-    if all(map(sparse.issparse, parts)):
-        return sparse.vstack(parts, format="csr")
-    parts = [take_rows(part, slice(None)) for part in parts]
-    return namespace(parts[-1]).concatenate([asarray_like(part, parts[-1]) for part in parts])
-
-
 def _row_keys(X: Array) -> np.ndarray:
     """A hash of each row's direction, whatever its type and layout. That of a zero row is 0."""
     n, D = X.shape
@@ -98,7 +88,7 @@ def _row_keys(X: Array) -> np.ndarray:
     else:
         keys = np.empty(n, np.uint64)
         for span in row_blocks(n, 4 * _PROBED):
-            probed = to_host(take_rows(X[span, :: -(-D // _PROBED)], slice(None)))
+            probed = to_host(as_dense(X[span, :: -(-D // _PROBED)]))
             keys[span] = _hash(probed)[0]
             changes = (probed[:, 1:] != probed[:, :-1]).sum(axis=1)
             flat = span.start + np.flatnonzero(changes < _VARIED)

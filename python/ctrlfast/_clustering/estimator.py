@@ -17,7 +17,6 @@ from ctrlfast._clustering.stages import Clustering, Options
 from ctrlfast._data import parameters
 from ctrlfast._data.estimator import RowEstimator
 from ctrlfast._data.rows import local, map_rows
-from ctrlfast._data.validation import make_generator
 from ctrlfast._util.memory import check_memory
 from ctrlfast._util.progress import progress
 from ctrlfast._util.table import format_table
@@ -262,7 +261,7 @@ class SubspaceClustering(ClusterMixin, RowEstimator):
     def _cluster_sample(self, X: Array, bar: Any) -> tuple[Clustering, np.ndarray]:
         """The clusters of a sample, and the positions in X of the rows drawn at random."""
         n_rows, (searched, size) = X.shape[0], self._sizes(X)
-        rng = make_generator(self.random_state)
+        rng = parameters.make_generator(self.random_state)
         order, seed = rng.permutation(n_rows), int(rng.integers(2**31))
         given = ("n_clusters", "ridge", "signed", "n_neighbors", "eps_sq", "normalize")
         options = Options._make(

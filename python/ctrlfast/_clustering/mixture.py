@@ -14,7 +14,7 @@ from scipy import sparse
 from ctrlfast._arrays import Array, namespace, on_device
 from ctrlfast._clustering import shape
 from ctrlfast._clustering.sample import Coordinates, DistinctRows, polar, row_entries
-from ctrlfast._data.rows import class_members, spans, stack_rows
+from ctrlfast._data.rows import as_dense, class_members, spans, stack_rows
 from ctrlfast._stats.rda import logsumexp
 
 _DEGREES = 4
@@ -68,7 +68,9 @@ def fit(
     stays_sparse = (
         sparse.issparse(drawn.rows) and (len(ranks) + sum(ranks)) * width > _MOST_DENSE_ENTRIES
     )
-    stack: Any = sparse.vstack if stays_sparse else lambda each: np.vstack(list(map(_dense, each)))
+    stack: Any = (
+        sparse.vstack if stays_sparse else lambda each: np.vstack(list(map(as_dense, each)))
+    )
     shapes = np.array(ranks), stack(bases), np.concatenate(alongs), np.array(levels)
     return Mixture(np.array(weights), stack(means), *shapes, np.array(spectra), scale)
 
@@ -82,10 +84,6 @@ def _mean_and_basis(rows: Any, left: np.ndarray) -> tuple[Any, Any]:
     both = sparse.csr_array(np.vstack([own.mean(axis=0), np.linalg.qr(own.T @ left)[0].T]))
     both = sparse.csr_array((both.data, used[both.indices], both.indptr), (both.shape[0], width))
     return both[:1], both[1:]
-
-
-def _dense(array: Any) -> Array:
-    return array.toarray() if sparse.issparse(array) else array
 
 
 def held_out_scores(
@@ -117,19 +115,19 @@ def _log_densities(X: Array, mixture: Mixture, factors: np.ndarray | None) -> It
     constant = math.lgamma(power) - math.lgamma(_DEGREES / 2)
     constant -= width / 2 * math.log(_DEGREES * math.pi)
     constants = xp.asarray(np.log(weights) + constant - volumes / 2)
-    centres = xp.asarray(_dense(components @ means.T)[members])
+    centres = xp.asarray(as_dense(components @ means.T)[members])
     shares = xp.asarray(members * (1 - levels[owners] / variances)[:, None])
     energies, spreads = xp.asarray((means**2).sum(axis=1)), xp.asarray(_DEGREES * levels)
     if sparse.issparse(means) and not on_device(X):
         axes = sparse.vstack([components, means]).T.tocsr()
     else:
-        axes = xp.asarray(np.vstack([_dense(components), _dense(means)]).T.copy())
+        axes = xp.asarray(np.vstack([as_dense(components), as_dense(means)]).T.copy())
 
     step = max(_LEAST_ROWS_AT_ONCE, _ENTRIES_AT_ONCE // (len(variances) + row_entries(X)))
     # Dask asks for the result of no rows, to learn its type.
     for span in spans(X.shape[0] or 1, step):
         rows, lengths = polar(X[span])
-        products, sizes = _dense(rows @ axes), 1
+        products, sizes = as_dense(rows @ axes), 1
         if scale:
             # The cap keeps the square of an absurdly long row finite.
             factor = 1 if factors is None else factors[span]

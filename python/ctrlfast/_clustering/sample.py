@@ -8,7 +8,7 @@ from scipy import sparse
 from sklearn.metrics import pairwise_distances_chunked
 
 from ctrlfast._arrays import Array, namespace, to_host
-from ctrlfast._data.rows import gather_rows
+from ctrlfast._data.rows import gather_rows, stacked
 from ctrlfast._data.validation import check_finite
 from ctrlfast._stats.eigen import principal_rows, squares
 
@@ -37,10 +37,7 @@ class DistinctRows(NamedTuple):
 
     @staticmethod
     def join(parts: list["DistinctRows"]) -> "DistinctRows":
-        return DistinctRows._make(
-            sparse.vstack(each) if sparse.issparse(each[0]) else np.concatenate(each)
-            for each in zip(*parts, strict=True)
-        )
+        return DistinctRows._make(map(stacked, zip(*parts, strict=True)))
 
 
 class Coordinates(NamedTuple):

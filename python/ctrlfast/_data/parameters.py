@@ -5,15 +5,17 @@
         epochs: int | str = parameters.integer("auto")
 
 As scikit-learn requires, the constructor only stores the values. `fit` calls `check`. A default of
-None or "auto" is always allowed.
+None or "auto" is always allowed. A function calls `check_integer` and its like itself.
 """
 
 import dataclasses
+import math
+import numbers
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar, dataclass_transform
 
-from ctrlfast._data.validation import check_choice, check_flag, check_integer, check_positive
+import numpy as np
 
 T = TypeVar("T")
 
@@ -61,7 +63,12 @@ def choice(*choices: str) -> Any:
 
 def flag(default: bool | str) -> Any:
     """True or False."""
-    return _field(default, partial(check_flag, also=_special(default, ())))
+
+    def check(name: str, value: Any) -> None:
+        if not isinstance(value, bool | np.bool_):
+            _check(name, value, False, "True or False", _special(default, ()))
+
+    return _field(default, check)
 
 
 def optional(kind: Any, wanted: str) -> Any:
@@ -80,3 +87,33 @@ def _special(default: Any, also: tuple) -> tuple:
 
 def _field(default: Any, check: Callable[[str, Any], None]) -> Any:
     return dataclasses.field(default=default, metadata={"check": check})
+
+
+def check_integer(name: str, value: Any, minimum: int = 1, *, also: tuple = ()) -> None:
+    """Require an integer of at least `minimum`, or one of the special values in `also`."""
+    valid = isinstance(value, numbers.Integral) and int(value) >= minimum
+    _check(name, value, valid, f"an integer of at least {minimum}", also)
+
+
+def check_positive(name: str, value: Any, *, zero: bool = False, also: tuple = ()) -> None:
+    """Require a finite positive number, 0 if `zero`, or one of the special values in `also`."""
+    number = float(value) if isinstance(value, numbers.Real) else math.nan
+    valid = 0 < number < math.inf or (zero and number == 0)
+    _check(name, value, valid, f"a finite number {'>=' if zero else '>'} 0", also)
+
+
+def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+    _check(name, value, isinstance(value, str) and value in choices, repr(choices[0]), choices[1:])
+
+
+def _check(name: str, value: Any, valid: bool, wanted: str, also: tuple) -> None:
+    """Refuse a value that is neither `valid` nor among `also`. True and False are no numbers."""
+    if isinstance(value, bool) or not (valid or (isinstance(value, str | None) and value in also)):
+        raise ValueError(f"{name} must be {' or '.join([wanted, *map(repr, also)])}, not {value!r}")
+
+
+def make_generator(random_state: Any) -> np.random.Generator:
+    """A generator from None, a seed, a `Generator`, or scikit-learn's usual `RandomState`."""
+    if isinstance(random_state, np.random.RandomState):
+        random_state = random_state.randint(2**31)
+    return np.random.default_rng(random_state)

@@ -2,13 +2,13 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from ctrlfast._arrays import Array, namespace, on_device
+from ctrlfast._arrays import Array, asarray_like, namespace, on_device
 from ctrlfast._data.kinds import is_dask
 from ctrlfast._data.stored import StoredRows
 from ctrlfast._data.validation import check_matrix, encode_labels
@@ -26,8 +26,11 @@ def gather_rows(X: Any, rows: np.ndarray | slice) -> Array:
 
 def take_rows(X: Array, rows: np.ndarray | slice) -> Array:
     """Some rows of X, as a dense array on its device."""
-    taken: Any = gather_rows(X, rows)
-    return taken.toarray() if sparse.issparse(taken) else taken
+    return as_dense(gather_rows(X, rows))
+
+
+def as_dense(rows: Any) -> Array:
+    return rows.toarray() if sparse.issparse(rows) else rows
 
 
 def spans(length: int, step: int) -> list[slice]:
@@ -134,6 +137,16 @@ def stack_rows(blocks: Iterator[Array], n_rows: int) -> Array:
         result[done : done + len(block)] = block
         done += len(block)
     return result
+
+
+def stacked(parts: Sequence[Array]) -> Array:
+    """Blocks of rows as one, where the last one is. It is sparse only if they all are."""
+    if len(parts) == 1:
+        return parts[0]
+    if all(map(sparse.issparse, parts)):
+        return sparse.vstack(parts, format="csr")
+    parts = [as_dense(part) for part in parts]
+    return namespace(parts[-1]).concatenate([asarray_like(part, parts[-1]) for part in parts])
 
 
 def class_members(labels: np.ndarray) -> list[tuple[int, np.ndarray]]:

@@ -1,4 +1,4 @@
-"""Checks of what users pass to an estimator, for every kind of input in `kinds.py` alike."""
+"""Checks of the rows and labels that users pass, for every kind of input in `kinds.py` alike."""
 
 import math
 import numbers
@@ -129,38 +129,3 @@ def labels_at(classes: np.ndarray, indices: Array) -> Array:
     if classes.dtype.kind in "biuf":
         return asarray_like(classes, indices)[indices]
     return classes[to_host(indices)]
-
-
-def check_integer(name: str, value: Any, minimum: int = 1, *, also: tuple = ()) -> None:
-    """Require an integer of at least `minimum`, or one of the special values in `also`."""
-    valid = isinstance(value, numbers.Integral) and int(value) >= minimum
-    _check(name, value, valid, f"an integer of at least {minimum}", also)
-
-
-def check_positive(name: str, value: Any, *, zero: bool = False, also: tuple = ()) -> None:
-    """Require a finite positive number, 0 if `zero`, or one of the special values in `also`."""
-    number = float(value) if isinstance(value, numbers.Real) else math.nan
-    valid = 0 < number < math.inf or (zero and number == 0)
-    _check(name, value, valid, f"a finite number {'>=' if zero else '>'} 0", also)
-
-
-def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
-    _check(name, value, isinstance(value, str) and value in choices, repr(choices[0]), choices[1:])
-
-
-def check_flag(name: str, value: Any, *, also: tuple = ()) -> None:
-    if not isinstance(value, bool | np.bool_):
-        _check(name, value, False, "True or False", also)
-
-
-def _check(name: str, value: Any, valid: bool, wanted: str, also: tuple) -> None:
-    """Refuse a value that is neither `valid` nor among `also`. True and False are no numbers."""
-    if isinstance(value, bool) or not (valid or (isinstance(value, str | None) and value in also)):
-        raise ValueError(f"{name} must be {' or '.join([wanted, *map(repr, also)])}, not {value!r}")
-
-
-def make_generator(random_state: Any) -> np.random.Generator:
-    """A generator from None, a seed, a `Generator`, or scikit-learn's usual `RandomState`."""
-    if isinstance(random_state, np.random.RandomState):
-        random_state = random_state.randint(2**31)
-    return np.random.default_rng(random_state)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from ctrlfast._data.parameters import check_choice
 from ctrlfast._diagnostics import cases, frameworks, timing
 from ctrlfast._diagnostics.cases import Case, Errors, Workload
 from ctrlfast._diagnostics.frameworks import Framework, framework
@@ -218,10 +219,8 @@ def bench(
     table
         Has ``rows``, ``to_json()``, and ``ok``, which is false if ctrlfast was wrong or failed.
     """
-    if device not in ("cpu", "cuda"):
-        raise ValueError(f"device must be 'cpu' or 'cuda', not {device!r}")
-    if dtype not in cases.LIMITS:
-        raise ValueError(f"dtype must be 'float32' or 'float64', not {dtype!r}")
+    check_choice("device", device, ("cpu", "cuda"))
+    check_choice("dtype", dtype, tuple(cases.LIMITS))
     if not 0 < eps_sq < math.inf:
         raise ValueError(f"eps_sq must be positive and finite, not {eps_sq}")
     cores = os.cpu_count() or 1

@@ -9,9 +9,9 @@ import numpy as np
 from ctrlfast._arrays import Array, to_host
 from ctrlfast._classifier.model import describe
 from ctrlfast._classifier.points import Points
-from ctrlfast._classifier.sample import stacked
 from ctrlfast._classifier.subspaces import Subspaces
 from ctrlfast._classifier.validation import CLEAR, RuleTrial, try_subspaces
+from ctrlfast._data.rows import stacked
 from ctrlfast._exact import codes, structure
 from ctrlfast._exact.moments import Moments
 from ctrlfast._exact.objective import Objective

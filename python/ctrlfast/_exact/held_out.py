@@ -14,7 +14,7 @@ from ctrlfast._arrays import asarray_like, to_host
 from ctrlfast._classifier.model import Classifier
 from ctrlfast._classifier.points import Points, drawn_by_weight
 from ctrlfast._classifier.sample import ValidationSample
-from ctrlfast._data.rows import class_members, take_rows
+from ctrlfast._data.rows import as_dense, class_members
 from ctrlfast._exact.fit import Fit
 from ctrlfast._exact.moments import Moments
 from ctrlfast._stats.eigen import squares
@@ -51,7 +51,7 @@ def _without(moments: Moments, held: Points) -> Moments:
     left = sample.counts.copy()
     for j, members in class_members(held.labels):
         summed, entries = moments.rows[j] is None, np.flatnonzero(sample.labels == j)
-        known = to_host(take_rows(sample.rows[entries] if summed else moments.rows[j], slice(None)))
+        known = to_host(as_dense(sample.rows[entries] if summed else moments.rows[j]))
         counts = sample.counts[entries] if summed else np.ones(len(known), int)
         known, gone = known.astype(np.float64), np.zeros_like(counts)
         # A point's copies are the rows nearest to it.

@@ -14,8 +14,8 @@ import numpy as np
 from scipy import sparse
 
 from ctrlfast._arrays import Array, asarray_like, float_type, namespace, to_host
-from ctrlfast._classifier.sample import ValidationSample, stacked
-from ctrlfast._data.rows import class_members, slabs, spans, take_rows
+from ctrlfast._classifier.sample import ValidationSample
+from ctrlfast._data.rows import as_dense, class_members, slabs, spans, stacked, take_rows
 from ctrlfast._data.validation import check_finite
 from ctrlfast._exact.probes import FOLDED_FROM, Omega
 from ctrlfast._stats.products import TILE_ROWS, column_tiles, gram, row_energies
@@ -198,7 +198,7 @@ class Moments:
         for j in np.flatnonzero(outgrown):
             rows, self.rows[j] = self.rows[j], None
             if namespace(rows) is not namespace(like):
-                rows = asarray_like(take_rows(rows, slice(None)), like)
+                rows = asarray_like(as_dense(rows), like)
             result = result._summed(rows, np.full(rows.shape[0], j))
         return replace(result, energies=energies)
 

@@ -9,7 +9,7 @@ from scipy.linalg import solve_triangular
 from ctrlfast._arrays import to_host
 from ctrlfast._classifier.points import Points
 from ctrlfast._classifier.validation import best_gaussians
-from ctrlfast._data.rows import take_rows
+from ctrlfast._data.rows import as_dense, take_rows
 from ctrlfast._exact.moments import Moments
 from ctrlfast._stats.eigen import leading_eigenpairs, pivoted_cholesky, principal_rows, unit_rows
 from ctrlfast._stats.products import gram
@@ -65,7 +65,7 @@ class RowRule:
     def _located(self, rows: Any) -> np.ndarray:
         """The coordinates of scaled rows, which may be sparse."""
         if not self._span:
-            return take_rows(rows, slice(None))
+            return as_dense(rows)
         return solve_triangular(self._span[0], (rows @ self._span[1].T).T, trans="T").T
 
     def restrict(self, F: np.ndarray) -> np.ndarray:
@@ -125,7 +125,7 @@ def class_statistics(moments: Moments) -> ClassStatistics:
         omega = moments.omega(moments.width or 0, D).matrix.astype(np.float64)
     means, scatters = np.empty((k, D)), []
     for j, n in enumerate(moments.counts.tolist()):
-        kept = to_host(take_rows(moments.kept(j), slice(None))).astype(np.float64, copy=False)
+        kept = to_host(as_dense(moments.kept(j))).astype(np.float64, copy=False)
         if moments.rows[j] is not None:
             means[j] = kept.mean(axis=0)
             scatters.append(kept - means[j])

@@ -9,7 +9,7 @@ from ctrlfast._arrays import Array, asarray_like, namespace, to_host
 from ctrlfast._exact import certificate, codes, iterative
 from ctrlfast._exact.moments import Moments
 from ctrlfast._exact.objective import Objective
-from ctrlfast._exact.span import closed_form, span_of
+from ctrlfast._exact.span import span_of
 from ctrlfast._exact.spectra import ClassSpectrum
 from ctrlfast._stats.products import combine, inner
 
@@ -46,10 +46,17 @@ class MomentGame:
         self.reachable = self.span.independent and self.kept.sum() <= self.d
 
     def closed_form(self) -> Solution | None:
-        """The equilibrium, if there is one and it does not magnify the noise."""
+        """The equilibrium, if there is one and it does not magnify the noise.
+
+        Each row answers to one eigenvector of one class and to no other, and class j spends its
+        budget evenly on its first `kept[j]`.
+        """
         if not self.reachable:
             return None
-        F = closed_form(self.span, self.spectra, self.kept)
+        classes = list(zip(self.span.classes, self.spectra, self.kept.tolist(), strict=True))
+        energies = np.concatenate([m * spectrum.values[:m] for _, spectrum, m in classes])
+        F = self.xp.concatenate([self.span.dual[rows][:m] for rows, _, m in classes])
+        F /= self.xp.asarray(np.sqrt(energies[:, None]))
         encoder, spent = self._lift(F)
         history = [self._quality(F @ self.span.coordinates.T)]
         return Solution(encoder, len(F), 0.0, history) if spent <= _OVERSPENT else None

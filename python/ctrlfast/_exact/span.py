@@ -56,18 +56,3 @@ def span_of(spectra: list[ClassSpectrum], counts: np.ndarray, precision: float) 
     coordinates = coordinates[:, real]
     classes = [slice(*pair) for pair in zip([0, *ends], ends, strict=False)]
     return Span(vectors, classes, coordinates, coordinates / squares[real])
-
-
-def closed_form(span: Span, spectra: list[ClassSpectrum], kept: np.ndarray) -> Array:
-    """The equilibrium of independent classes, as an encoder of the coordinates.
-
-    Each row answers to one eigenvector of one class and to no other, and class j spends its
-    budget evenly on its first `kept[j]`.
-    """
-    xp = namespace(span.dual)
-    return xp.concatenate(
-        [
-            span.dual[rows][:m] / xp.asarray(np.sqrt(m * spectrum.values[:m, None]))
-            for rows, spectrum, m in zip(span.classes, spectra, kept.tolist(), strict=True)
-        ]
-    )

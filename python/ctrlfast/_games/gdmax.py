@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ctrlfast._arrays import Array, float_type, library_of, namespace, to_host
+from ctrlfast._data.parameters import make_generator
 from ctrlfast._data.rows import gather_rows, row_blocks, split_classes, take_rows
-from ctrlfast._data.validation import make_generator
 from ctrlfast._games import decoder as reference
 from ctrlfast._games.linear import LinearEstimator
 from ctrlfast._games.loop import History, Schedule, play

@@ -12,14 +12,7 @@ from ctrlfast._data import parameters
 from ctrlfast._data.estimator import RowTransformer
 from ctrlfast._data.kinds import is_dask
 from ctrlfast._data.rows import local, map_rows
-from ctrlfast._data.validation import (
-    check_finite,
-    check_integer,
-    comparable_labels,
-    encode_labels,
-    host_labels,
-    make_generator,
-)
+from ctrlfast._data.validation import check_finite, comparable_labels, encode_labels, host_labels
 from ctrlfast._exact.earlier_formats import upgraded_moments
 from ctrlfast._exact.moments import Moments, plan
 from ctrlfast._exact.spectra import check_scale
@@ -89,7 +82,7 @@ class LinearEstimator(RowTransformer):
         super()._check_params()
         per_class = self._labelled and isinstance(self.rank, list | tuple | np.ndarray)
         for rank in self.rank if per_class else [self.rank]:
-            check_integer("rank", rank, also=("auto", None))
+            parameters.check_integer("rank", rank, also=("auto", None))
 
     def _check_classes(self, classes: np.ndarray) -> None:
         """Refuse classes that cannot be fitted, before `fit` reads X."""
@@ -180,7 +173,7 @@ class LinearEstimator(RowTransformer):
         layout = plan(self.sketch_size, len(sources), X.shape[1], self._code_size())
         if state is None:
             # The sketch needs no fresh randomness, so that by default fits repeat exactly.
-            seed = make_generator(self.random_state or 0).integers(2**63)
+            seed = parameters.make_generator(self.random_state or 0).integers(2**63)
             sample = ValidationSample.empty(X.shape[1]) if self._labelled else None
             moments = Moments.empty(len(sources), *layout, int(seed), sample)
         else:

@@ -16,7 +16,6 @@ from ctrlfast._classifier.mixin import CodeClassifier
 from ctrlfast._classifier.model import CLASSIFIERS, Classifier
 from ctrlfast._data import parameters
 from ctrlfast._data.rows import map_rows
-from ctrlfast._data.validation import check_integer, make_generator
 from ctrlfast._exact import codes
 from ctrlfast._exact.advice import advise
 from ctrlfast._exact.earlier_formats import Format1Fit, released_classifier
@@ -222,11 +221,11 @@ class CTRLMSP(CodeClassifier, LinearEstimator):
             The rows.
         """
         check_is_fitted(self)
-        check_integer("n", n)
+        parameters.check_integer("n", n)
         factors, decoder = self.class_factors_, self.decoder_
         size = n * sum(decoder.shape) * decoder.itemsize
         check_memory(size, f"{n} samples", "ask for fewer", decoder)
-        generator = make_generator(random_state)
+        generator = parameters.make_generator(random_state)
         seen = self.classes_[self.class_count_ > 0].tolist()
         if label is None:
             owners = generator.choice(

@@ -12,7 +12,7 @@ from ctrlfast._arrays import Array, asarray_like, float_type, namespace
 from ctrlfast._data import parameters
 from ctrlfast._data.estimator import RowTransformer
 from ctrlfast._data.rows import dense_blocks, local, map_rows
-from ctrlfast._data.validation import check_finite, check_matrix, make_generator
+from ctrlfast._data.validation import check_finite, check_matrix
 from ctrlfast._games.loop import Schedule, play
 from ctrlfast._stats.eigen import leading_eigenpairs, with_fixed_signs
 from ctrlfast._util.memory import check_memory
@@ -178,7 +178,7 @@ class PCAGame(RowTransformer):
 
             mean, scale = _mean_and_scale(X)
             S = Covariance(X, mean, scale)
-            start = make_generator(self.random_state).standard_normal((D, d))
+            start = parameters.make_generator(self.random_state).standard_normal((D, d))
             game = BestResponses(S, project_stiefel(xp.asarray(start)))
             # Every round sees all rows through S, so an epoch is one round of one "row".
             self.history_ = play(

@@ -131,22 +131,19 @@ class CTRLSSP(LinearEstimator):
         values, vectors = _leading_pairs(moments, subspace, min(d, D), dtype)
         encoder = _semi_orthogonal(vectors, d, dtype)
         history = {"Q": np.array([self._rate(values)]), "C": np.zeros(1)}
-        return self._describe(encoder, encoder.T.copy(), history, subspace)
+        measures = self._measure(encoder, subspace)
+        return {"encoder_": encoder, "decoder_": encoder.T.copy(), "history_": history, **measures}
 
     def _play(self, X: Array, labels: np.ndarray, moments: Moments) -> dict[str, Any]:
-        solution = gdmax.solve(gdmax.SingleSubspace, X, labels, self)
-        return self._describe(*solution, *class_spectra(moments, self.rank))
+        F, G, history = gdmax.solve(gdmax.SingleSubspace, X, labels, self)
+        measures = self._measure(F, *class_spectra(moments, self.rank))
+        return {"encoder_": F, "decoder_": G, "history_": history, **measures}
 
     def _rate(self, eigenvalues: np.ndarray) -> float:
         return float(np.log1p(self._code_size() / self.eps_sq * eigenvalues).sum() / 2)
 
-    def _describe(
-        self,
-        encoder: Array,
-        decoder: Array,
-        history: dict[str, np.ndarray],
-        subspace: ClassSpectrum,
-    ) -> dict[str, Any]:
+    def _measure(self, encoder: Array, subspace: ClassSpectrum) -> dict[str, Any]:
+        """`ranks_` and `optimality_gap_`, with a warning where the encoder is no isometry."""
         d, gap = len(encoder), None
         if subspace.fills_sketch:
             warnings.warn(
@@ -166,13 +163,7 @@ class CTRLSSP(LinearEstimator):
             reached = float(rate_from_moment(moment, eps_sq=self.eps_sq, backend=self.backend))
             bound = self._rate(subspace.values[:d])
             gap = max(0.0, 1 - reached / bound)
-        return {
-            "encoder_": encoder,
-            "decoder_": decoder,
-            "ranks_": np.array([subspace.rank]),
-            "history_": history,
-            "optimality_gap_": gap,
-        }
+        return {"ranks_": np.array([subspace.rank]), "optimality_gap_": gap}
 
 
 def _leading_pairs(

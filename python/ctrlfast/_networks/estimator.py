@@ -18,7 +18,7 @@ from ctrlfast._classifier.model import CLASSIFIERS, at_chance, fit_classifier
 from ctrlfast._data import parameters
 from ctrlfast._data.estimator import RowTransformer
 from ctrlfast._data.rows import dense_blocks, gather_rows, local, row_blocks, stack_rows
-from ctrlfast._data.validation import check_finite, encode_labels, make_generator
+from ctrlfast._data.validation import check_finite, encode_labels
 from ctrlfast._exact.codes import moment_factor
 from ctrlfast._exact.earlier_formats import released_classifier
 from ctrlfast._games.loop import Schedule, play
@@ -97,7 +97,7 @@ class NetworkEstimator(CodeClassifier, RowTransformer):
                     "y holds only one class, and the rate reduction needs two: use CTRLSSP, or "
                     "CTRLSG with a quality of your own"
                 )
-            seed = int(make_generator(self.random_state).integers(2**62))
+            seed = int(parameters.make_generator(self.random_state).integers(2**62))
             with _fitting_on(device, seed):
                 self._train(X, labels, device, seed)
                 self._fit_classifier(X, labels)

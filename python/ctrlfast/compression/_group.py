@@ -11,7 +11,7 @@ import numpy as np
 from ctrlfast._arrays import Array, asarray_like, namespace
 from ctrlfast._data import parameters
 from ctrlfast._data.rows import by_blocks
-from ctrlfast._data.validation import check_matrix, check_positive, make_generator
+from ctrlfast._data.validation import check_matrix
 from ctrlfast.compression import _conic, _max_norm
 from ctrlfast.compression._coder import CompressionModel, as_float64
 
@@ -126,7 +126,7 @@ class GroupCoder(CompressionModel):
         array of shape (n, D)
             The denoised rows.
         """
-        return self._denoise(X, make_generator(self.random_state))[0]
+        return self._denoise(X, parameters.make_generator(self.random_state))[0]
 
     def encode(self, X: Array) -> GroupCode:
         """Denoise X, and keep each entry with probability ``sampling_rate``.
@@ -141,7 +141,7 @@ class GroupCoder(CompressionModel):
         GroupCode
             The code of the whole group.
         """
-        rng = make_generator(self.random_state)
+        rng = parameters.make_generator(self.random_state)
         clean, radius = self._denoise(X, rng)
         seed, rate = int(rng.integers(2**32)), float(self.sampling_rate)
         mask = asarray_like(_sampling_mask(clean.shape, seed, rate), clean)
@@ -168,7 +168,7 @@ class GroupCoder(CompressionModel):
         shape = int(code.shape[0]), int(code.shape[1])
         self._check(shape)
         radius = float(code.radius)
-        check_positive("the code's radius", radius)
+        parameters.check_positive("the code's radius", radius)
         xp = namespace(code.values)
         values = xp.asarray(code.values).reshape(1, -1)
         mask = xp.asarray(_sampling_mask(shape, int(code.seed), float(code.sampling_rate)))
@@ -190,7 +190,7 @@ class GroupCoder(CompressionModel):
                 f"single rows are coded at degree=2 only, not {self.degree}: "
                 "use denoise, encode and decode"
             )
-        X, rng = as_float64(X), make_generator(self.random_state)
+        X, rng = as_float64(X), parameters.make_generator(self.random_state)
         self.radius_ = self._radius(X, rng)
         self.factor_ = self._factors(X, None, self.radius_)[1]
         self.code_length_ = max(1, round(self.sampling_rate * X.shape[1]))

@@ -9,7 +9,8 @@ from sklearn.utils.validation import check_is_fitted
 
 from ctrlfast._arrays import Array, namespace
 from ctrlfast._data.kinds import columns_for
-from ctrlfast._data.validation import check_choice, check_matrix
+from ctrlfast._data.parameters import check_choice
+from ctrlfast._data.validation import check_matrix
 from ctrlfast._util.extras import require
 
 

@@ -7,7 +7,8 @@ import numpy as np
 from scipy import sparse
 
 from ctrlfast._arrays import Array
-from ctrlfast._data.validation import check_integer, check_matrix, check_positive, make_generator
+from ctrlfast._data.parameters import check_integer, check_positive, make_generator
+from ctrlfast._data.validation import check_matrix
 from ctrlfast._stats.eigen import unit_rows
 from ctrlfast.compression._group import check_entries
 

@@ -8,7 +8,7 @@ import numpy as np
 from ctrlfast._arrays import Array, asarray_like, namespace
 from ctrlfast._data import parameters
 from ctrlfast._data.rows import by_blocks
-from ctrlfast._data.validation import check_finite, make_generator
+from ctrlfast._data.validation import check_finite
 from ctrlfast._stats.eigen import leading_eigenpairs, row_norms, unit_rows, with_fixed_signs
 from ctrlfast.compression import _spectral_solvers as solvers
 from ctrlfast.compression._coder import CompressionModel, as_float64, has_unit_rows, signed_towards
@@ -96,7 +96,7 @@ class SpectralAutoencoder(CompressionModel):
 
     def _fit(self, X: Array) -> None:
         dimension, steps = self._plan(*X.shape)
-        xp, rng = namespace(X), make_generator(self.random_state)
+        xp, rng = namespace(X), parameters.make_generator(self.random_state)
         X = as_float64(X)
         self.unit_rows_ = has_unit_rows(X)
         X = X / _nonzero_norms(X)

@@ -1,7 +1,6 @@
 """Whether data and settings meet the conditions of the paper's theorems."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,20 +29,23 @@ class Assumption(NamedTuple):
     detail: str
 
 
-def single_subspace(data: Directions, rank: int, n_features: int, d: int) -> list[Assumption]:
-    """Assumption 15, of CTRL-SSP."""
-    ranks = np.array([rank])
-    return [
-        _on_subspaces("15.1", [data], ranks, n_features),
-        _large_enough("15.2", ranks, min(n_features, d)),
-    ]
-
-
-def multiple_subspaces(
-    data: list[Directions], ranks: np.ndarray, sizes: np.ndarray, d: int, eps_sq: float
+def check(
+    model: Any, data: list[Directions], ranks: np.ndarray | None, sizes: np.ndarray, d: int
 ) -> list[Assumption]:
-    """Assumption 3, of CTRL-MSP."""
+    """Assumption 3 for CTRL-MSP, 15 for CTRL-SSP and 6.3 for CTRL-SG. Other models have none.
+
+    `ranks` are those that the model found for the classes of `data`, if it has met them all.
+    """
+    if ranks is None:
+        between_networks = hasattr(model, "decoder_steps") and not hasattr(model, "ranks_")
+        return _constant_consistency(model) if between_networks else []
     n_features = data[0].vectors.shape[1]
+    if not hasattr(model, "classes_"):
+        return [
+            _on_subspaces("15.1", data, ranks, n_features),
+            _large_enough("15.2", ranks, min(n_features, d)),
+        ]
+    eps_sq = float(getattr(model, "eps_sq", 1.0))
     limit = np.min(np.sqrt(sizes / sizes.sum()) * d / np.maximum(ranks, 1))
     return [
         Assumption("3.1 multiple classes", len(ranks) > 1, f"{len(ranks)} classes"),
@@ -56,8 +58,9 @@ def multiple_subspaces(
     ]
 
 
-def constant_consistency(history: Mapping[str, np.ndarray]) -> list[Assumption]:
-    """Assumption 6.3, of CTRL-SG: over the fit's second half, C varies little beside Q."""
+def _constant_consistency(model: Any) -> list[Assumption]:
+    """Over the second half of the game, C varies little beside Q."""
+    history = {k: v[getattr(model, "warmup_steps_", 0) :] for k, v in model.history_.items()}
     if min(len(history.get(name, ())) for name in "QC") < 4:
         return []
     Q, C = (np.asarray(history[name])[len(history[name]) // 2 :] for name in "QC")

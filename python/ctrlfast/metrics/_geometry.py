@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ctrlfast._arrays import Array, to_host
+from ctrlfast._data.parameters import check_integer
 from ctrlfast._data.rows import local, row_blocks, split_classes, take_rows
-from ctrlfast._data.validation import check_integer, check_matrix
+from ctrlfast._data.validation import check_matrix
 from ctrlfast._stats.eigen import leading_eigenpairs, squares
 from ctrlfast._stats.ranks import energy_rank
 from ctrlfast._util.memory import check_memory

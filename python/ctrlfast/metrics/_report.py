@@ -17,7 +17,7 @@ from ctrlfast._stats.ranks import energy_rank
 from ctrlfast._util.table import format_table
 from ctrlfast.metrics import _assumptions, _geometry
 from ctrlfast.metrics._assumptions import Assumption
-from ctrlfast.metrics._geometry import CosineMap, Directions
+from ctrlfast.metrics._geometry import CosineMap
 
 _CLASSES_PRINTED = 30
 _TAIL_SHOWN = 10
@@ -178,12 +178,8 @@ def evaluate(m: Any, X: Array, y: Any = None) -> Report:
         # Classes that each fill most of the space, as images do, would have no residuals.
         most = n_features - 1 if known.sum() <= n_features else n_features // 2
         ranks = np.where(known <= min(d, most), known, ranks).tolist()
-    data = [
-        _geometry.leading_directions(rows, own, rank + _TAIL_SHOWN)
-        for own, rank in zip(
-            members, ranks if known is None else np.maximum(known, ranks), strict=True
-        )
-    ]
+    shown = np.maximum(ranks, 0 if known is None else known) + _TAIL_SHOWN
+    data = [_geometry.leading_directions(rows, *pair) for pair in zip(members, shown, strict=True)]
     budget = float(np.max(np.bincount(labels, squares(Z)) / sizes))
     can_predict = y is not None and hasattr(m, "predict")
 
@@ -210,7 +206,7 @@ def evaluate(m: Any, X: Array, y: Any = None) -> Report:
         residuals=_geometry.residuals(Z, Z_hat, labels, ranks=ranks),
         cosine_map=_geometry.cosine_map(Z, y),
         data_cosine_map=_geometry.cosine_map(rows, y),
-        assumptions=_check_assumptions(m, data, known, sizes, d, eps_sq),
+        assumptions=_assumptions.check(m, data, known, sizes, d),
     )
 
 
@@ -253,21 +249,3 @@ def _isometry(encoded: np.ndarray, original: np.ndarray) -> tuple[float, float] 
     original = original[original > 1e-7 * original[0]] if len(original) else original
     ratios = encoded[: len(original)] / original[: len(encoded)]
     return (float(ratios.min()), float(ratios.max())) if len(ratios) else None
-
-
-def _check_assumptions(
-    m: Any,
-    data: list[Directions],
-    ranks: np.ndarray | None,
-    sizes: np.ndarray,
-    d: int,
-    eps_sq: float,
-) -> list[Assumption]:
-    if ranks is None:
-        if hasattr(m, "ranks_") or not hasattr(m, "decoder_steps"):
-            return []
-        start = getattr(m, "warmup_steps_", 0)
-        return _assumptions.constant_consistency({k: v[start:] for k, v in m.history_.items()})
-    if hasattr(m, "classes_"):
-        return _assumptions.multiple_subspaces(data, ranks, sizes, d, eps_sq)
-    return _assumptions.single_subspace(data[0], int(ranks[0]), data[0].vectors.shape[1], d)
