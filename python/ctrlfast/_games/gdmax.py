@@ -10,12 +10,13 @@ import numpy as np
 
 from ctrlfast._arrays import Array, float_type, library_of, namespace, to_host
 from ctrlfast._data.parameters import make_generator
-from ctrlfast._data.rows import gather_rows, row_blocks, split_classes, take_rows
+from ctrlfast._data.rows import gather_rows, row_blocks, take_rows
 from ctrlfast._games import decoder as reference
 from ctrlfast._games.linear import LinearEstimator
 from ctrlfast._games.loop import History, Schedule, play
 from ctrlfast._rates import execute, native
 from ctrlfast._rates.api import coding_rate, rate_distance, rate_reduction
+from ctrlfast._stats.statistics import ClassStatistics
 from ctrlfast._util.memory import check_memory
 from ctrlfast.projections import project_class_norms, project_stiefel
 
@@ -85,13 +86,15 @@ class LinearPlayers(ABC):
         distance = self.distance(codes, recoded, labels)
         return {"Q": float(self.quality(codes, labels)[0]), "C": -float(distance)}
 
-    def final_decoder_phase(self, codes: Array, labels: np.ndarray) -> None:
+    def final_decoder_phase(self, factors: list[np.ndarray]) -> None:
         """One more phase, on codes that stand for all rows. If it diverges, G stays as it was.
 
         Many decoders match a batch's moments, and most of them do not match the whole data's.
+        `factors` are rows L with LᵀL the second moment of a class's codes.
         """
-        before = self.G.copy()
-        self._move_decoder(codes.astype(before.dtype), labels, self.settings.decoder_steps)
+        before, labels = self.G.copy(), np.repeat(np.arange(len(factors)), list(map(len, factors)))
+        codes = self.xp.asarray(np.concatenate([L * len(L) ** 0.5 for L in factors]), before.dtype)
+        self._move_decoder(codes, labels, self.settings.decoder_steps)
         if not self.xp.isfinite(self.G).all():
             self.G = before
 
@@ -172,12 +175,11 @@ def solve(
     F, G, schedule = _start(X, settings._code_size(), settings)
     game = players(X, labels, F, G, settings)
     history = play(game, schedule, verbose=settings.verbose)
-    codes, owners = _moment_codes(game.F, X, labels)
-    spent = np.bincount(owners, to_host((codes**2).sum(axis=1))) / np.bincount(owners)
+    statistics = _code_statistics(game.F.astype(np.float64), X, labels)
     # Steps were projected on their batch alone. This scale keeps FG, so the loop stays closed.
-    scale = 1.0 if game.stiefel else math.sqrt(spent.max()) or 1.0
+    scale = 1.0 if game.stiefel else math.sqrt(statistics.energies().max()) or 1.0
     if len(history["C"]) == schedule.rounds:
-        game.final_decoder_phase(codes / scale, owners)
+        game.final_decoder_phase([L / scale for L in statistics.moment_factors()])
     return game.F / scale, game.G * scale, history
 
 
@@ -198,15 +200,7 @@ def _start(X: Array, n_components: int, settings: LinearEstimator) -> tuple[Arra
     return F / math.sqrt(X.shape[1]), G.T / math.sqrt(n_components), schedule
 
 
-def _moment_codes(F: Array, X: Array, labels: np.ndarray) -> tuple[Array, np.ndarray]:
-    """At most d rows per class with the second moment of its codes, and their labels."""
-    xp, F = namespace(F), F.astype(np.float64)
-    roots = []
-    for members in split_classes(labels, len(labels))[1]:
-        root = xp.zeros((0, len(F)))
-        for block in row_blocks(len(members), max(F.shape)):
-            root = xp.linalg.qr(
-                xp.concatenate([root, gather_rows(X, members[block]) @ F.T]), mode="r"
-            )
-        roots.append(root * math.sqrt(len(root) / len(members)))
-    return xp.concatenate(roots), np.repeat(np.arange(len(roots)), [len(root) for root in roots])
+def _code_statistics(F: Array, X: Array, labels: np.ndarray) -> ClassStatistics:
+    spans = row_blocks(len(labels), max(F.shape))
+    blocks = ((to_host(gather_rows(X, rows) @ F.T), labels[rows]) for rows in spans)
+    return ClassStatistics.of_blocks(blocks, labels.max() + 1, len(F))
