@@ -7,6 +7,7 @@ import argparse
 import time
 import warnings
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -119,7 +120,7 @@ def tuned_step_seconds(codes: np.ndarray, encoder: np.ndarray) -> float:
     Z, F = torch.from_numpy(codes), torch.from_numpy(encoder)
     case = replace(decoder_step(len(Z), F.shape[1], len(F), 10), eps_sq=1.0)
     steps = (
-        baselines.tuned_decoder_step(Z, F, F.T.contiguous(), case, method)
+        partial(baselines.tuned_decoder_step(Z, F, F.T.contiguous(), case, method), 1)
         for method in baselines.METHODS
     )
     return min(map(median_seconds, steps))

@@ -58,6 +58,9 @@ class ShimMemory(NumPy):
         array.reshape(-1).view(np.uint8).fill(0xFF)
         return array
 
+    def address(self, x):
+        return self.view(x)[0]
+
     def view(self, x):
         code = DTYPE_CODES["bfloat16" if x.dtype == np.uint16 else x.dtype.name]
         return x.ctypes.data, code, x.shape, tuple(s // x.itemsize for s in x.strides)

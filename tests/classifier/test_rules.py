@@ -88,7 +88,8 @@ def test_log_densities_are_those_of_gaussians(pooling):
         multivariate_normal(Z[y == j].mean(axis=0), pooling * shared + (1 - pooling) * C).logpdf(Z)
         for j, C in enumerate(own)
     ]
-    found = replace(rule, pooling=pooling).log_densities(Z)
+    rule = replace(rule, pooling=pooling)
+    found = rule.log_peaks() - rule.distances(Z) / 2
     assert_close(found - 3 * np.log(2 * np.pi), np.array(expected))
 
 

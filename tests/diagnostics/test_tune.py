@@ -262,7 +262,7 @@ def test_the_cuda_routes_of_check_are_right_and_leave_the_settings_alone(gpu, ro
 def test_check_adds_the_gpu_rows_where_there_is_one(gpu):
     gpu.restart("sm_75")
     gpu.spoil(lambda n, _: n == 33, lambda: 2)
-    gpu.monkeypatch.setattr(frameworks.CuPyFramework, "side_stream", lambda _: 1 / 0)
+    gpu.monkeypatch.setattr(frameworks.CuPyFramework, "side_stream", property(lambda _: 1 / 0))
     report = cf.check("cuda", verbose=False)
     assert [(row.route.split(",")[0], row.status) for row in report.rows] == [
         ("staged", "wrong"),

@@ -82,7 +82,7 @@ def graphs(monkeypatch):
     }
     for name, fake in fakes.items():
         monkeypatch.setattr(torch.cuda, name, fake)
-    monkeypatch.setattr(SequentialGame, "can_capture", True)
+    monkeypatch.setattr(SequentialGame, "devices_with_graphs", ("cpu",))
     return made
 
 

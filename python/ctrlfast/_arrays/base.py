@@ -70,12 +70,11 @@ class Library(ABC, Generic[A]):
         return None
 
     def view(self, x: A) -> View:
-        """For each input that the gate in csrc/bindings_gate.h cannot read by itself."""
-        raise NotImplementedError
+        """For each input that the gate in csrc/bindings_gate.h cannot read by itself.
 
-    def address(self, x: A) -> int:
-        """Where an array from `empty` starts."""
-        return self.view(x)[0]
+        A library that has this also has `address(x)`, which is where an array from `empty` starts.
+        """
+        raise NotImplementedError
 
     def missing_kernels(self, like: A) -> str | None:
         """Why the kernels cannot reach this array's memory, if they cannot."""

@@ -56,9 +56,6 @@ class Jax(Library):
         x = self.floats(x, name).reshape(())
         return x.astype(self.result_dtype(x))
 
-    def result_dtype(self, like: Array) -> np.dtype:
-        return np.dtype(np.float64 if like.dtype == np.float64 else np.float32)
-
     def for_sums(self, x: Array) -> Array:
         # JAX has no float64 by default.
         return NUMPY.floats(x, "Z")

@@ -31,6 +31,12 @@ def subspace_data(
     return (X[::2], y[::2]), (X[1::2], y[1::2])
 
 
+def table_line(report: Report, more: dict[str, Any]) -> dict[str, Any]:
+    """The numbers that every figure gives, around `more`. Without classes Q is the coding rate."""
+    Q = report.feasible_rate_reduction if len(report.ranks) > 1 else report.coding_rate
+    return {"Q": Q, "C": report.consistency, **more, "residual": np.median(report.residuals)}
+
+
 def _edge(held_out: Report, true_ranks: tuple[int, ...]) -> float:
     """The least σ_r / σ_{r+1} of a class's held-out codes, at its true rank r."""
     edges = [
@@ -58,16 +64,14 @@ class Experiments:
         training, fresh = subspace_data(MSP_RANKS, 50, 0.1, noise, self.seed)
         model = cf.CTRLMSP(d, solver=self.solver, **self._settings()).fit(*training)
         report, held_out = evaluate(model, *training), evaluate(model, *fresh)
-        return report, {
-            "Q": report.feasible_rate_reduction,
-            "C": report.consistency,
+        more = {
             "gap": report.optimality_gap,
             "data cosine": report.data_cross_class_cosine,
             "cosine": report.cross_class_cosine,
             "held-out cosine": held_out.cross_class_cosine,
             "edge": _edge(held_out, MSP_RANKS),
-            "residual": np.median(report.residuals),
         }
+        return report, table_line(report, more)
 
     def ssp(self, d: int = 40, noise: float = 0.0, D: int = 50) -> tuple[Report, dict[str, Any]]:
         """Appendix C.2.3, with D features."""
@@ -75,15 +79,13 @@ class Experiments:
         model = cf.CTRLSSP(d, solver=self.solver, **self._settings()).fit(X)
         report = evaluate(model, X)
         ratios = report.spectra[0][:SSP_RANK] / report.data_spectra[0][:SSP_RANK]
-        return report, {
-            "Q": report.coding_rate,
-            "C": report.consistency,
+        more = {
             "gap": report.optimality_gap,
             "least ratio": ratios.min(),
             "greatest ratio": ratios.max(),
             "edge": _edge(evaluate(model, fresh), (SSP_RANK,)),
-            "residual": np.median(report.residuals),
         }
+        return report, table_line(report, more)
 
     def linear_mnist(self) -> Any:
         """Section 5.4."""

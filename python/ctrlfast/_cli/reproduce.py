@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ctrlfast import metrics, plots
-from ctrlfast._cli.experiments import Experiments, Split
+from ctrlfast._cli.experiments import Experiments, Split, table_line
 from ctrlfast._cli.reports import Pictures, write_report
 from ctrlfast._util.extras import require
 from ctrlfast._util.table import format_table
@@ -57,14 +57,8 @@ def _sweep(fit: Callable, name: str, values: Sequence[float], **fixed: int) -> D
 
 def _on_test_images(model: Any, test: Split) -> Drawn:
     report = metrics.evaluate(model, *test)
-    row = {
-        "Q": report.feasible_rate_reduction,
-        "C": report.consistency,
-        "data cosine": report.data_cross_class_cosine,
-        "cosine": report.cross_class_cosine,
-        "accuracy": report.accuracy,
-        "residual": np.median(report.residuals),
-    }
+    cosines = {"data cosine": report.data_cross_class_cosine, "cosine": report.cross_class_cosine}
+    row = table_line(report, cosines | {"accuracy": report.accuracy})
     each_digit = test[0][np.unique(test[1], return_index=True)[1]]
     decoded = plots.decoded(each_digit, model.inverse_transform(model.transform(each_digit)))
     return [row], {"": lambda: plots.report(report), "-decoded": lambda: decoded}

@@ -58,7 +58,7 @@ def _nats(
     rules = [RDA.at_ridge(basis, each * statistics.variance(), own=True)[0] for each in _RIDGES]
     for rule, pooling in itertools.product(rules, poolings):
         model = replace(rule, pooling=pooling)
-        peaks = shares + model.log_densities(held[:1]) + model.distances(held[:1]) / 2
+        peaks = shares + model.log_peaks()
         distances = model.distances(held)
         # A ridge inflates every covariance, and one common factor takes that back.
         spread = max(np.median(distances.min(axis=0)) / width, 1e-3)

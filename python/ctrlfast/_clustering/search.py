@@ -75,9 +75,10 @@ def settings(
 
 
 def graphs(
-    Z: Coordinates, tried: Sequence[GraphSetting], n_vectors: int, seed: int
+    Z: Coordinates, tried: Sequence[GraphSetting], n_vectors: int, seed: int, bar: Any
 ) -> Iterator[Graph]:
-    """The graph of each setting. Those with one ridge should come together."""
+    """The graph of each setting, counted on `bar`. Those with one ridge should come together."""
+    bar.total += len(tried)
     longest = max(setting.n_neighbors for setting in tried)
 
     @functools.lru_cache(maxsize=1)
@@ -87,6 +88,7 @@ def graphs(
     for setting in tried:
         affinity = neighbours(setting.ridge, setting.signed).affinity(setting.n_neighbors)
         yield Graph(setting, affinity, spectral.least_eigenpairs(affinity, n_vectors, seed))
+        bar.update()
 
 
 def ranked_cuts(

@@ -140,12 +140,7 @@ def _graphs(Z: Coordinates, options: Options) -> list[Graph]:
     given = options.ridge, options.signed, options.n_neighbors
     tried = sorted(options.finalists) or search.settings(Z, k, *given)
     n_vectors = options.max_clusters + 1 if not k else 2 * k if k <= search.MANY_CLUSTERS else k + 1
-    options.bar.total += len(tried)
-    built = []
-    for graph in search.graphs(Z, tried, n_vectors, options.seed):
-        built.append(graph)
-        options.bar.update()
-    return built
+    return list(search.graphs(Z, tried, n_vectors, options.seed, options.bar))
 
 
 def _partition(

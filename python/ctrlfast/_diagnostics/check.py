@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ctrlfast import _native
 from ctrlfast._diagnostics import frameworks, routes
@@ -60,12 +60,8 @@ class Item(NamedTuple):
         right = all(errors[dtype].within(limits) for dtype, limits in LIMITS.items())
         if not right:
             worker.stop()  # What gave a wrong result may have damaged its process.
-        return replace(
-            row,
-            float32_error=errors["float32"].worst,
-            float64_error=errors["float64"].worst,
-            status="ok" if right else "wrong",
-        )
+        worst: dict[str, Any] = {f"{dtype}_error": found.worst for dtype, found in errors.items()}
+        return replace(row, **worst, status="ok" if right else "wrong")
 
 
 def _items_on(device: str, main_library: str) -> Iterator[Item]:

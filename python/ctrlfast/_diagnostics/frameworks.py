@@ -4,7 +4,6 @@ import functools
 import importlib
 import importlib.util
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -25,6 +24,8 @@ class Framework:
 
     module = "numpy"
     has_graphs = False
+    # With graphs: makes the stream of the captures current. Allocators keep freed blocks by stream.
+    side_stream: Any
 
     def __init__(self, device: str) -> None:
         self.device = device
@@ -39,16 +40,12 @@ class Framework:
     def wait(self, outputs: object = None) -> None:
         """Return when the device has made `outputs`."""
 
-    def side_stream(self) -> AbstractContextManager[Any]:
-        """Makes the stream of the captures current. Allocators keep freed blocks by stream."""
-        raise NotImplementedError
-
     def capture(self, call: Callable[[], T]) -> tuple[Callable[[], object], T]:
         """Record `call` as a CUDA graph. Returns the replay, and the outputs that it writes."""
         raise NotImplementedError
 
-    def device_seconds(self, call: Callable[[], object]) -> float:
-        """The time between two CUDA events, one on each side of `call`."""
+    def events(self) -> tuple[Any, Any, Callable[[Any, Any], float]]:
+        """Two CUDA events, and a function that gives the milliseconds between them."""
         raise NotImplementedError
 
     @functools.cached_property
@@ -75,8 +72,13 @@ class Framework:
         """By the device's clock. The host queues the replay while the eviction still runs."""
 
         def cold_timer() -> float:
+            start, end, milliseconds = self.events()
             self.evict()
-            return self.device_seconds(replay)
+            start.record()
+            replay()
+            end.record()
+            end.synchronize()
+            return milliseconds(start, end) / 1e3
 
         return cold_timer
 
@@ -86,11 +88,8 @@ class CuPyFramework(Framework):
     has_graphs = True
 
     @functools.cached_property
-    def _side(self) -> Any:
+    def side_stream(self) -> Any:
         return self.xp.cuda.Stream(non_blocking=True)
-
-    def side_stream(self) -> AbstractContextManager[Any]:
-        return self._side
 
     def put(self, x: np.ndarray) -> Any:
         return self.xp.asarray(x)
@@ -101,7 +100,7 @@ class CuPyFramework(Framework):
     def capture(self, call: Callable[[], T]) -> tuple[Callable[[], object], T]:
         call()
         self.wait()
-        with self.side_stream() as stream:
+        with self.side_stream as stream:
             stream.begin_capture()
             try:
                 outputs = call()
@@ -111,13 +110,8 @@ class CuPyFramework(Framework):
         owners = call, outputs
         return lambda: (graph.launch(), owners), outputs
 
-    def device_seconds(self, call: Callable[[], object]) -> float:
-        start, end = self.xp.cuda.Event(), self.xp.cuda.Event()
-        start.record()
-        call()
-        end.record()
-        end.synchronize()
-        return self.xp.cuda.get_elapsed_time(start, end) / 1e3
+    def events(self) -> tuple[Any, Any, Callable[[Any, Any], float]]:
+        return self.xp.cuda.Event(), self.xp.cuda.Event(), self.xp.cuda.get_elapsed_time
 
 
 class TorchFramework(Framework):
@@ -130,11 +124,8 @@ class TorchFramework(Framework):
             raise Unavailable("this PyTorch sees no GPU")
 
     @functools.cached_property
-    def _side(self) -> Any:
-        return self.xp.cuda.Stream()
-
-    def side_stream(self) -> AbstractContextManager[Any]:
-        return self.xp.cuda.stream(self._side)
+    def side_stream(self) -> Any:
+        return self.xp.cuda.stream(self.xp.cuda.Stream())
 
     def put(self, x: np.ndarray) -> Any:
         return self.xp.from_numpy(x).to(self.device)
@@ -147,22 +138,18 @@ class TorchFramework(Framework):
         graph = self.xp.cuda.CUDAGraph()
         self.wait()
         # If a capture fails, `cuda.graph` stays on its stream. The outer block leaves it.
-        with self.side_stream():
+        with self.side_stream:
             for _ in range(3):
                 call()
-            with self.xp.cuda.graph(graph, stream=self._side):
+            with self.xp.cuda.graph(graph, stream=self.xp.cuda.current_stream()):
                 outputs = call()
         self.wait()
         owners = call, outputs
         return lambda: (graph.replay(), owners), outputs
 
-    def device_seconds(self, call: Callable[[], object]) -> float:
-        start, end = (self.xp.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        call()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) / 1e3
+    def events(self) -> tuple[Any, Any, Callable[[Any, Any], float]]:
+        event = self.xp.cuda.Event
+        return event(enable_timing=True), event(enable_timing=True), event.elapsed_time
 
 
 class JaxFramework(Framework):

@@ -51,11 +51,6 @@ def ours(workload: Workload, library: Framework, backend: str = "native") -> Imp
 def _tuned_in_pytorch(workload: Workload, library: Framework) -> Iterator[Implementation]:
     from ctrlfast._diagnostics import torch_baselines as baselines
 
-    def repeat(step: Callable[[], None], G: Array, steps: int) -> list[Array]:
-        for _ in range(steps):
-            step()
-        return [G]
-
     case, Z = workload.case, library.put(workload.rows)
     for method in baselines.METHODS:
         capturable = method in baselines.CAPTURABLE
@@ -64,9 +59,9 @@ def _tuned_in_pytorch(workload: Workload, library: Framework) -> Iterator[Implem
             yield Implementation(partial(run, Z), method, capturable=capturable)
             continue
         F, G = (library.put(x.copy()) for x in workload.players)
-        step = baselines.tuned_decoder_step(Z[0], F, G, case, method)
+        take = baselines.tuned_decoder_step(Z[0], F, G, case, method)
         # Twenty steps to a graph keep the launch and the cold cache a small part, as in a phase.
-        timed, checked = (partial(repeat, step, G, steps) for steps in (20, cases.CHECKED_STEPS))
+        timed, checked = (partial(take, steps) for steps in (20, cases.CHECKED_STEPS))
         yield Implementation(timed, method, capturable=capturable, steps=20, checked_call=checked)
 
 

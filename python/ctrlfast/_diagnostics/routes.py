@@ -73,7 +73,7 @@ def _replayed(workload: Workload, library: Framework) -> Errors:
     Z, (_, y, mask) = library.put(workload.rows[:, workload.shuffle]), workload.inputs(library.put)
     replay, outputs = library.capture(partial(workload.rate, Z, y, mask, "native"))
     Z[...] = library.put(workload.rows)
-    with library.side_stream():
+    with library.side_stream:
         others = [library.put(np.ones(1 << size, np.float32)) for size in range(21, 5, -1)]
     library.wait()
     replay()

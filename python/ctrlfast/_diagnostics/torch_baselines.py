@@ -87,17 +87,8 @@ def tuned_rate(Z: Tensor, eps_sq: float, method: str, weight: float = 1.0) -> Va
 
 
 def _equal_classes(Z: Tensor, k: int, eps_sq: float, method: str) -> ValueAndGradient:
+    """`tuned_reduction` for k classes of one size, which is at least d."""
     batch, n, d = Z.shape
-    if n // k < d:
-        pooled = tuned_rate(Z, eps_sq, method)
-        classes = tuned_rate(Z.view(batch * k, -1, d), eps_sq, method, -1 / k)
-
-        def apart(Z: Tensor) -> tuple[Tensor, Tensor]:
-            (whole, gradient), (parts, by_class) = pooled(Z), classes(Z.view(batch * k, -1, d))
-            return whole - parts.view(batch, k).mean(1), gradient.add_(by_class.reshape(-1, n, d))
-
-        return apart
-
     identity, alpha = _identity(d, Z), d / (n * eps_sq)
 
     def folded(Z: Tensor) -> tuple[Tensor, Tensor]:
@@ -121,10 +112,12 @@ def tuned_reduction(
     """
     batch, n, d = Z.shape
     runs = equal_runs(sizes)
-    if len(runs) == 1:
+    counts = [(rows.stop - rows.start) // size for rows, size in runs]
+    shares = Z.new_tensor(sizes) / n
+    if len(runs) == 1 and sizes[0] >= d:
         return _equal_classes(Z, len(sizes), eps_sq, method)
     if min(sizes) < d:
-        pooled = tuned_rate(Z, eps_sq, method)
+        pooled, weights = tuned_rate(Z, eps_sq, method), (-shares).split(counts)
         rates = [
             tuned_rate(Z[:, rows].reshape(-1, size, d), eps_sq, method, -size / n)
             for rows, size in runs
@@ -132,18 +125,17 @@ def tuned_reduction(
 
         def apart(Z: Tensor) -> tuple[Tensor, Tensor]:
             value, gradient = pooled(Z)
-            for (rows, size), rate in zip(runs, rates, strict=True):
-                parts, by_class = rate(Z[:, rows].reshape(-1, size, d))
-                value = value.sub(parts.view(batch, -1).sum(1), alpha=size / n)
-                gradient[:, rows].add_(by_class.reshape(batch, -1, d))
+            for (rows, size), rate, own in zip(runs, rates, weights, strict=True):
+                block, out = (Z[:, rows], gradient[:, rows]) if runs[1:] else (Z, gradient)
+                parts, by_class = rate(block.reshape(-1, size, d))
+                value.addmv_(parts.view(batch, -1), own)
+                out.add_(by_class.reshape(batch, -1, d))
             return value, gradient
 
         return apart
 
     identity, alpha = _identity(d, Z), d / (n * eps_sq)
-    shares = Z.new_tensor(sizes) / n
     scales = (d / eps_sq / Z.new_tensor([n, *sizes]))[:, None, None]
-    counts = [(rows.stop - rows.start) // size for rows, size in runs]
 
     def folded(Z: Tensor) -> tuple[Tensor, Tensor]:
         blocks = [Z[:, rows].unflatten(1, (-1, size)) for rows, size in runs]
@@ -231,8 +223,8 @@ def tuned(Z: Tensor, case: Case, method: str) -> ValueAndGradient:
 
 def tuned_decoder_step(
     codes: Tensor, encoder: Tensor, decoder: Tensor, case: Case, method: str
-) -> Callable[[], None]:
-    """One Adam step on `decoder`, in place, per call. Classes are equal and sorted."""
+) -> Callable[[int], list[Tensor]]:
+    """A function that takes Adam steps on `decoder`, in place. Classes are equal and sorted."""
     (n, d), k, eps_sq = codes.shape, len(case.sizes), case.eps_sq
     blocks = codes.view(k, n // k, d)
     joint = tuned_rate(torch.cat([blocks, blocks], 1), eps_sq, method)
@@ -240,10 +232,12 @@ def tuned_decoder_step(
     first, second = torch.zeros_like(decoder), torch.zeros_like(decoder)
     count = torch.zeros((), device=decoder.device)
 
-    def step() -> None:
-        loop = (codes @ (encoder @ decoder).T).view(k, -1, d)
-        slope = joint(torch.cat([blocks, loop], 1))[1][:, n // k :].sub(alone(loop)[1], alpha=0.5)
-        gradient = encoder.T @ (slope.reshape(n, d).T @ codes)
-        adam_step(decoder, gradient, first, second, count, rate=DECODER_RATE)
+    def take(steps: int) -> list[Tensor]:
+        for _ in range(steps):
+            loop = (codes @ (encoder @ decoder).T).view(k, -1, d)
+            slope = joint(torch.cat([blocks, loop], 1))[1][:, n // k :]
+            gradient = encoder.T @ (slope.sub(alone(loop)[1], alpha=0.5).reshape(n, d).T @ codes)
+            adam_step(decoder, gradient, first, second, count, rate=DECODER_RATE)
+        return [decoder]
 
-    return step
+    return take

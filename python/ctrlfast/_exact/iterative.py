@@ -131,12 +131,9 @@ class WhitenedProblem:
 def short_search(problem: WhitenedProblem) -> tuple[Array, list[float], bool]:
     """`maximise` in a fixed number of steps, where many encoders are nearly as good as the best.
 
-    That is so under a validated ridge, and with more classes than components. One overspending
-    class lowers the feasible Q of all, so its penalty must not shrink with its share.
+    That is so under a validated ridge, and with more classes than components.
     """
-    limits = _CROWDED_LIMITS if problem.crowded else _SHORT_LIMITS
-    stiffness = max(1.0, len(problem.shares) / 64)
-    F, history, _ = maximise(problem, problem.start(), 1e-6, limits, stiffness)
+    F, history, _ = maximise(problem, problem.start(), 1e-6, short=True)
     return F, history, True
 
 
@@ -154,16 +151,12 @@ def search(problem: WhitenedProblem, tolerance: float) -> tuple[Array, list[floa
 
 
 def maximise(
-    problem: WhitenedProblem,
-    F: Array,
-    tolerance: float,
-    limits: tuple[int, int] | None = None,
-    stiffness: float = 1.0,
+    problem: WhitenedProblem, F: Array, tolerance: float, short: bool = False
 ) -> tuple[Array, list[float], bool]:
     """The best feasible encoder from the start F, its Q after each round, and whether Q settled.
 
-    Q has settled when a round changes it by less than the fraction `tolerance`. `limits` are the
-    most rounds, and the most steps in each.
+    Q has settled when a round changes it by less than the fraction `tolerance`. `short` is for
+    `short_search`.
     """
     xp = problem.xp
 
@@ -179,6 +172,9 @@ def maximise(
     # A budget's multiplier is what Q gains from a little more of it.
     multipliers = xp.maximum(prices, 0)
     scale = max(value, _ZERO)
+    # One overspending class lowers the feasible Q of all. A short search has no time to mend that,
+    # so there a class's penalty must not shrink with its share.
+    stiffness = max(1.0, len(problem.shares) / 64) if short else 1.0
     penalty = stiffness * _PENALTY * scale * xp.asarray(problem.shares)
     identity = xp.eye(len(F))
 
@@ -192,7 +188,8 @@ def maximise(
         in_isotropic = (active @ problem.floors) * identity - slopes.in_isotropic
         return charge - slopes.value, problem.pull_back(F, rotation, codes, in_isotropic)
 
-    minimizer, (rounds, steps) = Minimizer(), limits or (_ROUNDS, _STEPS_PER_ROUND)
+    limits = _CROWDED_LIMITS if problem.crowded else _SHORT_LIMITS
+    minimizer, (rounds, steps) = Minimizer(), limits if short else (_ROUNDS, _STEPS_PER_ROUND)
     for _ in range(rounds):
         F = minimizer.run(loss, F, steps, gain=tolerance**2 * scale)
         feasible, new_value, spent, _ = on_boundary(F)

@@ -90,7 +90,8 @@ class MomentGame:
     def _lift(self, F: Array) -> tuple[Array, float]:
         """The feasible encoder of the data, and the most that F would spend."""
         encoder = self.xp.zeros((self.d, self.n_features), self.dtype)
-        rows = self.span.lift(F, out=encoder[: len(F)])
+        vectors = self.span.vectors
+        rows = combine(F @ self.span.dual.T, vectors, encoder[: len(F)], vectors.dtype)
         if self.moments.sketched:
             # A sketch knows only the size of what it missed: take that to be isotropic.
             inside = to_host(_budgets(self._on_subspaces(F @ self.span.coordinates.T)))

@@ -7,7 +7,6 @@ import numpy as np
 from ctrlfast._arrays import Array, namespace
 from ctrlfast._exact.spectra import ClassSpectrum
 from ctrlfast._stats.eigen import principal_rows
-from ctrlfast._stats.products import combine
 from ctrlfast._util.memory import check_memory
 
 # Squared angles below this are lost to rounding, and those above that are never put down to noise.
@@ -29,10 +28,6 @@ class Span:
     @property
     def independent(self) -> bool:
         return self.dimension == len(self.vectors)
-
-    def lift(self, encoder: Array, out: Array) -> Array:
-        """Write an encoder of the coordinates to `out` as an encoder of the data."""
-        return combine(encoder @ self.dual.T, self.vectors, out, self.vectors.dtype)
 
 
 def span_of(spectra: list[ClassSpectrum], counts: np.ndarray, precision: float) -> Span:

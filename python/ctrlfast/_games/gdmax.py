@@ -2,7 +2,6 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from functools import partial
 from typing import Any, ClassVar
 
@@ -13,7 +12,7 @@ from ctrlfast._data.parameters import make_generator
 from ctrlfast._data.rows import gather_rows, row_blocks, take_rows
 from ctrlfast._games import decoder as reference
 from ctrlfast._games.linear import LinearEstimator
-from ctrlfast._games.loop import History, Schedule, play
+from ctrlfast._games.loop import ArrayGame, History, Schedule, play
 from ctrlfast._rates import execute, native
 from ctrlfast._rates.api import coding_rate, rate_distance, rate_reduction
 from ctrlfast._stats.statistics import ClassStatistics
@@ -25,13 +24,13 @@ _OPERATIONS_PER_CALL = 5e10
 _OVERHEAD_PER_STEP = 5e5
 # The paper names none. Without it, its 20 steps leave singular values 15% short of an isometry's.
 _SGD_MOMENTUM = 0.9
-_STATE = ("F", "G", "encoder_moments", "decoder_moments", "steps_taken")
 
 
-class LinearPlayers(ABC):
+class LinearPlayers(ArrayGame, ABC):
     """A linear encoder F (d, D) and decoder G (D, d). The encoder ascends Q - C, the decoder C."""
 
     stiefel: ClassVar[bool]
+    state = "F", "G", "encoder_moments", "decoder_moments", "steps_taken"
 
     def __init__(
         self, X: Array, labels: np.ndarray, F: Array, G: Array, settings: LinearEstimator
@@ -115,8 +114,7 @@ class LinearPlayers(ABC):
                 largest_class,
                 self.F,
                 self.G,
-                self.decoder_moments[0],
-                self.decoder_moments[1],
+                *self.decoder_moments,
                 eps_sq=float(self.settings.eps_sq),
                 rate=float(self.settings.decoder_lr),
                 steps_taken=int(self.steps_taken[1]) + done,
@@ -124,12 +122,6 @@ class LinearPlayers(ABC):
                 stiefel=self.stiefel,
             )
         self.steps_taken[1] += steps
-
-    def snapshot(self) -> dict[str, Array]:
-        return {name: getattr(self, name).copy() for name in _STATE}
-
-    def restore(self, state: Mapping[str, Array]) -> None:
-        vars(self).update({name: state[name].copy() for name in _STATE})
 
     def _gather(self, batch: np.ndarray) -> tuple[Array, Array]:
         """The batch's rows and labels, sorted by class as the decoder phase needs them."""

@@ -33,6 +33,18 @@ class Game(Protocol):
         """Go back to a snapshot. One that comes from a file holds NumPy arrays."""
 
 
+class ArrayGame:
+    """The snapshots of a game whose state is the NumPy or CuPy attributes that `state` names."""
+
+    state: tuple[str, ...]
+
+    def snapshot(self) -> dict[str, Array]:
+        return {name: getattr(self, name).copy() for name in self.state}
+
+    def restore(self, state: Mapping[str, Array]) -> None:
+        self.__dict__.update({name: state[name].copy() for name in self.state})
+
+
 @dataclass(frozen=True)
 class Schedule:
     n_rows: int

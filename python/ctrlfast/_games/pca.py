@@ -1,7 +1,6 @@
 """PCA as a cooperative game between a semi-orthogonal encoder and decoder."""
 
 import warnings
-from collections.abc import Mapping
 from dataclasses import KW_ONLY
 from typing import Any, Self
 
@@ -13,7 +12,7 @@ from ctrlfast._data import parameters
 from ctrlfast._data.estimator import RowTransformer
 from ctrlfast._data.rows import dense_blocks, local, map_rows
 from ctrlfast._data.validation import check_finite, check_matrix
-from ctrlfast._games.loop import Schedule, play
+from ctrlfast._games.loop import ArrayGame, Schedule, play
 from ctrlfast._stats.eigen import leading_eigenpairs, with_fixed_signs
 from ctrlfast._util.memory import check_memory
 from ctrlfast.projections import project_stiefel
@@ -56,13 +55,15 @@ def _mean_and_scale(X: Array) -> tuple[Array, float]:
     return mean, float(spread.max()) or 1.0
 
 
-class BestResponses:
+class BestResponses(ArrayGame):
     """Both players want a small ‖X - X FᵀGᵀ‖², and each has a best response in closed form.
 
     Against G the encoder's is Gᵀ. Against F the decoder's is the polar factor of S Fᵀ. Together
     they are subspace iteration, which is slow where eigenvalues lie close. So the encoder answers
     the decoder that it expects next, by Nesterov's extrapolation.
     """
+
+    state = "F", "G", "previous", "streak"
 
     def __init__(self, covariance: Covariance, G: Array) -> None:
         self.S, self.xp = covariance, namespace(G)
@@ -87,13 +88,6 @@ class BestResponses:
         leak = xp.linalg.norm((product - basis @ (self.F @ product)) @ axes, axis=0)
         residual = (xp.maximum(leak - floor, 0) / xp.maximum(variances, floor)).max()
         return {"C": -max(error, 0) / (self.S.trace or 1.0), "residual": float(residual)}
-
-    def snapshot(self) -> dict[str, Array]:
-        # Moves rebind these, and never write into them.
-        return {name: getattr(self, name) for name in ("F", "G", "previous", "streak")}
-
-    def restore(self, state: Mapping[str, Array]) -> None:
-        vars(self).update(state)
 
 
 @parameters.declared

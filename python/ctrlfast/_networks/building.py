@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ctrlfast._arrays import Array, float_type, on_device, to_host
 from ctrlfast._data.rows import dense_blocks, take_rows
-from ctrlfast._networks.tensors import as_tensor, storable
+from ctrlfast._networks.tensors import as_tensor, restored, storable
 from ctrlfast._networks.two_layers import Decoder, Encoder, TwoLayers
 from ctrlfast._util.memory import check_memory
 
@@ -93,10 +93,7 @@ def rebuild(model: Any) -> list[nn.Module]:
     given, saved = (model.encoder, model.decoder), (model.encoder_, model.decoder_)
     like, shape, networks = first_float(*given), input_shape(model), []
     for role, network, state in zip(ROLES, copy.deepcopy(given), saved, strict=True):
-        weights = {
-            name: torch.tensor(value, device="cpu") if isinstance(value, np.ndarray) else value
-            for name, value in state.items()
-        }
+        weights = {name: restored(value) for name, value in state.items()}
         if network is None:
             sizes = (math.prod(shape), len(weights["first.bias"]), model.n_components_)
             sizes = sizes if role == "encoder" else sizes[::-1]

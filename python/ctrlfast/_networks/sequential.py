@@ -15,15 +15,13 @@ from ctrlfast._networks.replay import Step, capture
 class SequentialGame(NetworkGame):
     """GDMax: the encoder takes one step up Q - C, then the decoder takes many up C."""
 
+    devices_with_graphs = ("cuda",)
+
     def __init__(self, settings: "CTRLSG", *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.settings = settings
         self.held: tuple[Tensor, ...] = ()
         self.replay: Step | None = None
-
-    @property
-    def can_capture(self) -> bool:
-        return self.like.is_cuda
 
     def quality(self, loop: ClosedLoop) -> Tensor:
         return self._evaluate("quality", super().quality, loop)
@@ -65,7 +63,7 @@ class SequentialGame(NetworkGame):
             for held, new in zip(self.held, batch, strict=True):
                 held.copy_(new)
             return self.replay
-        if not (self.settings.cuda_graph and self.can_capture):
+        if not (self.settings.cuda_graph and self.like.device.type in self.devices_with_graphs):
             self.held = batch
             return self._decoder_step
         self.held = tuple(tensor.clone() for tensor in batch)

@@ -15,9 +15,9 @@ def storable(tensor: Tensor) -> Tensor:
     return tensor.detach().to(dtype, copy=True)
 
 
-def restored(value: Array) -> Tensor:
-    """An entry of a snapshot, which is a NumPy array if it came from a file."""
-    return value if isinstance(value, Tensor) else torch.tensor(value, device="cpu")
+def restored(value: Any) -> Any:
+    """An entry of a network's state. A file holds a NumPy array in place of each tensor."""
+    return torch.tensor(value, device="cpu") if isinstance(value, np.ndarray) else value
 
 
 def as_tensor(rows: Any, like: Tensor) -> Tensor:

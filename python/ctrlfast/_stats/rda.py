@@ -59,15 +59,15 @@ class RDA:
             self.distances(Z) - asarray_like(self.excess[:, None], Z), volumes, odds
         )
 
-    def log_densities(self, Z: Array) -> Array:
-        """(k, n) Gaussian log-densities plus p/2·log 2π, which compare across ridges and poolings.
+    def log_peaks(self) -> np.ndarray:
+        """(k, 1) each Gaussian's log-density at its mean, plus p/2·log 2π.
 
-        They suit a mixture. `scores` are corrected for small classes, and classify better.
+        Less half the `distances`, they give densities that compare across ridges and poolings,
+        as a mixture needs. `scores` are corrected for small classes, and classify better.
         """
         odds, _, volumes = self._shapes(self.pooling)
         volumes = volumes[:, None] - len(self.whiten) * np.log(self._sizes(odds))
-        volumes -= np.log(squares(self.whiten)).sum()
-        return -(self.distances(Z) + asarray_like(volumes, Z)) / 2
+        return (np.log(squares(self.whiten)).sum() - volumes) / 2
 
     def distances(self, Z: Array) -> Array:
         """(k, n) squared Mahalanobis distances."""

@@ -188,8 +188,7 @@ class MCR2Loss(_Loss):
             "class_rates" and "compression".
         """
         weights = self.expansion_weight, self.compression_weight, self.expansion_scale
-        if (y is None) == (membership is None):
-            checks.require_classes(y, membership)
+        checks.require_classes(y, membership)
         inputs, masks = (Z, None, y, None, membership), (mask, None)
         loss, *parts = self._evaluate(losses.mcr2_terms, weights, inputs, masks, return_parts)
         return (loss, losses.mcr2_parts(*parts)) if return_parts else loss
@@ -328,10 +327,7 @@ class CTRLLoss(_Loss):
             three ending in "_hat", and "distance".
         """
         weights = self.reduction_weight, self.reduction_hat_weight, self.distance_weight
-        if y is None:
-            checks.require_pairs(TORCH, Z, Z_hat, y)
-        inputs, masks = (Z, Z_hat, y, y, None), (mask, mask_hat)
-        if mask is not None or mask_hat is not None:
-            masks = checks.pair_masks(CTRL_OBJECTIVE, *masks)
+        checks.require_pairs(TORCH, Z, Z_hat, y)
+        inputs, masks = (Z, Z_hat, y, y, None), checks.pair_masks(CTRL_OBJECTIVE, mask, mask_hat)
         loss, *parts = self._evaluate(losses.ctrl_terms, weights, inputs, masks, return_parts)
         return (loss, losses.ctrl_parts(*parts)) if return_parts else loss
