@@ -188,7 +188,8 @@ class MCR2Loss(_Loss):
             "class_rates" and "compression".
         """
         weights = self.expansion_weight, self.compression_weight, self.expansion_scale
-        checks.require_classes(y, membership)
+        if (y is None) == (membership is None):
+            checks.require_classes(y, membership)
         inputs, masks = (Z, None, y, None, membership), (mask, None)
         loss, *parts = self._evaluate(losses.mcr2_terms, weights, inputs, masks, return_parts)
         return (loss, losses.mcr2_parts(*parts)) if return_parts else loss
@@ -327,7 +328,10 @@ class CTRLLoss(_Loss):
             three ending in "_hat", and "distance".
         """
         weights = self.reduction_weight, self.reduction_hat_weight, self.distance_weight
-        checks.require_pairs(TORCH, Z, Z_hat, y)
-        inputs, masks = (Z, Z_hat, y, y, None), checks.pair_masks(CTRL_OBJECTIVE, mask, mask_hat)
+        if y is None:
+            checks.require_pairs(TORCH, Z, Z_hat, y)
+        inputs, masks = (Z, Z_hat, y, y, None), (mask, mask_hat)
+        if mask is not None or mask_hat is not None:
+            masks = checks.pair_masks(CTRL_OBJECTIVE, *masks)
         loss, *parts = self._evaluate(losses.ctrl_terms, weights, inputs, masks, return_parts)
         return (loss, losses.ctrl_parts(*parts)) if return_parts else loss
