@@ -182,3 +182,54 @@ def test_variance_far_below_the_ridge_is_left_out_of_the_search():
     X, y = subspaces(noise=0.01)
     model = cf.CTRLMSP(40, rank=None).partial_fit(X, y)
     assert model._pose(model._moments(), X.dtype).game.problem(ridge=1.0).ranks == [3, 4, 5]
+
+
+def test_classes_that_are_far_apart_do_not_get_the_least_ridge_for_a_trifle():
+    rng, y = np.random.default_rng(1), np.arange(200) % 3
+    X = 5 * rng.normal(size=(3, 5))[y] + rng.normal(size=(200, 5))
+    assert fitted(X, y).ridge_ > 1e-4
+
+
+def test_the_widest_class_does_not_take_the_odd_rows_of_the_others():
+    rng, y = np.random.default_rng(0), np.arange(4000) % 3
+    X = rng.normal(size=(4000, 2)) / np.sqrt(rng.chisquare(1.5, (4000, 1)) / 1.5)
+    X = X * np.array([1, 1, 6])[y, None] + np.array([[-8, 0], [8, 0], [0, 0]])[y]
+    X, y, X_test, y_test = halves(X, y)
+    assert fitted(X, y).score(X_test, y_test) > 0.85
+
+
+def test_jitter_in_dead_columns_does_not_hide_near_copies():
+    X = (noise(120, 60) * (np.arange(60) < 40)).repeat(4, axis=0) + 1e-3 * noise(480, 60)
+    assert fitted(X, np.arange(120).repeat(4) % 2).choice_["validation_accuracy"] < 0.75
+
+
+def test_wide_rows_that_are_zero_in_the_hashed_columns_are_sampled_fairly():
+    X = 1.0 * (np.random.default_rng(0).random((3000, 4096)) < 0.001)
+    sample = ValidationSample.empty(4096).offered(X, np.arange(3000) % 2)
+    shares = [rows[:, ::16].any(axis=1).mean() for rows in (sample.rows, X)]
+    assert shares[0] == pytest.approx(shares[1], abs=0.05)
+
+
+def test_a_few_rows_far_from_the_origin_are_not_taken_to_be_centred():
+    y = np.arange(10) % 2
+    X = noise(10, 3) + 10 + 3 * np.eye(3)[y]
+    assert fitted(X, y).choice_["regime"] == "no subspaces"
+
+
+def test_shifted_subspaces_get_no_more_ridge_than_their_noise():
+    X, y = subspaces(noise=0.01)
+    X, y, X_test, y_test = halves(X + 1, y)
+    assert cf.metrics.cross_class_cosine(fitted(X, y, 40).transform(X_test), y_test) < 0.03
+
+
+def test_more_classes_than_components_get_a_short_search():
+    X = (noise(100, 5, 2) @ noise(100, 2, 12)[::-1]).reshape(-1, 12)
+    model = fitted(X, np.arange(100).repeat(5), rank=2, classifier="subspace")
+    assert len(model.history_["Q"]) <= 5
+
+
+def test_a_stream_reuses_the_arrays_of_its_sums():
+    X, y, model, seen = noise(40, 5), np.arange(40) % 2, cf.CTRLMSP(), []
+    for _ in range(6):
+        seen += model.partial_fit(X, y).moments_["sums"]
+    assert len(set(map(id, seen))) == 4

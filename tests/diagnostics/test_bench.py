@@ -3,6 +3,7 @@
 import json
 import os
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -131,3 +132,28 @@ def test_bad_arguments_are_refused_before_anything_runs(options, message, capsys
     with pytest.raises(ValueError, match=message):
         cf.bench(**options)
     assert not capsys.readouterr().out
+
+
+@pytest.mark.parametrize("kind", [frameworks.CuPyFramework, frameworks.TorchFramework])
+def test_a_replay_is_timed_between_two_events_after_the_cache_is_emptied(kind):
+    log = []
+
+    class Event:
+        def __init__(self, enable_timing=kind is frameworks.CuPyFramework):
+            assert enable_timing
+
+        def record(self):
+            log.append("record")
+            self.milliseconds = len(log)
+
+        def synchronize(self):
+            log.append("wait")
+
+        def elapsed_time(self, end):
+            return end.milliseconds - self.milliseconds
+
+    library = kind.__new__(kind)
+    cuda = SimpleNamespace(Event=Event, get_elapsed_time=Event.elapsed_time)
+    library.xp, library.evict = SimpleNamespace(cuda=cuda), lambda: log.append("evict")
+    assert library.replay_timer(lambda: log.append("replay"))() == 2e-3
+    assert log == ["evict", "record", "replay", "record", "wait"]

@@ -248,3 +248,13 @@ def test_the_papers_schedule_reaches_figure_1():
     assert report.cross_class_cosine <= 0.15
     assert abs(report.consistency) < 0.01
     assert abs(model.history_["C"][-1]) < 0.01
+
+
+@pytest.mark.parametrize("zero", range(3))
+def test_a_class_of_zero_rows_leaves_the_last_decoder_phase_to_the_others(zero):
+    X, y = small_data()
+    X[y == zero] = 0
+    model = cf.CTRLMSP(6, **SHORT).fit(X, y)
+    budgets = [(model.transform(X[y == j]) ** 2).sum(axis=1).mean() for j in range(3)]
+    assert max(budgets) == pytest.approx(1)
+    assert np.isfinite(model.decoder_).all()

@@ -226,3 +226,18 @@ def test_device_kernels_serve_the_iterative_solver(device_place):
     Z = device_place.get(model.fit_transform(device_place.put(X), y))
     expected = model.set_params(backend="reference").fit_transform(X, y)
     assert_close(Z @ Z.T, expected @ expected.T, 1e-3)
+
+
+def test_an_attribute_that_is_set_on_a_stream_stays_until_more_rows_come():
+    X, y = subspaces()
+    whole, stream = cf.CTRLMSP(40).fit(X, y), cf.CTRLMSP(40).partial_fit(X, y)
+    stream.encoder_ = own = 2 * whole.encoder_
+    assert_close(stream.decoder_, whole.decoder_, 1e-9)
+    assert stream.encoder_ is own
+    assert_close(stream.partial_fit(X, y).encoder_, whole.encoder_, 1e-9)
+
+
+def test_held_out_scores_follow_a_stream():
+    X, y = subspaces(noise=0.01)
+    stream = cf.CTRLMSP(40).partial_fit(X[::50], y[::50])
+    assert len(stream.held_out_scores_) < len(stream.partial_fit(X, y).held_out_scores_)

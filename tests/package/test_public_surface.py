@@ -146,6 +146,11 @@ def test_public_classes_report_their_public_module():
                 assert thing.__module__ == module.__name__, name
 
 
+def test_a_star_import_needs_neither_pytorch_nor_jax():
+    script = "import sys; sys.modules.update(torch=None, jax=None); from ctrlfast import *; CTRLMSP"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_importing_loads_no_extra():
     heavy = {"sklearn", "scipy", "torch", "jax", "cupy", "dask", "matplotlib", "cvxpy"}
     script = "import sys, ctrlfast; ctrlfast.coding_rate([[1]], eps_sq=1); print(*sys.modules)"
