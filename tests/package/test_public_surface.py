@@ -147,8 +147,9 @@ def test_public_classes_report_their_public_module():
 
 
 def test_a_star_import_needs_neither_pytorch_nor_jax():
-    script = "import sys; sys.modules.update(torch=None, jax=None); from ctrlfast import *; CTRLMSP"
-    subprocess.run([sys.executable, "-c", script], check=True)
+    script = "import sys; from ctrlfast import *; CTRLMSP; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {"torch", "jax"} & set(loaded)
 
 
 def test_importing_loads_no_extra():
