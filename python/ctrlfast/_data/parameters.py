@@ -5,7 +5,7 @@
         epochs: int | str = parameters.integer("auto")
 
 As scikit-learn requires, the constructor only stores the values. `fit` calls `check`. A default of
-None or "auto" is always allowed. A function calls `check_integer` and its like itself.
+None or "auto" is always allowed. Plain functions call the checks below directly.
 """
 
 import dataclasses

@@ -10,6 +10,7 @@ Timer = Callable[[], float]
 
 
 def wall_timer(call: Callable[[], object]) -> Timer:
+    """By the host's clock. `timeit` pauses garbage collection during the call."""
     clock = timeit.Timer(call)
     return lambda: clock.timeit(number=1)
 

@@ -120,7 +120,8 @@ class LinearEstimator(RowTransformer):
 
     @classmethod
     def _solution_names(cls) -> set[str]:
-        return {name for name in dir(cls) if isinstance(getattr(cls, name, None), cached_property)}
+        names = (name for name in dir(cls) if name[0] != "_" and name[-1] == "_")
+        return {name for name in names if isinstance(getattr(cls, name), cached_property)}
 
     def __dir__(self) -> list[str]:
         # Notebooks, debuggers and scikit-learn read every name listed, which must not solve.

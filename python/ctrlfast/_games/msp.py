@@ -174,9 +174,8 @@ class CTRLMSP(CodeClassifier, LinearEstimator):
         scores = super().held_out_scores_
         if "moments_" not in vars(self) or self.solver == "gdmax":
             return scores
-        return cross_validated_scores(
-            self._pose(self._moments(), self.encoder_.dtype), self.__dict__
-        )
+        fit = self._pose(self._moments(), self.encoder_.dtype)
+        return cross_validated_scores(fit, fitted_attributes(self))
 
     def summary(self) -> str:
         """The regime that the data was found to be in, and what the fit chose for it.

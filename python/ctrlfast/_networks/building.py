@@ -89,7 +89,7 @@ def weights_of(network: nn.Module) -> dict[str, Any]:
 
 
 def rebuild(model: Any) -> list[nn.Module]:
-    """The networks of a loaded model, whose `encoder_` and `decoder_` are still `weights_of`."""
+    """The networks of a loaded model, whose `encoder_` and `decoder_` so far hold only weights."""
     given, saved = (model.encoder, model.decoder), (model.encoder_, model.decoder_)
     like, shape, networks = first_float(*given), input_shape(model), []
     for role, network, state in zip(ROLES, copy.deepcopy(given), saved, strict=True):
