@@ -78,8 +78,12 @@ def with_gradients(request: Request[Tensor], wanted: Wanted) -> Wanted:
     """`wanted`, and each gradient that a derivative may need."""
     if factors_again(request):
         return wanted
-    pairs = zip(wanted[1:], (request.rows1, request.rows2, request.membership), strict=True)
-    return Wanted(wanted.values, *[keep or may_vary(x) for keep, x in pairs])
+    return Wanted(
+        wanted.values,
+        wanted.gradient1 or may_vary(request.rows1),
+        wanted.gradient2 or may_vary(request.rows2),
+        wanted.gradient_membership or may_vary(request.membership),
+    )
 
 
 def settled(x: Tensor) -> Tensor:
