@@ -109,6 +109,14 @@ def test_frank_wolfe_descends_within_the_schatten_ball(tau):
     assert np.linalg.norm(residuals, 2, axis=(1, 2)).mean() == pytest.approx(model.history_.min())
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("model", [TensorPowerPCA(), SpectralAutoencoder(max_iter=1)])
+def test_rows_whose_norms_overflow_are_refused_without_a_warning(model):
+    X = union(0, 20, 6)
+    with pytest.raises(ValueError, match="norm 1"):
+        model.fit(X).transform(np.full_like(X, 1e308))
+
+
 def test_rows_that_cannot_be_coded_are_refused():
     X = union(0, 20, 6)
     for model in (TensorPowerPCA(), SpectralAutoencoder(max_iter=1)):

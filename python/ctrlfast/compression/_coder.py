@@ -61,16 +61,15 @@ class CompressionModel(RowTransformer):
             The codes, each of ``code_length_`` numbers.
         """
         X = local(self._rows(X))
-        return map_rows(self._transform_block, X, dense=True)
+        return map_rows(lambda x: _apply(self._encode_checked, check_matrix(x), "X"), X, dense=True)
 
-    def _transform_block(self, block: Array) -> Array:
-        block = check_matrix(block)
-        if getattr(self, "unit_rows_", False) and not has_unit_rows(as_float64(block)):
+    def _encode_checked(self, X: Array) -> Array:
+        if getattr(self, "unit_rows_", False) and not has_unit_rows(X):
             raise ValueError(
                 "this model was fitted on rows of norm 1, so its codes hold no norm: "
                 "normalise the rows of X, or fit on rows that are not normalised"
             )
-        return _apply(self._encode, block, "X")
+        return self._encode(X)
 
     def inverse_transform(self, Z: Array) -> Array:
         """Decode codes.
