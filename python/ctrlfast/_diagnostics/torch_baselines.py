@@ -126,6 +126,7 @@ def tuned_reduction(
         def apart(Z: Tensor) -> tuple[Tensor, Tensor]:
             value, gradient = pooled(Z)
             for (rows, size), rate, own in zip(runs, rates, weights, strict=True):
+                # One run covers all rows, and slicing would only slow the baseline.
                 block, out = (Z[:, rows], gradient[:, rows]) if runs[1:] else (Z, gradient)
                 parts, by_class = rate(block.reshape(-1, size, d))
                 value.addmv_(parts.view(batch, -1), own)
